@@ -1,0 +1,147 @@
+#include "program.h"
+
+#include <string>
+
+namespace jaxgemm {
+namespace {
+
+namespace ffi = xla::ffi;
+using Integers = ffi::Span<const int64_t>;
+
+enum ArgumentKind : int64_t { kInteger = 0, kPointer = 1, kTensorMap = 2 };
+
+[[noreturn]] void reject(const std::string& what) {
+  throw std::runtime_error("the launch description is damaged, or from a newer jaxgemm: " + what +
+                           ". Lower the program again, or upgrade jaxgemm.");
+}
+
+template <class T>
+T get(const ffi::Dictionary& dictionary, const std::string& name) {
+  auto value = dictionary.get<T>(name);
+  if (!value.has_value()) reject("no valid '" + name + "'");
+  return *value;
+}
+
+class Reader {
+ public:
+  explicit Reader(Integers values) : values_(values) {}
+  bool done() const { return position_ == values_.size(); }
+  int64_t next() {
+    if (done()) reject("an argument is cut short");
+    return values_[position_++];
+  }
+
+ private:
+  Integers values_;
+  size_t position_ = 0;
+};
+
+TensorMapSpec read_tensor_map(Reader& reader) {
+  TensorMapSpec spec{};
+  spec.buffer = reader.next();
+  spec.type = static_cast<CUtensorMapDataType>(reader.next());
+  spec.swizzle = static_cast<CUtensorMapSwizzle>(reader.next());
+  spec.rank = reader.next();
+  if (spec.rank < 1 || spec.rank > kMaxRank) reject("a tensor map's rank is out of range");
+  for (size_t i = 0; i < spec.rank; ++i) spec.extents[i] = reader.next();
+  for (size_t i = 0; i + 1 < spec.rank; ++i) spec.byte_strides[i] = reader.next();
+  for (size_t i = 0; i < spec.rank; ++i) spec.box[i] = reader.next();
+  return spec;
+}
+
+Launch::Argument read_argument(Reader& reader) {
+  switch (reader.next()) {
+    case kInteger:
+      return reader.next();
+    case kPointer:
+      return Launch::Pointer{static_cast<size_t>(reader.next())};
+    case kTensorMap:
+      return read_tensor_map(reader);
+    default:
+      reject("an argument is of an unknown kind");
+  }
+}
+
+const ffi::AnyBuffer& buffer_at(const Buffers& buffers, size_t index) {
+  if (index >= buffers.size()) reject("it names a buffer that the call lacks");
+  return buffers[index];
+}
+
+// An argument's bytes. The driver reads as many as the kernel's parameter has, so on a
+// little-endian host one integer serves every width.
+union Value {
+  int64_t integer;
+  void* pointer;
+  CUtensorMap map;
+};
+
+void bind(Value& value, const Launch::Argument& argument, const Buffers& buffers) {
+  if (const auto* pointer = std::get_if<Launch::Pointer>(&argument)) {
+    value.pointer = buffer_at(buffers, pointer->buffer).untyped_data();
+  } else if (const auto* spec = std::get_if<TensorMapSpec>(&argument)) {
+    value.map = spec->encode(buffer_at(buffers, spec->buffer).untyped_data());
+  } else {
+    value.integer = std::get<int64_t>(argument);
+  }
+}
+
+}  // namespace
+
+Launch::Launch(const ffi::Dictionary& description)
+    : kernel_(Kernel::intern(get<std::string_view>(description, "cubin"),
+                             get<std::string_view>(description, "entry"),
+                             get<int64_t>(description, "shared_bytes"))),
+      blocks_(get<int64_t>(description, "blocks")),
+      threads_(get<int64_t>(description, "threads")),
+      cluster_(get<int64_t>(description, "cluster")) {
+  if (description.contains("clear")) {
+    const auto cleared = get<Integers>(description, "clear");
+    cleared_.assign(cleared.begin(), cleared.end());
+  }
+  for (Reader reader(get<Integers>(description, "arguments")); !reader.done();) {
+    arguments_.push_back(read_argument(reader));
+  }
+}
+
+void Launch::enqueue(int device, CUstream stream, const Buffers& buffers) const {
+  const LoadedKernel kernel = kernel_.on(device);
+  const ContextScope scope(kernel.context);
+
+  for (const size_t index : cleared_) {
+    const ffi::AnyBuffer& buffer = buffer_at(buffers, index);
+    const auto start = reinterpret_cast<CUdeviceptr>(buffer.untyped_data());
+    check(driver().cuMemsetD8Async(start, 0, buffer.size_bytes(), stream), "clear a buffer");
+  }
+
+  std::vector<Value> values(arguments_.size());
+  std::vector<void*> addresses(arguments_.size());
+  for (size_t i = 0; i < arguments_.size(); ++i) {
+    bind(values[i], arguments_[i], buffers);
+    addresses[i] = &values[i];
+  }
+
+  CUlaunchAttribute cluster{};
+  cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+  cluster.value.clusterDim = {cluster_, 1, 1};
+  CUlaunchConfig config{};
+  config.gridDimX = blocks_;
+  config.blockDimX = threads_;
+  config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
+  config.sharedMemBytes = kernel_.shared_bytes();
+  config.hStream = stream;
+  config.attrs = &cluster;
+  config.numAttrs = cluster_ > 1 ? 1 : 0;  // GPUs before Hopper refuse the attribute.
+  check(driver().cuLaunchKernelEx(&config, kernel.function, addresses.data(), nullptr),
+        "launch a kernel");
+}
+
+ffi::TypeId Program::id = {};
+
+Program::Program(const ffi::Dictionary& attributes) {
+  const auto descriptions = get<ffi::Dictionary>(attributes, "launches");
+  for (size_t i = 0; i < descriptions.size(); ++i) {
+    launches.emplace_back(get<ffi::Dictionary>(descriptions, std::to_string(i)));
+  }
+}
+
+}  // namespace jaxgemm

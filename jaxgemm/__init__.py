@@ -1,0 +1,10 @@
+"""Fast matrix multiplication for JAX on NVIDIA GPUs.
+
+The names in `__all__` are the whole public interface. Every submodule is private.
+"""
+
+from jaxgemm.ops.matmul import matmul
+from jaxgemm.settings import options
+from jaxgemm.transform.explain import explain
+
+__all__ = ["explain", "matmul", "options"]

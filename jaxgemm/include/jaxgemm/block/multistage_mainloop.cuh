@@ -1,0 +1,119 @@
+// Ampere's K loop. Every thread copies and multiplies: cp.async runs several stages ahead of the
+// tensor cores, and ldmatrix one step ahead.
+#pragma once
+
+#include "jaxgemm/block/stages.cuh"
+#include "jaxgemm/block/warp_mma.cuh"
+#include "jaxgemm/tile/aligned_copy.cuh"
+
+namespace jaxgemm {
+
+// Without kEdges, the tiles must divide M, N and K.
+template <class Mma_, int kStageCount, bool kEdges>
+struct MultistageMainloop {
+  using Mma = Mma_;
+  using A = typename Mma::A;
+  using B = typename Mma::B;
+  using T = typename Mma::T;
+  using Acc = typename Mma::Acc;
+  using Memory = Stages<A, B, kStageCount>;
+  static constexpr int kThreads = Mma::kThreads;
+  static_assert(Mma::kSteps % 2 == 0, "the two sets of fragments must alternate across blocks");
+
+  GlobalTensor<const T> a;
+  GlobalTensor<const T> b;
+  Divisor blocks_per_layer;
+
+  // Adds the work's product to `acc`. On return no thread uses `stages` any more.
+  JAXGEMM_DEVICE void run(Acc& acc, const Work& work, const Mma& mma, Memory stages) const {
+    if (a.is_aligned() && b.is_aligned()) {
+      run_aligned(acc, work, mma, stages);
+    } else {
+      run_unaligned(acc, work, mma, stages);
+    }
+    ptx::sync_block();
+  }
+
+  JAXGEMM_DEVICE Window<const T> a_block(const Work& work, int block) const {
+    return a.window(A::locate(work, work.row, blocks_per_layer.divide(block)));
+  }
+  JAXGEMM_DEVICE Window<const T> b_block(const Work& work, int block) const {
+    return b.window(B::locate(work, work.column, blocks_per_layer.divide(block)));
+  }
+
+  JAXGEMM_DEVICE void run_aligned(Acc& acc, const Work& work, const Mma& mma, Memory stages) const {
+    constexpr int kAhead = kStageCount - 1;
+    constexpr int kLastStep = Mma::kSteps - 1;
+    const AlignedCopy<typename A::Shared, kThreads, kEdges> copy_a(ptx::thread_index());
+    const AlignedCopy<typename B::Shared, kThreads, kEdges> copy_b(ptx::thread_index());
+    const auto fetch = [&](int block, int stage, int part, int parts) {
+      if (block >= work.k_end) return;
+      copy_a.issue(stages.a(stage), a_block(work, block), part, parts);
+      copy_b.issue(stages.b(stage), b_block(work, block), part, parts);
+    };
+    // Groups are committed even when empty, so that this always means "the next block is here".
+    const auto await_next_block = [] {
+      ptx::cp_async_wait<kAhead - 1>();
+      ptx::sync_block();
+    };
+
+#pragma unroll 1
+    for (int stage = 0; stage < kAhead; ++stage) {
+      fetch(work.k_begin + stage, stage, 0, 1);
+      ptx::cp_async_commit();
+    }
+    await_next_block();
+
+    typename Mma::Fragments fragments[2];
+    int reading = 0;
+    int writing = kAhead;
+    mma.load(fragments[0], stages.a(reading), stages.b(reading), 0);
+#pragma unroll 1
+    for (int block = work.k_begin; block < work.k_end; ++block) {
+#pragma unroll
+      for (int step = 0; step < kLastStep; ++step) {
+        mma.load(fragments[(step + 1) % 2], stages.a(reading), stages.b(reading), step + 1);
+        fetch(block + kAhead, writing, step, kLastStep);
+        mma.multiply(acc, fragments[step % 2]);
+      }
+      // The last step's fragments are in registers, so this one barrier also frees their stage.
+      ptx::cp_async_commit();
+      await_next_block();
+      writing = reading;
+      reading = next_stage(reading, kStageCount);
+      if (block + 1 < work.k_end) mma.load(fragments[0], stages.a(reading), stages.b(reading), 0);
+      mma.multiply(acc, fragments[kLastStep % 2]);
+    }
+  }
+
+  // The same sums in the same order, with a pass over each stage to align its lines.
+  JAXGEMM_DEVICE void run_unaligned(Acc& acc, const Work& work, const Mma& mma,
+                                    Memory stages) const {
+    constexpr int kCount = Memory::kUnalignedCount;
+    constexpr int kAhead = kCount - 1;
+    const UnalignedCopy<typename A::Shared, kThreads, 2> copy_a(ptx::thread_index());
+    const UnalignedCopy<typename B::Shared, kThreads, 2> copy_b(ptx::thread_index());
+
+    int writing = 0;
+#pragma unroll 1
+    for (int block = work.k_begin - kAhead; block < work.k_end; ++block) {
+      if (block + kAhead < work.k_end) {
+        copy_a.issue(stages.a(writing), stages.a_overhang(writing), a_block(work, block + kAhead));
+        copy_b.issue(stages.b(writing), stages.b_overhang(writing), b_block(work, block + kAhead));
+      }
+      ptx::cp_async_commit();
+      writing = next_stage(writing, kCount);
+      if (block < work.k_begin) continue;
+
+      const int reading = writing;  // The oldest stage is the next to be written.
+      ptx::cp_async_wait<kAhead>();
+      copy_a.settle(stages.a(reading), stages.a_overhang(reading), a_block(work, block));
+      copy_b.settle(stages.b(reading), stages.b_overhang(reading), b_block(work, block));
+      ptx::sync_block();
+      mma.multiply(acc, stages.a(reading), stages.b(reading));
+      ptx::sync_block();
+    }
+  }
+};
+
+}  // namespace jaxgemm

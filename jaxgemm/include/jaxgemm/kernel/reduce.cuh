@@ -1,0 +1,60 @@
+// Split-K's second pass: adds the float32 partial sums in a fixed order, and rounds once.
+#pragma once
+
+#include "jaxgemm/kernel/chunk_grid.cuh"
+#include "jaxgemm/ptx/convert.cuh"
+#include "jaxgemm/ptx/memory.cuh"
+#include "jaxgemm/ptx/thread.cuh"
+
+namespace jaxgemm {
+
+// A thread sums one chunk of every layer of `partials`, whose lines are padded to whole chunks.
+template <class T, int kThreads_>
+class Reduce {
+  static constexpr int kElements = kChunkElements<float>;
+  static constexpr int kBatch = 8;  // Loads in flight.
+
+ public:
+  static constexpr int kThreads = kThreads_;
+  static constexpr int kSharedBytes = 0;
+
+  static JAXGEMM_DEVICE void run(const ChunkGrid& grid, const GlobalTensor<const float>& partials,
+                                 int splits, const GlobalTensor<T>& output) {
+    const int index = ptx::block_index() * kThreads + ptx::thread_index();
+    if (index >= grid.count) return;
+    const Position at = grid.position(index, kElements);
+    const float* const first = partials.window(at).origin;
+
+    float sums[kElements] = {};
+#pragma unroll 2
+    for (int split = 0; split < splits; split += kBatch) {
+      Chunk parts[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (split + i >= splits) continue;
+        ptx::load_global(parts[i], first + (split + i) * partials.stack_stride[0]);
+      }
+#pragma unroll
+      for (const Chunk& part : parts) {
+#pragma unroll
+        for (int i = 0; i < kElements; ++i) sums[i] += ptx::bits_to_float(part.word[i]);
+      }
+    }
+    store(output.window(at), sums);
+  }
+
+ private:
+  static JAXGEMM_DEVICE void store(const Window<T>& to, const float (&sums)[kElements]) {
+#pragma unroll
+    for (int i = 0; i < kElements; ++i) {
+      if (i >= to.inner_left) continue;
+      if constexpr (sizeof(T) == 2) {
+        ptx::store_global(to.origin + i, static_cast<uint16_t>(ptx::pack<T>(sums[i], 0.0f)));
+      } else {
+        ptx::store_global(to.origin + i, ptx::float_to_bits(sums[i]));
+      }
+    }
+  }
+};
+
+}  // namespace jaxgemm

@@ -1,0 +1,72 @@
+// Copies an operand into scratch memory whose lines are padded to start on chunks. That pays when
+// the GEMM reads each element many times.
+#pragma once
+
+#include "jaxgemm/kernel/chunk_grid.cuh"
+#include "jaxgemm/ptx/memory.cuh"
+#include "jaxgemm/ptx/thread.cuh"
+#include "jaxgemm/tile/chunk.cuh"
+
+namespace jaxgemm {
+
+// A thread copies kBatch chunks, with all loads in flight at once.
+template <class T, int kThreads_, int kBatch>
+class Repack {
+  static constexpr int kElements = kChunkElements<T>;
+
+ public:
+  static constexpr int kThreads = kThreads_;
+  static constexpr int kSharedBytes = 0;
+
+  static JAXGEMM_DEVICE void run(const ChunkGrid& grid, const GlobalTensor<const T>& source,
+                                 const GlobalTensor<T>& destination) {
+    const int first = ptx::block_index() * kBatch * kThreads + ptx::thread_index();
+    Cover covers[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int index = first + i * kThreads;
+      if (index < grid.count) covers[i] = load(source.window(grid.position(index, kElements)));
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int index = first + i * kThreads;
+      if (index >= grid.count) continue;
+      ptx::store_global(destination.window(grid.position(index, kElements)).origin,
+                        straddle(covers[i].low, covers[i].high, covers[i].shift));
+    }
+  }
+
+ private:
+  // The two aligned chunks that cover an unaligned one.
+  struct Cover {
+    Chunk low, high;
+    int shift;
+  };
+
+  static JAXGEMM_DEVICE Cover load(const Window<const T>& from) {
+    Cover cover{};
+    if (from.inner_left >= 2 * kElements) {
+      cover.shift = bytes_past_chunk(from.origin);
+      const T* aligned = from.origin - cover.shift / int{sizeof(T)};
+      ptx::load_global(cover.low, aligned);
+      ptx::load_global(cover.high, aligned + kElements);
+    } else {
+      cover.low = load_elements(from);  // Whole chunks might reach past the end of the array.
+    }
+    return cover;
+  }
+
+  static JAXGEMM_DEVICE Chunk load_elements(const Window<const T>& from) {
+    uint16_t bits[kElements] = {};
+#pragma unroll
+    for (int i = 0; i < kElements; ++i) {
+      if (i < from.inner_left) ptx::load_global(bits[i], from.origin + i);
+    }
+    Chunk chunk;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) chunk.word[i] = bits[2 * i] | uint32_t{bits[2 * i + 1]} << 16;
+    return chunk;
+  }
+};
+
+}  // namespace jaxgemm

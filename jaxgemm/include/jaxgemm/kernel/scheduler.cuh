@@ -1,0 +1,54 @@
+// Which tile comes when.
+//
+// Blocks that run at the same time should need the same rows of A and B, so that L2 serves all but
+// the first of them. So tiles are numbered down bands of a few rows, column after column, which
+// makes each wave roughly square; and every other band runs backwards, so that it starts on the
+// columns that are still cached. Splits of K and batch entries are the slower axes.
+#pragma once
+
+#include "jaxgemm/block/cluster.cuh"
+#include "jaxgemm/tile/divisor.cuh"
+#include "jaxgemm/tile/work.cuh"
+
+namespace jaxgemm {
+
+// Everything here counts whole clusters' tiles. A block whose own tile lies past the edge still
+// runs it, because its partners need its share of their loads.
+template <int kTileRows, int kTileColumns, class Cluster>
+struct BandScheduler {
+  int count;
+  Divisor per_matrix;
+  Divisor per_band;
+  Divisor band_rows;
+  Divisor last_band_rows;
+  int last_band;
+  int columns;
+  Divisor splits;
+  Divisor first_batch_axis;
+  int blocks_per_split;
+  int k_blocks;
+
+  // A cluster takes the indices first(), first() + stride(), ... below count.
+  static JAXGEMM_DEVICE int first() { return Cluster::index(); }
+  static JAXGEMM_DEVICE int stride() { return Cluster::count(); }
+
+  JAXGEMM_DEVICE Work work(int index) const {
+    const auto [matrix, tile] = per_matrix.divide(index);
+    const auto [entry, split] = splits.divide(matrix);
+    const auto [batch1, batch0] = first_batch_axis.divide(entry);
+    const auto [band, within] = per_band.divide(tile);
+    const auto [step, row_in_band] =
+        band == last_band ? last_band_rows.divide(within) : band_rows.divide(within);
+    const int row = band * band_rows.value + row_in_band;
+    const int column = band & 1 ? columns - 1 - step : step;
+    const int k_begin = split * blocks_per_split;
+    return {(row * Cluster::kRows + Cluster::row()) * kTileRows,
+            (column * Cluster::kColumns + Cluster::column()) * kTileColumns,
+            {batch0, batch1},
+            split,
+            k_begin,
+            min_of(k_begin + blocks_per_split, k_blocks)};
+  }
+};
+
+}  // namespace jaxgemm

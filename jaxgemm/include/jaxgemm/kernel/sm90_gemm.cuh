@@ -1,0 +1,132 @@
+// The GEMM for Hopper: persistent blocks of three warpgroups, one that loads and two that multiply.
+//
+// The two consumers either cooperate on every tile, or play pingpong: each takes every other tile,
+// and stores it while the other has the tensor cores.
+#pragma once
+
+#include "jaxgemm/block/epilogue.cuh"
+#include "jaxgemm/block/tma_producer.cuh"
+#include "jaxgemm/block/tma_store.cuh"
+#include "jaxgemm/block/wgmma_consumer.cuh"
+#include "jaxgemm/kernel/scheduler.cuh"
+
+namespace jaxgemm {
+
+template <class Scheduler, class Producer, class Consumer, class Store, int kConsumerRegisters>
+class Sm90Gemm {
+  using Cluster = typename Producer::Cluster;
+  using Memory = typename Producer::Memory;
+  using Output = typename Store::Output;
+
+  static constexpr int kConsumers = 2;
+  static constexpr bool kPingpong = Consumer::kGroups == 1;
+
+  // A block starts with as many registers a thread as fit the SM, and deals them out anew.
+  static constexpr int kLaunchRegisters = 168;
+  static constexpr int kProducerRegisters =
+      kLaunchRegisters - kConsumers * (kConsumerRegisters - kLaunchRegisters);
+
+  // Shared memory holds the stages, then the epilogue's buffers, then the ring's barriers.
+  static constexpr int kStoreOffset = Memory::kBytes;
+  static constexpr int kRingOffset =
+      kStoreOffset + kConsumers * kWarpsPerGroup * Store::kBytesPerWarp;
+
+  // Named barriers, one of each kind for each consumer.
+  static constexpr int kTurnBarriers = 1;
+  static constexpr int kStoreBarriers = kTurnBarriers + kConsumers;
+
+ public:
+  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
+  static constexpr int kSharedBytes = kRingOffset + Memory::kCount * Ring::kBytesPerStage;
+
+  static JAXGEMM_DEVICE void run(const Scheduler& scheduler, const Producer& producer,
+                                 const Output& output) {
+    const int warp = ptx::broadcast(ptx::thread_index() / kWarpSize);
+    const Ring ring{ptx::shared_memory() + kRingOffset, producer.stage_count()};
+    set_up(producer, ring);
+
+    if (warp < kWarpsPerGroup) {
+      if constexpr (kConsumerRegisters > kLaunchRegisters) {
+        ptx::shrink_registers<kProducerRegisters>();
+      }
+      produce(scheduler, producer, ring, warp);
+    } else {
+      if constexpr (kConsumerRegisters > kLaunchRegisters) {
+        ptx::grow_registers<kConsumerRegisters>();
+      }
+      consume(scheduler, output, ring, warp - kWarpsPerGroup);
+    }
+  }
+
+ private:
+  static JAXGEMM_DEVICE void set_up(const Producer& producer, Ring ring) {
+    if (ptx::thread_index() == 0) producer.prefetch_maps();
+    // The second warp takes the barriers, a stage a lane.
+    ring.stage = ptx::thread_index() - kWarpSize;
+    if (ring.stage >= 0 && ring.stage < ring.count) {
+      ptx::mbarrier_init(ring.full(), producer.arrivals_per_stage());
+      ptx::mbarrier_init(ring.empty(), Consumer::kArrivalsPerStage);
+      ptx::mbarrier_fence_init();
+    }
+    ptx::sync_block();
+    if constexpr (Cluster::kSize > 1) {
+      ptx::cluster_arrive();
+      ptx::cluster_wait();
+    }
+  }
+
+  static JAXGEMM_DEVICE void produce(const Scheduler& scheduler, const Producer& producer,
+                                     Ring ring, int warp) {
+    const Memory stages{ptx::shared_memory()};
+    if (!producer.is_aligned()) {
+      for (int index = scheduler.first(); index < scheduler.count; index += scheduler.stride()) {
+        producer.load_unaligned(scheduler.work(index), stages, ring);
+      }
+      outlive_partners(ring);
+    } else if (warp == 0 && ptx::elect_one()) {
+      for (int index = scheduler.first(); index < scheduler.count; index += scheduler.stride()) {
+        producer.load_aligned(scheduler.work(index), stages, ring);
+      }
+      outlive_partners(ring);
+    }
+  }
+
+  // The other blocks' consumers arrive at this block's barriers, so it must not exit before them.
+  static JAXGEMM_DEVICE void outlive_partners(Ring ring) {
+    if constexpr (Cluster::kSize > 1) {
+#pragma unroll 1
+      for (int i = 0; i < ring.count; ++i, ring.advance()) ring.wait_empty();
+    }
+  }
+
+  static JAXGEMM_DEVICE void consume(const Scheduler& scheduler, const Output& output, Ring ring,
+                                     int warp) {
+    constexpr int kBoth = kConsumers * kWarpgroupSize;
+    const int group = warp / kWarpsPerGroup;
+    const Memory stages{ptx::shared_memory()};
+    const Consumer consumer(kPingpong ? 0 : group);
+    Store store(output, ptx::shared_memory() + kStoreOffset, warp, kStoreBarriers + group);
+
+    typename Consumer::Acc acc;
+    int turn = 0;
+    for (int index = scheduler.first(); index < scheduler.count;
+         index += scheduler.stride(), turn ^= 1) {
+      const Work work = scheduler.work(index);
+      if (kPingpong && turn != group) {
+        ring.skip(work.k_end - work.k_begin);
+        continue;
+      }
+      // Taking turns also keeps a consumer from waiting on a lap of the ring that is yet to start.
+      const bool follows = kPingpong && index != scheduler.first();
+      const bool is_followed = kPingpong && index + scheduler.stride() < scheduler.count;
+      if (follows) ptx::barrier_sync(kTurnBarriers + group, kBoth);
+      consumer.run(acc, work, stages, ring, [&] {
+        if (is_followed) ptx::barrier_arrive(kTurnBarriers + (group ^ 1), kBoth);
+      });
+      run_epilogue(store, acc, work, consumer.origin(warp));
+    }
+    store.finish();
+  }
+};
+
+}  // namespace jaxgemm

@@ -1,0 +1,28 @@
+// Rounding and bit moves within registers.
+#pragma once
+
+#include "jaxgemm/types.cuh"
+
+namespace jaxgemm::ptx {
+
+JAXGEMM_DEVICE uint32_t float_to_bits(float value) { return __float_as_uint(value); }
+JAXGEMM_DEVICE float bits_to_float(uint32_t bits) { return __uint_as_float(bits); }
+
+// Rounds two floats to the 16-bit type T, to nearest even. `low` comes first in memory.
+template <class T>
+JAXGEMM_DEVICE uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (kIsSame<T, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// The low word of high:low shifted right by `bits` modulo 32.
+JAXGEMM_DEVICE uint32_t funnel_shift_right(uint32_t low, uint32_t high, int bits) {
+  return __funnelshift_r(low, high, bits);
+}
+
+}  // namespace jaxgemm::ptx

@@ -1,0 +1,28 @@
+// Ampere's asynchronous copies of one aligned chunk from global to shared memory.
+#pragma once
+
+#include "jaxgemm/types.cuh"
+
+namespace jaxgemm::ptx {
+
+JAXGEMM_DEVICE void cp_async(SharedAddress destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(destination), "l"(source)
+               : "memory");
+}
+
+// Reads only the first `bytes` (0 to 16) of the source and fills the rest of the chunk with zeros.
+JAXGEMM_DEVICE void cp_async(SharedAddress destination, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
+               "l"(source), "r"(bytes)
+               : "memory");
+}
+
+JAXGEMM_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most kPending of this thread's newest groups are still in flight.
+template <int kPending>
+JAXGEMM_DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace jaxgemm::ptx

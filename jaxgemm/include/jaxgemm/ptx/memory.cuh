@@ -1,0 +1,66 @@
+// Ordinary loads and stores. Each must be aligned to its own size.
+#pragma once
+
+#include "jaxgemm/types.cuh"
+
+namespace jaxgemm::ptx {
+
+// The start of the block's dynamic shared memory, aligned to the period of the widest swizzle.
+JAXGEMM_DEVICE SharedAddress shared_memory() {
+  extern __shared__ __align__(1024) unsigned char dynamic_shared_memory[];
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(dynamic_shared_memory));
+}
+
+// Global loads take the read-only path: no kernel reads what it writes.
+JAXGEMM_DEVICE void load_global(uint16_t& value, const void* address) {
+  asm volatile("ld.global.nc.b16 %0, [%1];" : "=h"(value) : "l"(address));
+}
+JAXGEMM_DEVICE void load_global(Chunk& value, const void* address) {
+  asm volatile("ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.word[0]), "=r"(value.word[1]), "=r"(value.word[2]), "=r"(value.word[3])
+               : "l"(address));
+}
+
+JAXGEMM_DEVICE void store_global(void* address, uint16_t value) {
+  asm volatile("st.global.b16 [%0], %1;" ::"l"(address), "h"(value));
+}
+JAXGEMM_DEVICE void store_global(void* address, uint32_t value) {
+  asm volatile("st.global.b32 [%0], %1;" ::"l"(address), "r"(value));
+}
+JAXGEMM_DEVICE void store_global(void* address, const Chunk& value) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.word[0]),
+               "r"(value.word[1]), "r"(value.word[2]), "r"(value.word[3]));
+}
+
+JAXGEMM_DEVICE void load_shared(uint16_t& value, SharedAddress address) {
+  asm volatile("ld.shared.b16 %0, [%1];" : "=h"(value) : "r"(address) : "memory");
+}
+JAXGEMM_DEVICE void load_shared(uint32_t& value, SharedAddress address) {
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+}
+JAXGEMM_DEVICE void load_shared(Chunk& value, SharedAddress address) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.word[0]), "=r"(value.word[1]), "=r"(value.word[2]), "=r"(value.word[3])
+               : "r"(address)
+               : "memory");
+}
+
+JAXGEMM_DEVICE void store_shared(SharedAddress address, uint32_t value) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+JAXGEMM_DEVICE void store_shared(SharedAddress address, uint32_t first, uint32_t second) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(first), "r"(second)
+               : "memory");
+}
+JAXGEMM_DEVICE void store_shared(SharedAddress address, const Chunk& value) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(value.word[0]),
+               "r"(value.word[1]), "r"(value.word[2]), "r"(value.word[3])
+               : "memory");
+}
+
+// Hopper: makes this thread's earlier writes to shared memory visible to TMA and wgmma.
+JAXGEMM_DEVICE void fence_proxy_async() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+}  // namespace jaxgemm::ptx

@@ -1,0 +1,52 @@
+// Who a thread is, and how threads wait for each other.
+#pragma once
+
+#include "jaxgemm/types.cuh"
+
+namespace jaxgemm::ptx {
+
+JAXGEMM_DEVICE int thread_index() { return threadIdx.x; }
+JAXGEMM_DEVICE int block_index() { return blockIdx.x; }
+JAXGEMM_DEVICE int block_count() { return gridDim.x; }
+
+// Lane 0's value, which the compiler then knows to be uniform and keeps in a uniform register.
+JAXGEMM_DEVICE int broadcast(int value) { return __shfl_sync(0xffffffff, value, 0); }
+
+JAXGEMM_DEVICE void sync_warp() { __syncwarp(); }
+JAXGEMM_DEVICE void sync_block() { __syncthreads(); }
+
+// Named barriers. `threads` counts those that sync and those that only arrive. sync_block is id 0.
+JAXGEMM_DEVICE void barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+JAXGEMM_DEVICE void barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// The rest needs Hopper.
+
+// True in one lane of the warp. All lanes must call it.
+JAXGEMM_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+// The arrival orders no memory: publish mbarriers with mbarrier_fence_init first.
+JAXGEMM_DEVICE void cluster_arrive() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+JAXGEMM_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Move registers between warpgroups. Every thread of the warpgroup must call these.
+template <int kRegisters>
+JAXGEMM_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+JAXGEMM_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace jaxgemm::ptx

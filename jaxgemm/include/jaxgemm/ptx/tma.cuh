@@ -1,0 +1,55 @@
+// Hopper's copy engine moves boxes of a five-dimensional tensor. Coordinates run innermost first.
+// What lies outside the tensor loads as zero and is not stored.
+#pragma once
+
+#include "jaxgemm/types.cuh"
+
+namespace jaxgemm::ptx {
+
+// The driver's opaque description of a tensor, its box and its swizzle.
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
+JAXGEMM_DEVICE void tma_prefetch_map(const TensorMap* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+// The whole box's bytes count towards `barrier`, also where the box is clipped.
+JAXGEMM_DEVICE void tma_load(SharedAddress destination, const TensorMap* map, const int (&at)[5],
+                             SharedAddress barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(destination),
+      "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(barrier)
+      : "memory");
+}
+
+// The same, into every block of the cluster whose bit is set, at the same addresses in each.
+JAXGEMM_DEVICE void tma_multicast(SharedAddress destination, const TensorMap* map,
+                                  const int (&at)[5], SharedAddress barrier, uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
+      "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(barrier),
+      "h"(blocks)
+      : "memory");
+}
+
+JAXGEMM_DEVICE void tma_store(const TensorMap* map, const int (&at)[5], SharedAddress source) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
+      " [%0, {%1, %2, %3, %4, %5}], [%6];" ::"l"(map),
+      "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(source)
+      : "memory");
+}
+
+JAXGEMM_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until at most kPending of this thread's newest store groups still read shared memory.
+template <int kPending>
+JAXGEMM_DEVICE void tma_store_wait_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace jaxgemm::ptx

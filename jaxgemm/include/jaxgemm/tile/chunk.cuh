@@ -1,0 +1,30 @@
+// Moving data that straddles aligned chunks, while still touching memory in whole chunks.
+#pragma once
+
+#include "jaxgemm/ptx/convert.cuh"
+#include "jaxgemm/types.cuh"
+
+namespace jaxgemm {
+
+// The 16 bytes that start `bytes` (0 to 15) into `low` and run on into `high`. Registers cannot be
+// indexed at run time, so this is a barrel shifter: by two words, by one, then within words.
+JAXGEMM_DEVICE Chunk straddle(const Chunk& low, const Chunk& high, int bytes) {
+  uint32_t word[8];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    word[i] = low.word[i];
+    word[i + 4] = high.word[i];
+  }
+#pragma unroll
+  for (int i = 0; i < 6; ++i) word[i] = bytes & 8 ? word[i + 2] : word[i];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) word[i] = bytes & 4 ? word[i + 1] : word[i];
+  Chunk result;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    result.word[i] = ptx::funnel_shift_right(word[i], word[i + 1], 8 * bytes);
+  }
+  return result;
+}
+
+}  // namespace jaxgemm

@@ -1,0 +1,34 @@
+// One stage of a pipeline: a block of K of both operands.
+#pragma once
+
+#include "jaxgemm/tile/divisor.cuh"
+#include "jaxgemm/tile/shared_tile.cuh"
+#include "jaxgemm/tile/work.cuh"
+
+namespace jaxgemm {
+
+// A is M x K and B is N x K, so that one piece of code serves both: an operand has rows, and K.
+// Its tile keeps the orientation that it has in global memory.
+template <class T, int kRows_, int kDepth_, bool kColumnMajor_, int kNarrowestPanel = 0>
+struct OperandTile {
+  static constexpr int kRows = kRows_;
+  static constexpr int kDepth = kDepth_;
+  static constexpr bool kColumnMajor = kColumnMajor_;
+  static constexpr int kInner = kColumnMajor ? kRows : kDepth;
+  using Shared = SharedTile<T, kColumnMajor ? kDepth : kRows, kInner,
+                            max_of(kNarrowestPanel, min_of(kInner, kBankRowBytes / sizeof(T)))>;
+
+  static JAXGEMM_CONSTEXPR uint32_t offset(int row, int k) {
+    return kColumnMajor ? Shared::offset(k, row) : Shared::offset(row, k);
+  }
+  static JAXGEMM_CONSTEXPR uint32_t moved(uint32_t start, int row, int k) {
+    return kColumnMajor ? Shared::moved(start, k, row) : Shared::moved(start, row, k);
+  }
+
+  // `block` is a block of K, divided by the number of blocks in a layer.
+  static JAXGEMM_DEVICE Position locate(const Work& work, int row, Division block) {
+    return work.locate<kColumnMajor>(row, block.remainder * kDepth, block.quotient);
+  }
+};
+
+}  // namespace jaxgemm

@@ -1,0 +1,58 @@
+// The few types and helpers that every header needs. NVRTC has no standard library.
+#pragma once
+
+#define JAXGEMM_DEVICE __device__ __forceinline__
+#define JAXGEMM_CONSTEXPR __host__ __device__ constexpr
+
+namespace jaxgemm {
+
+using uint16_t = unsigned short;
+using uint32_t = unsigned int;
+using int64_t = long long;
+using uint64_t = unsigned long long;
+
+// Kernels only move 16-bit floats and hand them to the tensor cores, so their bits are enough.
+struct bf16 {
+  uint16_t bits;
+};
+struct f16 {
+  uint16_t bits;
+};
+
+// A byte address in the block's shared memory.
+using SharedAddress = uint32_t;
+
+constexpr int kWarpSize = 32;
+constexpr int kWarpsPerGroup = 4;
+constexpr int kWarpgroupSize = kWarpsPerGroup * kWarpSize;
+
+// The widest access of one thread, and the alignment that cp.async and TMA demand.
+constexpr int kChunkBytes = 16;
+struct alignas(kChunkBytes) Chunk {
+  uint32_t word[4];
+};
+template <class T>
+constexpr int kChunkElements = kChunkBytes / sizeof(T);
+
+template <class A, class B>
+constexpr bool kIsSame = false;
+template <class A>
+constexpr bool kIsSame<A, A> = true;
+
+template <bool kFirst, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+template <bool kFirst, class First, class Second>
+using Choose = typename Choice<kFirst, First, Second>::Type;
+
+JAXGEMM_CONSTEXPR int min_of(int a, int b) { return a < b ? a : b; }
+JAXGEMM_CONSTEXPR int max_of(int a, int b) { return a < b ? b : a; }
+JAXGEMM_CONSTEXPR int clamp(int value, int most) { return max_of(0, min_of(value, most)); }
+JAXGEMM_CONSTEXPR int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+}  // namespace jaxgemm

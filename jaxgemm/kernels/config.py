@@ -1,0 +1,39 @@
+"""What the configs of all families have in common."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from jaxgemm.problem import Problem
+from jaxgemm.runtime.launch import Launch
+from jaxgemm.target import Target
+
+
+class Buffers(NamedTuple):
+    """Which of the custom call's buffers hold a problem's matrices."""
+
+    a: int
+    b: int
+    out: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(ABC):
+    """How to compute a problem. A config may change the rounding, but never the meaning."""
+
+    family: ClassVar[str]
+
+    tile_m: int
+    tile_n: int
+    tile_k: int = 64
+    splits: int = 1  # At most this many parts of K are summed apart, and added by a second kernel.
+    repack_a: bool = False  # Whether to copy an unaligned operand into aligned scratch first.
+    repack_b: bool = False
+
+    @abstractmethod
+    def refusal(self, problem: Problem, target: Target) -> str | None:
+        """Why the family's GEMM kernel cannot run this way, if it cannot."""
+
+    @abstractmethod
+    def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
+        """The family's GEMM kernel. It splits K among the layers of `problem.out`."""

@@ -1,0 +1,80 @@
+"""A whole call: repack the operands, multiply, add up the splits. Only the middle is compulsory."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jaxgemm.kernels import passes
+from jaxgemm.kernels.config import Buffers, Config
+from jaxgemm.problem import CHUNK_BYTES, Matrix, Problem, ceil_div, round_up
+from jaxgemm.runtime.launch import Launch
+from jaxgemm.target import MIB, Target
+
+MAX_PARTIAL_BYTES = 64 * MIB
+# Kernels count rows, tiles and chunks in 32 bits, with room to step past the end.
+MAX_COUNT = 2**30
+_CACHE_LINE_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Launches over the buffers a, b, out and then the scratch."""
+
+    launches: tuple[Launch, ...]
+    scratch_bytes: tuple[int, ...]
+    gemm: Launch  # The one of them that multiplies.
+
+
+def refusal(problem: Problem, config: Config, target: Target) -> str | None:
+    """Why this config cannot compute the problem on this target, if it cannot."""
+    if config.family not in target.families:
+        return f"{target.name} ({target.arch}) cannot run the {config.family} kernels"
+    partials = _partials(problem, config)
+    if partials is not None and _span_bytes(partials) > MAX_PARTIAL_BYTES:
+        return f"its partial sums would take more than {MAX_PARTIAL_BYTES // MIB} MiB"
+    return config.refusal(problem, target)
+
+
+def build(problem: Problem, config: Config, target: Target) -> Plan:
+    matrices, buffers = [problem.a, problem.b, problem.out], [0, 1, 2]
+    scratch: list[Matrix] = []
+
+    def divert(index: int, stand_in: Matrix) -> tuple[passes.Placed, passes.Placed]:
+        """Gives the GEMM scratch in place of one of its matrices. Returns the old and the new."""
+        old = matrices[index], buffers[index]
+        matrices[index], buffers[index] = stand_in, len(buffers) + len(scratch)
+        scratch.append(stand_in)
+        return old, (stand_in, buffers[index])
+
+    before, after = [], []
+    for index, wanted in enumerate((config.repack_a, config.repack_b)):
+        if wanted and not matrices[index].aligned:
+            before.append(passes.repack(*divert(index, _padded(matrices[index])), target))
+    if (partials := _partials(problem, config)) is not None:
+        result, parts = divert(2, partials)
+        after.append(passes.reduce(parts, result, target))
+    gemm = config.launch(Problem(*matrices), target, Buffers(*buffers))
+    return Plan((*before, gemm, *after), tuple(map(_span_bytes, scratch)), gemm)
+
+
+def _partials(problem: Problem, config: Config) -> Matrix | None:
+    blocks = problem.k_blocks(config.tile_k)
+    splits = ceil_div(blocks, ceil_div(blocks, config.splits))  # So that none is empty.
+    if splits == 1:
+        return None
+    out = problem.out
+    return _padded(replace(out, dtype=np.dtype(np.float32), stack=(splits, *out.stack[1:])))
+
+
+def _padded(matrix: Matrix) -> Matrix:
+    """Long lines start on cache lines, which wastes at most an eighth, and short ones on chunks."""
+    size = matrix.dtype.itemsize
+    long = matrix.inner * size >= 8 * _CACHE_LINE_BYTES
+    return matrix.packed(
+        round_up(matrix.inner, (_CACHE_LINE_BYTES if long else CHUNK_BYTES) // size)
+    )
+
+
+def _span_bytes(packed: Matrix) -> int:
+    return math.prod(packed.stack) * packed.outer * packed.stride * packed.dtype.itemsize

@@ -1,0 +1,1 @@
+"""Private. The public operations: validation and documentation."""

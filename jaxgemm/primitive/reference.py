@@ -1,0 +1,42 @@
+"""What the primitive means, in plain JAX. It gives the result types, and is the XLA fallback."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxgemm.primitive.contraction import DimensionNumbers, Labels
+
+
+def reference(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    *,
+    dimension_numbers: DimensionNumbers,
+    permutation: Labels,
+    precision: Any,
+    out_dtypes: tuple[np.dtype, ...],
+    out_sharding: jax.NamedSharding | None,
+    **_: Any,
+) -> list[jax.Array]:
+    if out_sharding is not None:
+        out_sharding = _before(permutation, out_sharding)
+    (dtype,) = out_dtypes
+    product = lax.dot_general(
+        lhs,
+        rhs,
+        dimension_numbers,
+        # None would mean the default of now, not of when the matmul was traced.
+        precision=precision or lax.Precision.DEFAULT,
+        preferred_element_type=dtype,
+        out_sharding=out_sharding,
+    )
+    return [lax.transpose(product, permutation)]
+
+
+def _before(permutation: Labels, sharding: jax.NamedSharding) -> jax.NamedSharding:
+    """The sharding that a transpose turns into this one."""
+    axes = dict(zip(permutation, sharding.spec.partitions, strict=False))
+    partitions = [axes.get(axis) for axis in range(len(permutation))]
+    return sharding.update(spec=sharding.spec.update(partitions=partitions))

@@ -1,0 +1,61 @@
+"""Cubins by content: in memory, then on disk, then from the compiler.
+
+cuda.core has a disk cache, but importing it takes several times what a cached call may, and it
+hands back damaged entries.
+"""
+
+import functools
+import hashlib
+import os
+import warnings
+from pathlib import Path
+
+from jaxgemm.runtime import files, nvrtc
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("JAXGEMM_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jaxgemm"
+
+
+@functools.cache
+def cubin(source: str, arch: str) -> bytes:
+    key = hashlib.sha256("\0".join([_toolchain_digest(), arch, source]).encode()).hexdigest()
+    path = directory() / "kernels" / key
+    found = _read(path)
+    if found is None:
+        found = nvrtc.compile_cubin(source, arch).cubin
+        _write(path, found)
+    return found
+
+
+@functools.cache
+def _toolchain_digest() -> str:
+    digest = hashlib.sha256(repr((nvrtc.installed_versions(), nvrtc.FLAGS)).encode())
+    for header in sorted(nvrtc.INCLUDE_DIR.rglob("*.cuh")):
+        digest.update(header.read_bytes())
+    return digest.hexdigest()
+
+
+def _read(path: Path) -> bytes | None:
+    """An entry is a checksum and a cubin. The driver may crash on a damaged cubin."""
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    checksum, body = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    return body if hashlib.sha256(body).digest() == checksum else None
+
+
+def _write(path: Path, body: bytes) -> None:
+    try:
+        files.publish(path, hashlib.sha256(body).digest() + body)
+    except OSError as error:
+        warnings.warn(
+            f"jaxgemm cannot save kernels in {path.parent} ({error.strerror}), so each process "
+            "will compile them again. Set JAXGEMM_CACHE_DIR to a writable folder.",
+            stacklevel=1,
+        )

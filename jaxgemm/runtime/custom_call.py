@@ -1,0 +1,57 @@
+"""Registers the handler with XLA, and emits calls to it."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax.interpreters import mlir
+
+from jaxgemm.runtime import attributes, cache
+from jaxgemm.runtime.launch import Launch
+
+try:
+    from jaxgemm.runtime import _native
+except ImportError as error:
+    raise ImportError(
+        f"jaxgemm's compiled module cannot be imported ({error}). If Python was started in "
+        "jaxgemm's source folder, which hides an installed copy, start it elsewhere or install "
+        "with `pip install -e .`. Otherwise, reinstall jaxgemm."
+    ) from error
+
+# On import, so that exported programs run. JAX holds these back until a CUDA backend starts.
+jax.ffi.register_ffi_type(attributes.TARGET, _native.state_type(), platform="CUDA")
+jax.ffi.register_ffi_target(attributes.TARGET, _native.handler(), platform="CUDA")
+
+
+def emit(
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[Any],
+    launches: Sequence[Launch],
+    *,
+    axis_orders: Sequence[Sequence[int]],
+    scratch_bytes: Sequence[int] = (),
+) -> Sequence[Any]:
+    """Lowers to one custom call that makes these launches, and returns its results.
+
+    `axis_orders` says how each operand and then each result is stored, slowest axis first.
+    Scratch buffers are extra results, because XLA's run-time allocator does not work in graphs.
+    """
+    with ThreadPoolExecutor() as pool:
+        cubins = list(pool.map(lambda launch: cache.cubin(launch.source, launch.arch), launches))
+    descriptions = map(attributes.describe, launches, cubins)
+
+    scratch = [jax.core.ShapedArray((size,), np.uint8) for size in scratch_bytes]
+    layouts = [tuple(reversed(order)) for order in axis_orders] + [(0,)] * len(scratch)
+    rule = jax.ffi.ffi_lowering(
+        attributes.TARGET,
+        operand_layouts=layouts[: len(operands)],
+        result_layouts=layouts[len(operands) :],
+    )
+    results = rule(
+        ctx.replace(avals_out=[*ctx.avals_out, *scratch]),
+        *operands,
+        launches={str(i): description for i, description in enumerate(descriptions)},
+    )
+    return list(results)[: len(ctx.avals_out)]

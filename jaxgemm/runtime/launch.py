@@ -1,0 +1,119 @@
+"""Descriptions of kernel launches.
+
+A kernel's arguments are written down once, as a tree. Both its CUDA entry point and the argument
+list that the handler binds are generated from that tree, so they cannot disagree.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from textwrap import indent
+
+
+@dataclass(frozen=True)
+class Integer:
+    value: int
+    type: str = "int"
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """The address of a buffer. Buffers are numbered: operands, then results, then scratch."""
+
+    buffer: int
+    type: str
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A buffer as TMA sees it. Axes run innermost first, and the innermost has no stride."""
+
+    buffer: int
+    element_bytes: int
+    extents: tuple[int, ...]
+    byte_strides: tuple[int, ...]
+    box: tuple[int, ...]
+    type: str = "const __grid_constant__ jaxgemm::ptx::TensorMap"
+
+    @property
+    def swizzle_bytes(self) -> int:
+        return self.box[0] * self.element_bytes
+
+
+Parameter = Integer | Pointer | TensorMap
+
+# A mapping stands for a C++ struct, member by member, and a list for an array.
+Argument = Parameter | Mapping[str, "Argument"] | list["Argument"]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch of `Kernel::run(*arguments)`, where `definitions` defines `Kernel`."""
+
+    entry: str
+    arch: str
+    header: str
+    definitions: str
+    arguments: Mapping[str, Argument]
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+    cluster: int = 1
+    blocks_per_sm: int = 1  # The compiler limits registers so that this many fit.
+    checks: Mapping[str, int] = field(default_factory=dict)  # What CUDA must agree with, by name.
+    clear: tuple[int, ...] = ()  # Buffers to fill with zeros first.
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        """The entry point's parameters, in order, by name."""
+        return {
+            name: leaf
+            for root, argument in self.arguments.items()
+            for name, leaf in _leaves(root, argument)
+        }
+
+    @cached_property
+    def source(self) -> str:
+        """The CUDA source. It holds no sizes, so one cubin serves all shapes."""
+        checks = {
+            "Kernel::kThreads": self.threads,
+            "Kernel::kSharedBytes": self.shared_bytes,
+            **self.checks,
+        }
+        signature = ",\n    ".join(f"{leaf.type} {name}" for name, leaf in self.parameters.items())
+        call = indent(",\n".join(_initializer(*item) for item in self.arguments.items()), "    ")
+        return "\n".join(
+            [
+                f'#include "jaxgemm/{self.header}"',
+                "using namespace jaxgemm;\n",
+                self.definitions,
+                *(f"static_assert({name} == {value});" for name, value in checks.items()),
+                f'\nextern "C" __global__ void __launch_bounds__({self.threads}, '
+                f"{self.blocks_per_sm})",
+                f"{self.entry}(\n    {signature}) {{",
+                f"  Kernel::run(\n{call});",
+                "}\n",
+            ]
+        )
+
+
+def _leaves(name: str, argument: Argument) -> Iterator[tuple[str, Parameter]]:
+    if isinstance(argument, Parameter):
+        yield name, argument
+        return
+    children = enumerate(argument) if isinstance(argument, list) else argument.items()
+    for key, child in children:
+        yield from _leaves(f"{name}_{key}", child)
+
+
+def _initializer(name: str, argument: Argument) -> str:
+    if isinstance(argument, Parameter):
+        return f"&{name}" if isinstance(argument, TensorMap) else name
+    if isinstance(argument, list):
+        members = [_initializer(f"{name}_{i}", child) for i, child in enumerate(argument)]
+    else:
+        # Designated, so that the compiler checks each member's name and place.
+        members = [
+            f".{key} = {_initializer(f'{name}_{key}', child)}" for key, child in argument.items()
+        ]
+    return "{\n" + indent(",\n".join(members), "  ") + "}"

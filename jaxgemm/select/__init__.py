@@ -1,0 +1,1 @@
+"""Private. Chooses a config for a problem on a target."""

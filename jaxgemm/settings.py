@@ -1,0 +1,68 @@
+"""`jaxgemm.options`: settings that hold for a block of code."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import jax
+
+from jaxgemm import target as targets
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str | None = None
+    family: str | None = None
+    batch_invariant: bool = False
+    fallback: str = "xla"
+
+
+# A user context is part of jit's cache key, so a change of options traces again.
+_context = jax.make_user_context(Options())
+
+
+def current() -> Options:
+    return _context.value
+
+
+@contextmanager
+def options(
+    *,
+    target: str | None = None,
+    family: Literal["sm80", "sm90"] | None = None,
+    batch_invariant: bool | None = None,
+    fallback: Literal["xla", "error"] | None = None,
+) -> Iterator[None]:
+    """Sets options for the matmuls that this thread traces inside a `with` block.
+
+    Blocks nest, and an option that is left out is inherited. A matmul keeps the options it was
+    traced with, through lowering and in its derivatives.
+
+    Args:
+      target: The GPU to lower for, such as "h100", "a100", "l40", "rtx4090" or "rtx3090". By
+        default, the one that JAX runs on. With it, lowering and `explain` work without a GPU.
+      family: Forces the "sm90" (Hopper) or "sm80" (Ampere and later) kernels.
+      batch_invariant: If true, a row of the result has the same bits whatever other rows or batch
+        entries are in the call. On CUDA, a matmul that no kernel covers then raises.
+      fallback: On CUDA, what becomes of a matmul that no kernel covers. "xla", the default, leaves
+        it to XLA; "error" raises `NotImplementedError`.
+    """
+    if target is not None:
+        target = targets.named(target).name
+    _check("family", family, targets.FAMILIES)
+    _check("batch_invariant", batch_invariant, (False, True))
+    _check("fallback", fallback, ("xla", "error"))
+    given: dict[str, Any] = {
+        "target": target,
+        "family": family,
+        "batch_invariant": batch_invariant,
+        "fallback": fallback,
+    }
+    with _context(replace(current(), **{k: v for k, v in given.items() if v is not None})):
+        yield
+
+
+def _check(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value is not None and value not in choices:
+        raise ValueError(f"unknown {name} {value!r}: choose {' or '.join(map(repr, choices))}")

@@ -1,0 +1,89 @@
+"""Where a kernel runs: the properties of a GPU that matter for choosing and compiling one."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+KIB = 1024
+MIB = 1024 * KIB
+
+FAMILIES = ("sm80", "sm90")
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    capability: int  # 90 for compute capability 9.0.
+    sm_count: int
+    l2_bytes: int
+    bytes_per_us: float  # Peak memory bandwidth.
+    sm_flops_per_us: float  # One SM's peak for dense 16-bit products with float32 sums.
+
+    @property
+    def arch(self) -> str:
+        return f"sm_{self.capability}"
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most shared memory that a block can have."""
+        if self.capability // 10 in (9, 10, 11):
+            return 227 * KIB
+        return (163 if self.capability in (80, 87) else 99) * KIB
+
+    @property
+    def families(self) -> tuple[str, ...]:
+        """The kernel families that can run here."""
+        if self.capability == 90:
+            return FAMILIES
+        return ("sm80",) if self.capability >= 80 else ()
+
+    @property
+    def default_family(self) -> str | None:
+        """None where XLA is the better choice: our kernels cannot use sm_100's tensor cores fully."""
+        if self.capability == 90:
+            return "sm90"
+        return "sm80" if self.capability // 10 in (8, 12) else None
+
+
+def _card(name: str, capability: int, sms: int, l2_mib: int, gb_s: int, tflop_s: int) -> Target:
+    return Target(name, capability, sms, l2_mib * MIB, gb_s * 1e3, tflop_s * 1e6 / sms)
+
+
+# Datasheet figures. The first card of a compute capability stands in for those not listed.
+TARGETS = {
+    card.name: card
+    for card in (
+        _card("h100", 90, 132, 50, 3350, 989),
+        _card("h200", 90, 132, 60, 4800, 989),
+        _card("a100", 80, 108, 40, 2039, 312),
+        _card("a10", 86, 72, 6, 600, 125),
+        _card("rtx3090", 86, 82, 6, 936, 71),
+        _card("l40", 89, 142, 96, 864, 181),
+        _card("l4", 89, 58, 48, 300, 121),
+        _card("rtx4090", 89, 128, 72, 1008, 165),
+        _card("rtx5090", 120, 170, 96, 1792, 210),
+        _card("b200", 100, 148, 126, 7700, 2250),
+        _card("t4", 75, 40, 4, 320, 65),
+    )
+}
+
+
+def named(name: str) -> Target:
+    if not isinstance(name, str) or name.lower() not in TARGETS:
+        raise ValueError(f"unknown target {name!r}: choose one of {', '.join(TARGETS)}")
+    return TARGETS[name.lower()]
+
+
+def of_kind(device_kind: str) -> Target | None:
+    """The listed card that a device's name, such as "NVIDIA GeForce RTX 4090", refers to."""
+    squeezed = device_kind.lower().replace(" ", "")
+    return next((card for name, card in TARGETS.items() if name in squeezed), None)
+
+
+def of_device(device: Any) -> Target:
+    """The target for one of JAX's CUDA devices."""
+    major, minor = device.compute_capability.split(".")
+    capability = 10 * int(major) + int(minor.rstrip("af"))
+    card = of_kind(device.device_kind)
+    if card is None or card.capability != capability:
+        card = min(TARGETS.values(), key=lambda card: abs(card.capability - capability))
+    return replace(card, name=device.device_kind, capability=capability, sm_count=device.core_count)

@@ -1,0 +1,1 @@
+"""Private. Functions of whole programs."""

@@ -1,0 +1,81 @@
+"""`jaxgemm.explain`."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from jaxgemm import settings
+from jaxgemm.primitive import lowering
+from jaxgemm.primitive.decision import UseKernel
+
+
+@dataclass(frozen=True)
+class Record:
+    """What becomes of one matmul. Either `kernel`, `config` and `source` are set, or `reason`."""
+
+    signature: str
+    kernel: str | None = None
+    config: object | None = None
+    source: str | None = field(default=None, repr=False)
+    reason: str | None = None
+    _details: tuple[str, ...] = field(default=(), repr=False)
+
+    def __str__(self) -> str:
+        details = self._details or (f"XLA, because {self.reason}",)
+        return "\n  ".join([self.signature, *details])
+
+
+class Report(tuple[Record, ...]):
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self)) or "no jaxgemm matmuls"
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Says what becomes of each jaxgemm matmul in `fn(*args, **kwargs)`. Runs and compiles nothing.
+
+    Arguments may be arrays or `jax.ShapeDtypeStruct`s; anything else is passed on as it is. Inside
+    `options(target=...)` the answer is for that GPU, and otherwise for JAX's default device.
+
+    Returns:
+      A printable tuple of records, one for each matmul in the lowered program. A record has
+      `kernel` (its name in a profile), `config` (for `matmul`'s argument) and `source` (CUDA), or
+      else the `reason` why no kernel runs.
+    """
+    return Report(map(_record, lower_dry(fn, args, kwargs)))
+
+
+def lower_dry(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[lowering.Lowered]:
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "shape")}
+
+    # A new function every time, so that no cached lowering is used, or left behind.
+    def call(traced: dict[int, Any]) -> Any:
+        args, kwargs = tree.unflatten([traced.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return fn(*args, **kwargs)
+
+    traced = jax.jit(call).trace(arrays)
+    with lowering.dry_run() as lowered:
+        traced.lower(lowering_platforms=("cuda",) if settings.current().target else None)
+    return lowered
+
+
+def _record(lowered: lowering.Lowered) -> Record:
+    signature = f"{_types(lowered.operands)} -> {_types(lowered.results)}"
+    use = lowered.decision
+    if not isinstance(use, UseKernel):
+        return Record(signature, reason=use.reason)
+    details = [
+        f"problem  {use.arrangement.problem} on {use.target.name}",
+        f"kernels  {', '.join(launch.entry for launch in use.plan.launches)}",
+        f"config   {use.config}",
+    ]
+    if use.plan.scratch_bytes:
+        details.append(f"scratch  {sum(use.plan.scratch_bytes):,} bytes")
+    gemm = use.plan.gemm
+    return Record(signature, gemm.entry, use.config, gemm.source, _details=tuple(details))
+
+
+def _types(avals: Iterable[Any]) -> str:
+    return " @ ".join(f"{aval.dtype}{list(aval.shape)}" for aval in avals)
