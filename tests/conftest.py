@@ -1,0 +1,44 @@
+"""Settings that every test shares: devices, the kernel cache, hypothesis and the `gpu` marker."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+HOST_DEVICES = 4
+
+# xdist workers share one GPU, so none of them may claim most of its memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+jax.config.update("jax_num_cpu_devices", HOST_DEVICES)
+
+hypothesis.settings.register_profile(
+    "jaxgemm",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("jaxgemm")
+
+
+def pytest_configure(config):
+    """Keep compiled kernels out of the user's cache. xdist workers inherit the variable."""
+    if "JAXGEMM_CACHE_DIR" in os.environ:
+        return
+    if hasattr(config, "cache"):
+        folder = config.cache.mkdir("jaxgemm")
+    else:
+        temporary = tempfile.TemporaryDirectory(prefix="jaxgemm-")
+        config.add_cleanup(temporary.cleanup)
+        folder = Path(temporary.name)
+    os.environ["JAXGEMM_CACHE_DIR"] = str(folder)
+
+
+def pytest_collection_modifyitems(items):
+    needs_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if needs_gpu and jax.default_backend() != "gpu":
+        for item in needs_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
