@@ -62,7 +62,7 @@ constexpr bool kEdges = {cuda_bool(edges)};
 using Kernel = Sm80Gemm<
     BandScheduler<A::kRows, B::kRows, Cluster<1, 1>>,
     MultistageMainloop<Mma, {self.stages}, kEdges>,
-    ThreadStore<Piece<{cuda_type(out)}, Mma::kColumns, false, false>, kEdges>>;
+    Epilogue<VectorStore<Piece<{cuda_type(out)}, Mma::kColumns, false, false>, kEdges>>>;
 """
         return Launch(
             entry=f"jaxgemm_sm80_{self.tile_m}x{self.tile_n}x{self.tile_k}",

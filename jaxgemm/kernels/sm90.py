@@ -16,7 +16,7 @@ _PANEL = 64  # Elements in a line of an operand's shared tile: the 128 bytes of 
 _LINE_BYTES = 128
 _BUFFER_BYTES = 16 * KIB  # One staging buffer for each of the eight consumer warps.
 _BARRIER_BYTES_PER_STAGE = 16
-_MAX_STAGES = 16
+_MAX_STAGES = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +101,11 @@ class Sm90Config(Config):
     def _definitions(self, problem: Problem, stages: int, staging_buffers: int) -> str:
         a, b, out = problem.a, problem.b, problem.out
         # What the consumers leave the producer limits how many unaligned chunks it can hold.
-        registers, batch = (168, 4) if self.accumulators <= 128 else (224, 1)
+        registers, batch = next(
+            (registers, batch)
+            for most, registers, batch in ((96, 168, 8), (128, 192, 4), (192, 232, 1))
+            if self.accumulators <= most
+        )
         depth = self.tile_k
         return f"""\
 using A = OperandTile<{cuda_type(a)}, {self.tile_m}, {depth}, {cuda_bool(a.column_major)}, {_PANEL}>;
@@ -112,7 +116,7 @@ using Store = TmaStore<
     Piece<{cuda_type(out)}, B::kRows, {cuda_bool(out.column_major)}, true>, {staging_buffers}>;
 using Kernel = Sm90Gemm<
     BandScheduler<A::kRows, B::kRows, Blocks>,
-    Producer, WgmmaConsumer<A, B, Blocks, {self.groups}>, Store, {registers}>;
+    Producer, WgmmaConsumer<A, B, Blocks, {self.groups}>, Epilogue<Store>, {registers}>;
 """
 
     def _operand_box(self, operand: Matrix, rows: int, sharers: int) -> tuple[int, int]:

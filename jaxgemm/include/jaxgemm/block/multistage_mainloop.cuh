@@ -44,12 +44,17 @@ struct MultistageMainloop {
   JAXGEMM_DEVICE void run_aligned(Acc& acc, const Work& work, const Mma& mma, Memory stages) const {
     constexpr int kAhead = kStageCount - 1;
     constexpr int kLastStep = Mma::kSteps - 1;
-    const AlignedCopy<typename A::Shared, kThreads, kEdges> copy_a(ptx::thread_index());
-    const AlignedCopy<typename B::Shared, kThreads, kEdges> copy_b(ptx::thread_index());
+    AlignedCopy<A, kThreads, kEdges> copy_a(ptx::thread_index(), a_block(work, work.k_begin));
+    AlignedCopy<B, kThreads, kEdges> copy_b(ptx::thread_index(), b_block(work, work.k_begin));
     const auto fetch = [&](int block, int stage, int part, int parts) {
-      if (block >= work.k_end) return;
-      copy_a.issue(stages.a(stage), a_block(work, block), part, parts);
-      copy_b.issue(stages.b(stage), b_block(work, block), part, parts);
+      copy_a.issue(block < work.k_end, stages.a(stage), part, parts);
+      copy_b.issue(block < work.k_end, stages.b(stage), part, parts);
+      if (part + 1 < parts) return;
+      ptx::cp_async_commit();
+      const bool ends_layer = blocks_per_layer.divide(block + 1).remainder == 0;
+      const int blocks = ends_layer ? 1 - blocks_per_layer.value : 1;
+      copy_a.move(blocks, ends_layer ? a.stack_stride[0] : 0);
+      copy_b.move(blocks, ends_layer ? b.stack_stride[0] : 0);
     };
     // Groups are committed even when empty, so that this always means "the next block is here".
     const auto await_next_block = [] {
@@ -58,10 +63,7 @@ struct MultistageMainloop {
     };
 
 #pragma unroll 1
-    for (int stage = 0; stage < kAhead; ++stage) {
-      fetch(work.k_begin + stage, stage, 0, 1);
-      ptx::cp_async_commit();
-    }
+    for (int stage = 0; stage < kAhead; ++stage) fetch(work.k_begin + stage, stage, 0, 1);
     await_next_block();
 
     typename Mma::Fragments fragments[2];
@@ -69,21 +71,23 @@ struct MultistageMainloop {
     int writing = kAhead;
     mma.load(fragments[0], stages.a(reading), stages.b(reading), 0);
 #pragma unroll 1
-    for (int block = work.k_begin; block < work.k_end; ++block) {
+    for (int block = work.k_begin;; ++block) {
 #pragma unroll
       for (int step = 0; step < kLastStep; ++step) {
         mma.load(fragments[(step + 1) % 2], stages.a(reading), stages.b(reading), step + 1);
         fetch(block + kAhead, writing, step, kLastStep);
         mma.multiply(acc, fragments[step % 2]);
       }
+      if (block + 1 == work.k_end) break;
       // The last step's fragments are in registers, so this one barrier also frees their stage.
-      ptx::cp_async_commit();
       await_next_block();
       writing = reading;
       reading = next_stage(reading, kStageCount);
-      if (block + 1 < work.k_end) mma.load(fragments[0], stages.a(reading), stages.b(reading), 0);
+      mma.load(fragments[0], stages.a(reading), stages.b(reading), 0);
       mma.multiply(acc, fragments[kLastStep % 2]);
     }
+    mma.multiply(acc, fragments[kLastStep % 2]);
+    ptx::cp_async_wait<0>();  // Copies past the end may still be writing zeros.
   }
 
   // The same sums in the same order, with a pass over each stage to align its lines.

@@ -85,4 +85,21 @@ struct Piece {
   }
 };
 
+// The threads that write one piece together, and the shared memory that they have for it.
+template <class Piece>
+struct Writers {
+  SharedAddress memory;
+  int barrier;
+
+  static JAXGEMM_DEVICE int rank() { return ptx::thread_index() % Piece::kThreads; }
+
+  JAXGEMM_DEVICE void sync() const {
+    if constexpr (Piece::kWarps == 1) {
+      ptx::sync_warp();
+    } else {
+      ptx::barrier_sync(barrier, Piece::kThreads);
+    }
+  }
+};
+
 }  // namespace jaxgemm

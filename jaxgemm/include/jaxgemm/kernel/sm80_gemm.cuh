@@ -3,20 +3,20 @@
 
 #include "jaxgemm/block/epilogue.cuh"
 #include "jaxgemm/block/multistage_mainloop.cuh"
-#include "jaxgemm/block/thread_store.cuh"
+#include "jaxgemm/block/vector_store.cuh"
 #include "jaxgemm/kernel/scheduler.cuh"
 
 namespace jaxgemm {
 
-template <class Scheduler, class Mainloop, class Store>
+template <class Scheduler, class Mainloop, class Epilogue>
 struct Sm80Gemm {
   static constexpr int kThreads = Mainloop::kThreads;
   // The epilogue reuses the pipeline's memory.
   static constexpr int kSharedBytes = Mainloop::Memory::kBytes;
-  static_assert(kThreads / kWarpSize * Store::kBytesPerWarp <= kSharedBytes);
+  static_assert(kThreads / kWarpSize * Epilogue::kBytesPerWarp <= kSharedBytes);
 
   static JAXGEMM_DEVICE void run(const Scheduler& scheduler, const Mainloop& mainloop,
-                                 const typename Store::Output& output) {
+                                 const typename Epilogue::Output& output) {
     const int warp = ptx::thread_index() / kWarpSize;
     const typename Mainloop::Mma mma(warp, ptx::thread_index() % kWarpSize);
     const Work work = scheduler.work(scheduler.first());
@@ -24,8 +24,9 @@ struct Sm80Gemm {
     typename Mainloop::Acc acc{};
     mainloop.run(acc, work, mma, {ptx::shared_memory()});
 
-    Store store(output, ptx::shared_memory(), warp);
-    run_epilogue(store, acc, work, mma.origin);
+    Epilogue epilogue(output, ptx::shared_memory(), warp);
+    epilogue.run(acc, work, mma.origin);
+    epilogue.finish();
   }
 };
 

@@ -12,11 +12,11 @@
 
 namespace jaxgemm {
 
-template <class Scheduler, class Producer, class Consumer, class Store, int kConsumerRegisters>
+template <class Scheduler, class Producer, class Consumer, class Epilogue, int kConsumerRegisters>
 class Sm90Gemm {
   using Cluster = typename Producer::Cluster;
   using Memory = typename Producer::Memory;
-  using Output = typename Store::Output;
+  using Output = typename Epilogue::Output;
 
   static constexpr int kConsumers = 2;
   static constexpr bool kPingpong = Consumer::kGroups == 1;
@@ -27,13 +27,13 @@ class Sm90Gemm {
       kLaunchRegisters - kConsumers * (kConsumerRegisters - kLaunchRegisters);
 
   // Shared memory holds the stages, then the epilogue's buffers, then the ring's barriers.
-  static constexpr int kStoreOffset = Memory::kBytes;
+  static constexpr int kEpilogueOffset = Memory::kBytes;
   static constexpr int kRingOffset =
-      kStoreOffset + kConsumers * kWarpsPerGroup * Store::kBytesPerWarp;
+      kEpilogueOffset + kConsumers * kWarpsPerGroup * Epilogue::kBytesPerWarp;
 
   // Named barriers, one of each kind for each consumer.
   static constexpr int kTurnBarriers = 1;
-  static constexpr int kStoreBarriers = kTurnBarriers + kConsumers;
+  static constexpr int kEpilogueBarriers = kTurnBarriers + kConsumers;
 
  public:
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
@@ -43,7 +43,7 @@ class Sm90Gemm {
                                  const Output& output) {
     const int warp = ptx::broadcast(ptx::thread_index() / kWarpSize);
     const Ring ring{ptx::shared_memory() + kRingOffset, producer.stage_count()};
-    set_up(producer, ring);
+    set_up(producer, ring, warp);
 
     if (warp < kWarpsPerGroup) {
       if constexpr (kConsumerRegisters > kLaunchRegisters) {
@@ -59,11 +59,12 @@ class Sm90Gemm {
   }
 
  private:
-  static JAXGEMM_DEVICE void set_up(const Producer& producer, Ring ring) {
+  // Barriers are initialised one at a time within a warp, so each warp takes one stage.
+  static JAXGEMM_DEVICE void set_up(const Producer& producer, Ring ring, int warp) {
+    static_assert(Memory::kCount <= kThreads / kWarpSize);
     if (ptx::thread_index() == 0) producer.prefetch_maps();
-    // The second warp takes the barriers, a stage a lane.
-    ring.stage = ptx::thread_index() - kWarpSize;
-    if (ring.stage >= 0 && ring.stage < ring.count) {
+    ring.stage = warp;
+    if (warp < Memory::kCount && ptx::elect_one()) {
       ptx::mbarrier_init(ring.full(), producer.arrivals_per_stage());
       ptx::mbarrier_init(ring.empty(), Consumer::kArrivalsPerStage);
       ptx::mbarrier_fence_init();
@@ -105,7 +106,8 @@ class Sm90Gemm {
     const int group = warp / kWarpsPerGroup;
     const Memory stages{ptx::shared_memory()};
     const Consumer consumer(kPingpong ? 0 : group);
-    Store store(output, ptx::shared_memory() + kStoreOffset, warp, kStoreBarriers + group);
+    Epilogue epilogue(output, ptx::shared_memory() + kEpilogueOffset, warp,
+                      kEpilogueBarriers + group);
 
     typename Consumer::Acc acc;
     int turn = 0;
@@ -123,9 +125,9 @@ class Sm90Gemm {
       consumer.run(acc, work, stages, ring, [&] {
         if (is_followed) ptx::barrier_arrive(kTurnBarriers + (group ^ 1), kBoth);
       });
-      run_epilogue(store, acc, work, consumer.origin(warp));
+      epilogue.run(acc, work, consumer.origin(warp));
     }
-    store.finish();
+    epilogue.finish();
   }
 };
 

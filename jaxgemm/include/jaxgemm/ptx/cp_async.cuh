@@ -5,9 +5,13 @@
 
 namespace jaxgemm::ptx {
 
-JAXGEMM_DEVICE void cp_async(SharedAddress destination, const void* source) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(destination), "l"(source)
-               : "memory");
+// Predicated, since a branch would keep the compiler from interleaving copies with MMAs.
+JAXGEMM_DEVICE void cp_async_if(bool wanted, SharedAddress destination, const void* source) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0;"
+      "  @wanted cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }" ::"r"(destination),
+      "l"(source), "r"(int{wanted})
+      : "memory");
 }
 
 // Reads only the first `bytes` (0 to 16) of the source and fills the rest of the chunk with zeros.

@@ -5,7 +5,10 @@
 
 namespace jaxgemm::ptx {
 
-JAXGEMM_DEVICE int thread_index() { return threadIdx.x; }
+JAXGEMM_DEVICE int thread_index() {
+  __builtin_assume(threadIdx.x < 1024);  // Spares every division the handling of a sign.
+  return threadIdx.x;
+}
 JAXGEMM_DEVICE int block_index() { return blockIdx.x; }
 JAXGEMM_DEVICE int block_count() { return gridDim.x; }
 

@@ -1,4 +1,4 @@
-// Fills a shared tile with cp.async, from a matrix whose lines start on chunks.
+// Fills an operand's tiles with cp.async, block after block of K, from lines that start on chunks.
 #pragma once
 
 #include "jaxgemm/ptx/cp_async.cuh"
@@ -9,31 +9,42 @@ namespace jaxgemm {
 
 // With kEdges, whatever lies outside the matrix becomes zero. Both operands need that along K,
 // since zero times a stray NaN is NaN.
-template <class Tile, int kThreads, bool kEdges>
-struct AlignedCopy {
-  using T = typename Tile::Element;
-  using Walk = ChunkWalk<Tile, kThreads>;
+template <class Operand, int kThreads, bool kEdges>
+class AlignedCopy {
+  using T = typename Operand::Shared::Element;
+  using Walk = ChunkWalk<typename Operand::Shared, kThreads>;
 
-  const Walk walk;
-
-  JAXGEMM_DEVICE explicit AlignedCopy(int thread) : walk(thread) {}
+ public:
+  JAXGEMM_DEVICE AlignedCopy(int thread, const Window<const T>& first_block)
+      : walk_(thread), source_(first_block.moved(walk_.line, walk_.inner())) {}
 
   // Issues one of `parts` equal shares, so that a mainloop can spread them among its MMAs.
-  JAXGEMM_DEVICE void issue(SharedAddress tile, const Window<const T>& source, int part,
-                            int parts) const {
-    const Window<const T> mine = source.moved(walk.line, walk.inner());
+  // Unless `wanted` it reads nothing, but may write zeros.
+  JAXGEMM_DEVICE void issue(bool wanted, SharedAddress tile, int part, int parts) const {
 #pragma unroll
     for (int step = 0; step < Walk::kSteps; ++step) {
-      if (step * parts / Walk::kSteps != part || !walk.has(step)) continue;
-      const Window<const T> from = mine.moved(Walk::outer_of(step), Walk::inner_of(step));
+      if (step * parts / Walk::kSteps != part || !walk_.has(step)) continue;
+      const Window<const T> from = source_.moved(Walk::outer_of(step), Walk::inner_of(step));
       if constexpr (kEdges) {
-        const int elements = from.outer_left > 0 ? clamp(from.inner_left, kChunkElements<T>) : 0;
-        ptx::cp_async(tile + walk.offset(step), from.origin, elements * sizeof(T));
+        const int bytes = clamp(from.inner_left, kChunkElements<T>) * sizeof(T);
+        ptx::cp_async(tile + walk_.offset(step), from.origin,
+                      wanted && from.outer_left > 0 ? bytes : 0);
       } else {
-        ptx::cp_async(tile + walk.offset(step), from.origin);
+        ptx::cp_async_if(wanted, tile + walk_.offset(step), from.origin);
       }
     }
   }
+
+  // Moves some blocks along K, forwards or back, and by `jump` elements to another layer.
+  JAXGEMM_DEVICE void move(int blocks, int64_t jump) {
+    const int k = blocks * Operand::kDepth;
+    source_ = Operand::kColumnMajor ? source_.moved(k, 0) : source_.moved(0, k);
+    source_.origin += jump;
+  }
+
+ private:
+  const Walk walk_;
+  Window<const T> source_;  // From this thread's first chunk.
 };
 
 }  // namespace jaxgemm
