@@ -1,0 +1,120 @@
+"""What is measured, and the bars that it should meet on an H100."""
+
+import random
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from bench.gemm import LAYOUTS, Gemm, cube
+
+SWEEP_SEED = 2026
+SWEEP_COUNT = 100
+
+
+@dataclass(frozen=True)
+class Row:
+    gemm: Gemm
+    bar: float | None = None  # The least ratio of the baseline's time to ours.
+
+
+@dataclass(frozen=True)
+class Group:
+    title: str
+    rows: tuple[Row, ...]
+    options: Mapping[str, Any] = field(default_factory=dict)  # For `jaxgemm.options`.
+    against_default: bool = False  # The baseline is jaxgemm without the options, not jnp.matmul.
+    rotate_weights: bool = False  # Each call reads another copy of B, so that L2 never holds it.
+    mean_bar: float | None = None  # For the geometric mean of the ratios.
+    bars_above_us: float = 0  # Rows whose baseline is no slower than this have no bar.
+
+
+def random_gemms(seed: int, count: int) -> list[Gemm]:
+    """Each dimension is log-uniform from 16 to 16384, and with even odds is then rounded to a
+    multiple of 64. Layouts take turns. A larger count only adds to the list."""
+    rng = random.Random(seed)
+
+    def dimension() -> int:
+        size = 16 * 1024 ** rng.random()
+        return 64 * max(1, round(size / 64)) if rng.random() < 0.5 else round(size)
+
+    return [
+        Gemm(dimension(), dimension(), dimension(), LAYOUTS[i % len(LAYOUTS)]) for i in range(count)
+    ]
+
+
+def _rows(gemms: Iterable[Gemm], bar: float | None = None) -> tuple[Row, ...]:
+    return tuple(Row(gemm, bar) for gemm in gemms)
+
+
+def groups(sweep_seed: int = SWEEP_SEED) -> dict[str, Group]:
+    decode = [Gemm(m, n, k) for n, k in ((14336, 4096), (4096, 14336)) for m in (1, 16, 128)]
+    deep = (Row(Gemm(256, 256, 65536, "TN"), 1.2), Row(Gemm(768, 3072, 16384, "TN"), 1.0))
+    sizes = (256, 512, 1024, 2048, 3072, 4096, 6144, 8192)
+    return {
+        "large": Group(
+            "large and aligned",
+            (
+                *(Row(cube(4096, layout), 0.99) for layout in LAYOUTS),
+                Row(cube(4096, dtype="float16"), 0.99),
+                Row(cube(8192), 0.99),
+                Row(Gemm(8192, 14336, 4096), 0.99),
+                Row(Gemm(8192, 4096, 14336), 0.99),
+                Row(Gemm(16384, 3072, 768), 0.99),
+                Row(Gemm(16384, 768, 3072), 0.99),
+                Row(cube(5120), 0.98),
+                Row(cube(5000), 0.98),
+            ),
+            mean_bar=1.0,
+        ),
+        "sm80": Group(
+            'the Ampere kernels, with family="sm80"',
+            _rows((cube(size, layout) for size in (4096, 8192) for layout in LAYOUTS), 0.58),
+            options={"family": "sm80"},
+        ),
+        "small": Group(
+            "a wave of tiles or two",
+            (Row(cube(512), 1.3), *_rows(map(cube, (1000, 1024, 2048)), 1.0)),
+        ),
+        "decode": Group(
+            "a few rows against large weights",
+            _rows(decode, 0.98),
+            rotate_weights=True,
+            mean_bar=1.04,
+        ),
+        "deep": Group("a long sum into a small result", deep),
+        "odd": Group(
+            "rows that are not 16-byte aligned",
+            (
+                Row(cube(4095), 3.2),
+                Row(cube(2049), 3.5),
+                Row(Gemm(8192, 50257, 768), 2.3),
+                Row(Gemm(8192, 768, 50257), 2.1),
+            ),
+        ),
+        "batch": Group(
+            "many small products",
+            (
+                Row(cube(512, batch=64), 0.98),
+                Row(cube(64, batch=8192), 0.98),
+                Row(Gemm(1048576, 64, 64), 0.98),
+                Row(Gemm(1024, 1024, 64, "NT", batch=128), 0.98),
+                Row(Gemm(1024, 64, 1024, batch=128), 0.98),
+            ),
+        ),
+        "sweep": Group(
+            "random shapes",
+            _rows(random_gemms(sweep_seed, SWEEP_COUNT), 0.9),
+            mean_bar=1.25,
+            bars_above_us=10,
+        ),
+        "sizes": Group(
+            "squares, aligned and odd", _rows(cube(size - odd) for odd in (0, 1) for size in sizes)
+        ),
+        "invariant": Group(
+            "batch_invariant=True against jaxgemm's default",
+            _rows([decode[1], *decode[3:], *(row.gemm for row in deep), cube(4096)]),
+            options={"batch_invariant": True},
+            against_default=True,
+            rotate_weights=True,
+        ),
+    }

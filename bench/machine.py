@@ -1,0 +1,36 @@
+"""The card and the software that a measurement ran on."""
+
+import subprocess
+from importlib import metadata
+
+import jax
+
+_PACKAGES = (
+    "jax",
+    "jaxgemm",
+    "nvidia-cublas",
+    "nvidia-cublas-cu12",
+    "nvidia-cuda-nvrtc",
+    "nvidia-cuda-nvrtc-cu12",
+)
+
+
+def require_gpu() -> None:
+    if (backend := jax.default_backend()) != "gpu":
+        raise SystemExit(
+            f"This benchmark needs an NVIDIA GPU, but JAX runs on the {backend}. Check the driver, "
+            "JAX's CUDA plugin and JAX_PLATFORMS."
+        )
+
+
+def describe() -> dict[str, str]:
+    versions = {name: d.version for name in _PACKAGES for d in metadata.distributions(name=name)}
+    return {"card": jax.devices()[0].device_kind, "driver": _driver(), **versions}
+
+
+def _driver() -> str:
+    query = ["nvidia-smi", "--id=0", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.check_output(query, text=True, timeout=10).strip()
+    except (OSError, subprocess.SubprocessError):
+        return "unknown"

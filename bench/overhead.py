@@ -1,0 +1,105 @@
+"""What a call costs the host: `python -m bench.overhead`.
+
+Each first call is timed in a process of its own, which has started JAX and made its operands.
+"""
+
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+
+import jax
+import jax.numpy as jnp
+
+import jaxgemm
+from bench import machine, tables
+from bench.gemm import Gemm, Product, cube
+
+_FIRST_CALLS = (cube(4096), Gemm(127, 255, 63))
+_TINY = cube(64)
+
+# In the order they run: the cold call fills the kernel cache that the warm one finds.
+_CONTENDERS: Mapping[str, Product] = {
+    "cold cache": jaxgemm.matmul,
+    "warm cache": jaxgemm.matmul,
+    "jnp.dot": jnp.dot,
+}
+
+
+def _operands(gemm: Gemm) -> list[jax.Array]:
+    return jax.block_until_ready([jnp.ones(x.shape, x.dtype) for x in gemm.operands])
+
+
+def _start(gemm: Gemm, kernel_cache: str) -> None:
+    os.environ["JAXGEMM_CACHE_DIR"] = kernel_cache
+    jax.config.update("jax_enable_compilation_cache", False)
+    _operands(gemm)
+
+
+def _first_call_seconds(gemm: Gemm, contender: str) -> float:
+    operands = _operands(gemm)
+    with jaxgemm.options(fallback="error"):
+        start = time.perf_counter()
+        _CONTENDERS[contender](*operands).block_until_ready()
+        return time.perf_counter() - start
+
+
+def first_calls(gemms: Sequence[Gemm]) -> tables.Table:
+    """The processes start together, to save time, and are then timed one after another."""
+    spawn = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        processes, starts = {}, []
+        for gemm in gemms:
+            kernel_cache = stack.enter_context(tempfile.TemporaryDirectory())
+            for name in _CONTENDERS:
+                processes[gemm, name] = stack.enter_context(ProcessPoolExecutor(1, spawn))
+                starts.append(processes[gemm, name].submit(_start, gemm, kernel_cache))
+        for start in starts:
+            start.result()
+        seconds = {
+            key: process.submit(_first_call_seconds, *key).result()
+            for key, process in processes.items()
+        }
+    rows = [(str(gemm), *(f"{seconds[gemm, name]:.3f}" for name in _CONTENDERS)) for gemm in gemms]
+    return tables.Table("First call, in seconds", ("MxNxK", *_CONTENDERS), rows)
+
+
+def _dispatch_us(products: Sequence[Product], rounds: int, calls: int) -> list[float]:
+    """Each product's median time to enqueue a call, over interleaved bursts."""
+    a, b = _operands(_TINY)
+    samples: list[list[float]] = [[] for _ in products]
+    for _ in range(rounds):
+        for product, times in zip(products, samples, strict=True):
+            product(a, b).block_until_ready()
+            start = time.perf_counter()
+            for _ in range(calls):
+                out = product(a, b)
+            times.append((time.perf_counter() - start) / calls * 1e6)
+            out.block_until_ready()
+    return [statistics.median(times) for times in samples]
+
+
+def dispatch(rounds: int = 100, calls: int = 50) -> tables.Table:
+    products: list[Product] = [jnp.dot, jaxgemm.matmul]
+    rows = []
+    with jaxgemm.options(fallback="error"):
+        for mode, pair in (("eager", products), ("jitted", [jax.jit(fn) for fn in products])):
+            theirs, ours = _dispatch_us(pair, rounds, calls)
+            rows.append((mode, f"{theirs:.1f}", f"{ours:.1f}", f"{ours / theirs:.3f}"))
+    return tables.Table(f"Dispatch of {_TINY}", ("", "jnp.dot µs", "ours µs", "ours / jnp"), rows)
+
+
+def main() -> None:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Several processes share the card.
+    machine.require_gpu()
+    print(tables.facts_line(machine.describe()), flush=True)
+    tables.show(dispatch())
+    tables.show(first_calls(_FIRST_CALLS))
+
+
+if __name__ == "__main__":
+    main()

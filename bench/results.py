@@ -1,0 +1,101 @@
+"""Measurements, their files, and how they stand against their bars."""
+
+import json
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.gemm import Gemm
+from bench.groups import groups
+
+_GROUPS = groups()
+
+
+@dataclass
+class Result:
+    """A row of a group. One that has not run has neither times nor a failure."""
+
+    group: str
+    gemm: Gemm
+    bar: float | None = None
+    baseline_us: float | None = None
+    our_us: float | None = None
+    error: float | None = None
+    kernel: str | None = None
+    config: str | None = None
+    failure: str | None = None
+
+    @property
+    def ran(self) -> bool:
+        return self.our_us is not None or self.failure is not None
+
+    @property
+    def ratio(self) -> float | None:
+        return self.baseline_us / self.our_us if self.baseline_us and self.our_us else None
+
+    @property
+    def met(self) -> bool | None:
+        """None where no bar applies."""
+        if self.bar is None or self.ratio is None or self.baseline_us is None:
+            return None
+        if self.baseline_us <= _GROUPS[self.group].bars_above_us:
+            return None
+        return self.ratio >= self.bar
+
+
+@dataclass
+class Run:
+    facts: dict[str, Any]  # The card, versions and settings.
+    results: list[Result]
+
+    def by_group(self) -> dict[str, list[Result]]:
+        """The groups of which anything ran."""
+        names = dict.fromkeys(result.group for result in self.results if result.ran)
+        return {name: [r for r in self.results if r.group == name] for name in names}
+
+    def save(self, path: Path) -> None:
+        rows = [asdict(result) | {"ratio": result.ratio} for result in self.results]
+        draft = path.with_name(path.name + ".part")
+        draft.write_text(json.dumps({"facts": self.facts, "results": rows}, indent=1) + "\n")
+        draft.replace(path)
+
+
+def load(paths: Iterable[Path]) -> Run:
+    """Merges saved runs. Where several have measured a row, the last one counts."""
+    facts: dict[str, Any] = {}
+    merged: dict[tuple[str, Gemm], Result] = {}
+    for path in paths:
+        saved = json.loads(path.read_text())
+        if facts and facts["card"] != saved["facts"]["card"]:
+            raise ValueError(f"{path} is from an {saved['facts']['card']}, not an {facts['card']}")
+        facts |= saved["facts"]
+        for row in saved["results"]:
+            del row["ratio"]
+            result = Result(**row | {"gemm": Gemm(**row["gemm"])})
+            if result.ran or (result.group, result.gemm) not in merged:
+                merged[result.group, result.gemm] = result
+    return Run(facts, list(merged.values()))
+
+
+@dataclass(frozen=True)
+class Summary:
+    timed: int
+    rows: int
+    mean: float | None  # Geometric.
+    worst: float | None  # Of the rows that are slow enough to have a bar.
+    met: bool | None  # None if the group has no bars, or if rows that have not run would decide.
+
+
+def summarize(name: str, results: Sequence[Result]) -> Summary:
+    group = _GROUPS[name]
+    timed = [(r.baseline_us or 0, r.ratio) for r in results if r.ratio is not None]
+    mean = statistics.geometric_mean(ratio for _, ratio in timed) if timed else None
+    worst = min((ratio for us, ratio in timed if us > group.bars_above_us), default=None)
+    met: bool | None = None
+    if any(result.failure or result.met is False for result in results):
+        met = False
+    elif mean and len(timed) == len(results) and any(result.bar for result in results):
+        met = mean >= (group.mean_bar or 0)
+    return Summary(len(timed), len(results), mean, worst, met)

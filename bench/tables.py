@@ -1,0 +1,119 @@
+"""A run as tables, for a terminal or as Markdown."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import rich.box
+import rich.console
+import rich.table
+from rich.text import Text
+
+from bench.groups import groups
+from bench.measure import limits_us
+from bench.results import Result, Run, summarize
+
+_VERDICTS = {True: "met", False: "MISSED", None: ""}
+_STYLES = {"met": "green", "MISSED": "red", "FAILED": "bold red"}
+
+
+class Table(NamedTuple):
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def console() -> rich.console.Console:
+    screen = rich.console.Console(markup=False, highlight=False)
+    if not screen.is_terminal:
+        screen.width = 100
+    return screen
+
+
+def show(table: Table) -> None:
+    drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, heading in enumerate(table.header):
+        drawn.add_column(heading, justify="right" if index else "left", overflow="fold")
+    for row in table.rows:
+        drawn.add_row(*(Text(cell, _STYLES.get(cell, "")) for cell in row))
+    console().print(Text(f"\n{table.title}", "bold"), drawn)
+
+
+def show_run(run: Run) -> None:
+    for table in _tables(run):
+        show(table)
+    console().print("", *_notes(run), sep="\n")
+
+
+def markdown(run: Run) -> str:
+    blocks = _notes(run)
+    for table in _tables(run):
+        rule = ["---", *["---:"] * (len(table.header) - 1)]
+        lines = (f"| {' | '.join(row)} |" for row in (table.header, rule, *table.rows))
+        blocks += [f"### {table.title}", "\n".join(lines)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def facts_line(facts: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in facts.items())
+
+
+def number(value: float | None, spec: str) -> str:
+    return "" if value is None else format(value, spec)
+
+
+def _tables(run: Run) -> Iterator[Table]:
+    definitions, summaries = groups(), []
+    for name, results in run.by_group().items():
+        group, summary = definitions[name], summarize(name, results)
+        baseline = "default µs" if group.against_default else "jnp µs"
+        yield Table(
+            f"{name}: {group.title}",
+            ("MxNxK", baseline, "ours µs", "our speed", "ratio", "bar", "", "error"),
+            [_cells(result) for result in results if result.ran],
+        )
+        scope = f" (over {group.bars_above_us:g} µs)" if group.bars_above_us else ""
+        judged = [result.met for result in results if result.met is not None]
+        summaries.append(
+            (
+                name,
+                f"{summary.timed} of {summary.rows}",
+                f"{sum(judged)} of {len(judged)}" if judged else "",
+                number(summary.worst, ".3f") + scope,
+                number(summary.mean, ".3f"),
+                number(group.mean_bar, ".2f"),
+                _VERDICTS[summary.met],
+            )
+        )
+    header = ("group", "rows timed", "bars met", "worst ratio", "geometric mean", "its bar", "")
+    yield Table("Summary", header, summaries)
+
+
+def _cells(result: Result) -> tuple[str, ...]:
+    return (
+        str(result.gemm),
+        number(result.baseline_us, ".1f"),
+        number(result.our_us, ".1f"),
+        _speed(result),
+        number(result.ratio, ".3f"),
+        number(None if result.met is None else result.bar, ".2f"),
+        "FAILED" if result.failure else _VERDICTS[result.met],
+        number(result.error, ".1e"),
+    )
+
+
+def _speed(result: Result) -> str:
+    if result.our_us is None:
+        return ""
+    arithmetic_us, memory_us = limits_us(result.gemm)
+    if memory_us > arithmetic_us:
+        return f"{result.gemm.bytes_moved / result.our_us / 1e6:.2f} TB/s"
+    return f"{result.gemm.flops / result.our_us / 1e6:.0f} TFLOP/s"
+
+
+def _notes(run: Run) -> list[str]:
+    return [
+        facts_line(run.facts),
+        "A ratio is the baseline's GPU time over ours. The error is relative to the float32 "
+        "product, in the Frobenius norm.",
+        *(f"FAILED {r.group} {r.gemm}: {r.failure}" for r in run.results if r.failure),
+    ]

@@ -1,0 +1,177 @@
+"""The benchmark's rows, check and reports. Its clock is replaced, so nothing here is timed."""
+
+import json
+import math
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bench import __main__ as cli
+from bench import machine, measure, overhead, results
+from bench.gemm import LAYOUTS, Gemm, cube
+from bench.groups import Row, groups, random_gemms
+from bench.operands import Pool, compile_check
+from bench.results import Result, Run, summarize
+from jaxgemm.runtime import timing
+
+FACTS = {"card": "NVIDIA Test", "jax": "0"}
+TINY = (Gemm(8, 24, 16, "TN"), Gemm(5, 7, 9, "NT", "float16", batch=3))
+
+cpu_only = pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a machine with no GPU")
+
+
+def timed(group, gemm, baseline_us, our_us, bar=None):
+    return Result(group, gemm, bar, baseline_us, our_us, error=1e-3)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Lets the runner measure two tiny rows anywhere. Holds the contenders of each comparison."""
+    compared = []
+
+    def compare_us(contenders, **_):
+        compared.append(contenders)
+        return [3.0, 2.0]
+
+    def tiny_groups(*seed):
+        rows = tuple(Row(gemm, 1.0) for gemm in TINY)
+        options = {} if jax.default_backend() == "gpu" else {"target": "h100"}
+        real = groups(*seed)
+        return {
+            "small": replace(real["small"], rows=rows, options=options),
+            "decode": replace(real["decode"], rows=rows[:1], options=options),
+            "odd": replace(real["odd"], rows=rows[:1]),
+        }
+
+    monkeypatch.setattr(machine, "require_gpu", lambda: None)
+    monkeypatch.setattr(timing, "compare_us", compare_us)
+    monkeypatch.setattr(cli, "groups", tiny_groups)
+    return compared
+
+
+def test_random_gemms_follow_their_distribution():
+    gemms = random_gemms(1, 2000)
+    sizes = np.array([(gemm.m, gemm.n, gemm.k) for gemm in gemms])
+    assert sizes.min() >= 16 and sizes.max() <= 16384
+    assert np.mean(sizes % 64 == 0) == pytest.approx(0.5, abs=0.03)
+    assert np.median(np.log2(sizes)) == pytest.approx(9, abs=0.3)
+    assert {gemm.layout for gemm in gemms} == set(LAYOUTS)
+    assert gemms[:10] == random_gemms(1, 10) != random_gemms(2, 10)
+
+
+def test_rows_of_a_group_are_distinct():
+    for group in groups().values():
+        assert len({row.gemm for row in group.rows}) == len(group.rows)
+
+
+def test_draws_are_standard_normal_and_differ():
+    gemm = Gemm(128, 96, 256, "TT")
+    draw = Pool([gemm]).compile_draw(gemm)
+    (a, b), (other, _) = draw(), draw()
+    assert (a.shape, b.shape, a.dtype) == ((256, 128), (96, 256), jnp.bfloat16)
+    values = np.asarray(b, np.float32)
+    assert (values.mean(), values.std()) == pytest.approx((0, 1), abs=0.03)
+    assert not np.array_equal(a, other)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_check_finds_a_single_wrong_element(dtype):
+    gemm = Gemm(33, 65, 512, "TN", dtype)
+    rng = np.random.default_rng(0)
+    a, b = (rng.normal(size=x.shape).astype(x.dtype) for x in gemm.operands)
+    out = (a.astype(np.float64).T @ b.astype(np.float64)).astype(a.dtype)
+    check = compile_check(gemm)
+    wrong, error = check(a, b, out)
+    assert wrong == 0 and 0 < error < jnp.finfo(dtype).eps
+    for value in (float(out[32, 64]) * 1.02 + 0.01, math.nan):
+        out[32, 64] = value
+        assert check(a, b, out).wrong == 1
+
+
+def test_a_run_is_shown_and_saved(clock, tmp_path, capsys):
+    path = tmp_path / "new" / "run.json"
+    assert cli.main(["small", "--json", str(path)]) == 0
+    saved = json.loads(path.read_text())
+    assert saved["facts"]["jax"] == jax.__version__
+    assert [row["ratio"] for row in saved["results"]] == [1.5, 1.5]
+    assert all(row["kernel"].startswith("jaxgemm") and row["config"] for row in saved["results"])
+    assert "3 of 5x7x9 NT f16" in capsys.readouterr().out
+    for baseline, ours in clock:
+        np.testing.assert_allclose(*np.float32([baseline(), ours()]), rtol=0.01, atol=0.01)
+
+
+def test_decode_rows_rotate_their_weights(clock, monkeypatch):
+    monkeypatch.setattr(measure, "_ROTATION_BYTES", 2 * TINY[0].operands[1].size * 2)
+    assert cli.main(["decode"]) == 0
+    ((_, ours),) = clock
+    outputs = [np.asarray(ours()).tobytes() for _ in range(4)]
+    assert len(set(outputs)) == 3 and outputs[3] == outputs[0]
+
+
+def test_a_wrong_row_fails_and_the_others_run(clock, monkeypatch, tmp_path):
+    right = Gemm.with_jaxgemm
+
+    def first_is_wrong(gemm):
+        return lambda a, b: right(gemm)(a, b).at[0, 0].add(gemm == TINY[0])
+
+    monkeypatch.setattr(Gemm, "with_jaxgemm", first_is_wrong)
+    assert cli.main(["small", "--json", str(tmp_path / "run.json")]) == 1
+    wrong, good = results.load([tmp_path / "run.json"]).results
+    assert (wrong.failure, wrong.ratio) == ("1 of 192 elements are wrong", None)
+    assert (good.failure, good.ratio) == (None, 1.5)
+
+
+@cpu_only
+def test_a_fallback_never_counts(clock, capsys):
+    assert cli.main(["odd"]) == 1
+    assert "left to XLA" in capsys.readouterr().out
+    assert not clock
+
+
+@cpu_only
+def test_measuring_needs_a_gpu():
+    with pytest.raises(SystemExit, match="needs an NVIDIA GPU"):
+        cli.main([])
+
+
+def test_the_sweep_is_judged_by_its_mean_and_its_slower_rows():
+    quick_loss, win = timed("sweep", cube(16), 5, 10, 0.9), timed("sweep", cube(999), 80, 10, 0.9)
+    slow_loss, tie = timed("sweep", cube(32), 16, 20, 0.9), timed("sweep", cube(64), 20, 20, 0.9)
+    summary = summarize("sweep", [quick_loss, win])
+    assert (summary.mean, summary.worst, summary.met) == (pytest.approx(2), 8, True)
+    assert summarize("sweep", [slow_loss, win]).met is False
+    assert summarize("sweep", [tie]).met is False
+    assert summarize("sweep", [win, Result("sweep", cube(48), 0.9)]).met is None
+
+
+def test_saved_runs_merge_and_render(tmp_path, capsys):
+    first, second, text, picture = (tmp_path / name for name in ("1", "2", "t.md", "p.png"))
+    rows = [
+        timed(name, row.gemm, 1000, 2000, row.bar)
+        for name, group in groups().items()
+        for row in group.rows
+    ]
+    Run(FACTS, rows).save(first)
+    Run(FACTS, [replace(rows[0], our_us=500), Result("large", rows[1].gemm)]).save(second)
+    options = ["--markdown", text, "--plot", picture]
+    assert cli.main(list(map(str, ["--load", first, second, *options]))) == 0
+    markdown = text.read_text(encoding="utf-8")
+    assert "| 4096x4096x4096 NN | 1000.0 | 500.0 | 275 TFLOP/s | 2.000 | 0.99 | met |" in markdown
+    assert "| 4096x4096x4096 NT | 1000.0 | 2000.0 | 69 TFLOP/s | 0.500 | 0.99 | MISSED" in markdown
+    assert "| 1x14336x4096 NN | 1000.0 | 2000.0 | 0.06 TB/s |" in markdown
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    assert max(map(len, capsys.readouterr().out.splitlines())) <= 100
+
+
+def test_runs_from_different_cards_do_not_merge(tmp_path):
+    Run(FACTS, []).save(tmp_path / "1")
+    Run({"card": "NVIDIA Other"}, []).save(tmp_path / "2")
+    with pytest.raises(SystemExit, match="NVIDIA Other"):
+        cli.main(["--load", str(tmp_path / "1"), str(tmp_path / "2")])
+
+
+def test_dispatch_is_reported_for_both_modes():
+    assert [row[0] for row in overhead.dispatch(rounds=1, calls=1).rows] == ["eager", "jitted"]
