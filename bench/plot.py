@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from bench.groups import groups
 from bench.results import Result, Run
@@ -80,6 +80,7 @@ def _draw_sweep(results: Sequence[Result], axes: Axes) -> None:
     axes.set_yscale("log", base=2)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.yaxis.set_major_locator(LogLocator(base=2, subs=(1, 1.5)))
     axes.yaxis.set_minor_locator(NullLocator())
     axes.set_xlabel(f"jnp.matmul's time in µs, for {len(results)} random shapes")
     axes.set_ylabel("speed relative to jnp.matmul")
