@@ -1,0 +1,64 @@
+// A block's shared memory, with a record of what may touch each chunk of it.
+#pragma once
+
+#include <vector>
+
+#include "jaxgemm/types.cuh"
+
+namespace jaxgemm::emu {
+
+struct Thread;
+
+// The shared window starts with the driver's reserved bytes.
+constexpr uint32_t kReservedBytes = 1024;
+// In a cluster, an address carries its block's rank from this bit up.
+constexpr int kRankShift = 24;
+
+// The swizzle of TMA and wgmma over `span` bytes: address bits from 7 up flip those from 4 up.
+constexpr uint32_t swizzled(uint32_t address, uint32_t span) {
+  return address ^ (address >> 7 & (span / kChunkBytes - 1)) << 4;
+}
+
+// Every access must be aligned to its size, so none crosses a chunk.
+class SharedMemory {
+ public:
+  SharedMemory(int rank, int bytes);
+
+  SharedAddress window() const { return window_; }
+  SharedAddress start() const { return window_ + kReservedBytes; }
+
+  void load(void* value, SharedAddress address, int bytes);
+  void store(SharedAddress address, const void* value, int bytes, const Thread& writer);
+  void reserve_for_mbarrier(SharedAddress address);
+
+  // An asynchronous operation holds a chunk from its issue to its completion. Whatever conflicts
+  // with it meanwhile is a race.
+  void begin_write(SharedAddress chunk);
+  void finish_write(SharedAddress chunk, const void* value, const Thread* generic_writer);
+  void begin_read(SharedAddress chunk);  // Through the async proxy, as TMA and wgmma read.
+  const void* finish_read(SharedAddress chunk);
+
+ private:
+  struct Cell {
+    unsigned char data[kChunkBytes];
+    uint16_t written = 0;   // A bit for each byte.
+    uint16_t mbarrier = 0;  // Likewise.
+    uint16_t readers = 0;
+    bool being_written = false;
+    // Who last wrote through the generic proxy, and how many proxy fences it had run by then.
+    const Thread* writer = nullptr;
+    int writer_fences = 0;
+  };
+
+  Cell& checked(SharedAddress address, int bytes);
+  Cell& readable(SharedAddress address, int bytes);
+  Cell& writable(SharedAddress address, int bytes);
+  Cell& cell_at(SharedAddress address) { return cells_[(address - start()) / kChunkBytes]; }
+  void write(SharedAddress address, const void* value, int bytes, const Thread* generic_writer);
+
+  SharedAddress window_;
+  int bytes_;
+  std::vector<Cell> cells_;
+};
+
+}  // namespace jaxgemm::emu

@@ -1,0 +1,21 @@
+// Stands in for the header of this name. The instructions are modelled in core/format.cc.
+#pragma once
+
+#include "emu/format.h"
+#include "jaxgemm/types.cuh"
+
+namespace jaxgemm::ptx {
+
+inline uint32_t float_to_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
+inline float bits_to_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+
+template <class T>
+uint32_t pack(float low, float high) {
+  return emu::narrow(emu::kFormat<T>, low) | uint32_t{emu::narrow(emu::kFormat<T>, high)} << 16;
+}
+
+inline uint32_t funnel_shift_right(uint32_t low, uint32_t high, int bits) {
+  return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> (bits & 31));
+}
+
+}  // namespace jaxgemm::ptx

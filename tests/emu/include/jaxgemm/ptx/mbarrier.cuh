@@ -1,0 +1,18 @@
+// Stands in for the header of this name. The instructions are modelled in core/mbarrier.cc.
+#pragma once
+
+#include "emu/site.h"
+#include "jaxgemm/types.cuh"
+
+namespace jaxgemm::ptx {
+
+constexpr int kMbarrierBytes = 8;
+
+void mbarrier_init(SharedAddress barrier, int arrivals, Site = Site());
+void mbarrier_fence_init();
+void mbarrier_arrive(SharedAddress barrier, Site = Site());
+void mbarrier_arrive_at(SharedAddress barrier, int rank, Site = Site());
+void mbarrier_arrive_expecting(SharedAddress barrier, int bytes, Site = Site());
+void mbarrier_wait(SharedAddress barrier, int parity, Site = Site());
+
+}  // namespace jaxgemm::ptx

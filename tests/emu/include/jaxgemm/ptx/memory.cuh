@@ -1,0 +1,46 @@
+// Stands in for the header of this name. The instructions are modelled in core/memory.cc.
+#pragma once
+
+#include "emu/site.h"
+#include "jaxgemm/types.cuh"
+
+namespace jaxgemm::emu {
+void load_global(void* value, const void* address, int bytes, Site site);
+void store_global(void* address, const void* value, int bytes, Site site);
+void load_shared(void* value, SharedAddress address, int bytes, Site site);
+void store_shared(SharedAddress address, const void* value, int bytes, Site site);
+}  // namespace jaxgemm::emu
+
+namespace jaxgemm::ptx {
+
+SharedAddress shared_memory();
+
+template <class Value>
+void load_global(Value& value, const void* address, Site site = Site()) {
+  emu::load_global(&value, address, sizeof(value), site);
+}
+
+template <class Value>
+void store_global(void* address, const Value& value, Site site = Site()) {
+  emu::store_global(address, &value, sizeof(value), site);
+}
+
+template <class Value>
+void load_shared(Value& value, SharedAddress address, Site site = Site()) {
+  emu::load_shared(&value, address, sizeof(value), site);
+}
+
+template <class Value>
+void store_shared(SharedAddress address, const Value& value, Site site = Site()) {
+  emu::store_shared(address, &value, sizeof(value), site);
+}
+
+inline void store_shared(SharedAddress address, uint32_t first, uint32_t second,
+                         Site site = Site()) {
+  const uint32_t pair[] = {first, second};
+  emu::store_shared(address, pair, sizeof(pair), site);
+}
+
+void fence_proxy_async();
+
+}  // namespace jaxgemm::ptx

@@ -1,0 +1,37 @@
+// Stands in for the header of this name. The instructions are modelled in core/thread.cc.
+#pragma once
+
+#include "emu/site.h"
+#include "jaxgemm/types.cuh"
+
+namespace jaxgemm::emu {
+void set_registers(int count, bool grow, Site site);
+}
+
+namespace jaxgemm::ptx {
+
+int thread_index();
+int block_index();
+int block_count();
+
+int broadcast(int value, Site = Site());
+bool elect_one(Site = Site());
+
+void sync_warp(Site = Site());
+void sync_block(Site = Site());
+void barrier_sync(int id, int threads, Site = Site());
+void barrier_arrive(int id, int threads, Site = Site());
+void cluster_arrive(Site = Site());
+void cluster_wait(Site = Site());
+
+template <int kRegisters>
+void shrink_registers(Site site = Site()) {
+  emu::set_registers(kRegisters, false, site);
+}
+
+template <int kRegisters>
+void grow_registers(Site site = Site()) {
+  emu::set_registers(kRegisters, true, site);
+}
+
+}  // namespace jaxgemm::ptx
