@@ -1,0 +1,99 @@
+"""The two places where kernels run, behind one interface."""
+
+import contextlib
+import math
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxgemm
+from jaxgemm import target as targets
+from tests.emu import lowering
+from tests.emu.driver import Schedule, Timing
+
+ALIGNED = (0, 0, 0)
+
+
+class Backend(ABC):
+    @contextlib.contextmanager
+    def options(self, family, *, sms=None, card=None):
+        """Makes the matmuls that are traced inside run this family's kernels, or fail.
+
+        Few `sms` make persistent blocks take several tiles of a small problem. `card` is the GPU
+        that the emulator poses as.
+        """
+        target = self.target(family, card)
+        if family not in target.families:
+            pytest.skip(f"{target.name} cannot run the {family} kernels")
+        target = replace(target, name="under test", sm_count=sms or target.sm_count)
+        with (
+            mock.patch.dict(targets.TARGETS, {target.name: target}),
+            jaxgemm.options(target=target.name, family=family, fallback="error"),
+        ):
+            yield target
+
+    @abstractmethod
+    def target(self, family, card):
+        """The GPU to lower for."""
+
+    @abstractmethod
+    def run(self, fn, *args, offsets=ALIGNED, seed=0):
+        """`jax.jit(fn)(*args)` as NumPy arrays, after checking that the result is repeatable.
+
+        If `fn` is one matmul, `offsets` can move a, b and the result that many elements off their
+        alignment.
+        """
+
+
+class Emulator(Backend):
+    def target(self, family, card):
+        return targets.named(card or {"sm80": "a100", "sm90": "h100"}[family])
+
+    def run(self, fn, *args, offsets=ALIGNED, seed=0):
+        schedules = [Schedule(timing, len(Timing) * seed + timing) for timing in Timing]
+        return lowering.run(fn, *args, schedules=schedules, offsets=offsets)
+
+
+class Gpu(Backend):
+    def target(self, family, card):
+        return targets.of_device(jax.devices()[0])
+
+    def run(self, fn, *args, offsets=ALIGNED, seed=0):
+        return _run_twice(fn, *args) if offsets == ALIGNED else _run_on_slices(fn, args, offsets)
+
+
+def _run_twice(fn, *args):
+    jitted = jax.jit(lambda *args: fn(*args))
+    first, second = (jax.device_get(jitted(*args)) for _ in range(2))
+    for x, y in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
+        assert x.tobytes() == y.tobytes(), "two runs gave different bits"
+    return first
+
+
+def _run_on_slices(fn, args, offsets):
+    """Every array is a slice of a longer one, with NaN around it.
+
+    XLA hands the kernel a pointer into the longer array if the slice's bytes are a multiple of 256.
+    Otherwise it makes an aligned copy.
+    """
+    margin = 128
+    result = jax.eval_shape(lambda *args: fn(*args), *args)
+    arrays = [*args, np.full(result.shape, np.nan, result.dtype)]
+    spans = [slice(at, at + math.prod(x.shape)) for x, at in zip(arrays, offsets, strict=True)]
+    flats = [np.full(x.size + margin, np.nan, x.dtype) for x in arrays]
+    for flat, span, x in zip(flats, spans, arrays, strict=True):
+        flat[span] = x.ravel()
+
+    def sliced(*flats):
+        operands = [flats[i][spans[i]].reshape(x.shape) for i, x in enumerate(args)]
+        return lax.dynamic_update_slice(flats[-1], fn(*operands).ravel(), (offsets[-1],))
+
+    flat = _run_twice(sliced, *flats)
+    around = np.delete(flat, spans[-1]).astype(np.float32)
+    assert np.isnan(around).all(), "the kernel wrote outside its result"
+    return flat[spans[-1]].reshape(result.shape)

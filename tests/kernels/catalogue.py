@@ -1,0 +1,74 @@
+"""The kernels under test.
+
+Every combination would take hours to compile. Layouts and dtypes rotate through the lists instead,
+so that each feature meets each of them.
+"""
+
+import itertools
+
+from jaxgemm.kernels import sm80, sm90
+from jaxgemm.kernels.sm80 import Sm80Config
+from jaxgemm.kernels.sm90 import Sm90Config
+from tests.kernels.cases import LAYOUTS, Kernel
+
+# Five of them, so that they do not keep step with the four layouts.
+TYPES = (("bf16", "bf16"), ("f16", "f32"), ("f16", "f16"), ("bf16", "f32"), ("bf16", "f16"))
+
+
+def hopper(tile_m, tile_n, cluster=(1, 1), **fields):
+    return Sm90Config(
+        tile_m=tile_m, tile_n=tile_n, cluster_m=cluster[0], cluster_n=cluster[1], **fields
+    )
+
+
+def ampere(tile_m, tile_n, tile_k, stages):
+    return Sm80Config(
+        tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, warps_m=2, warps_n=2, stages=stages
+    )
+
+
+def rotate(configs):
+    rotation = zip(configs, itertools.cycle(LAYOUTS), itertools.cycle(TYPES))
+    return [Kernel(config, layout, *types) for config, layout, types in rotation]
+
+
+# Small kernels for the tests that vary the problem: each family in each layout.
+SMALL_SM80 = [
+    Kernel(ampere(64, 64, 64, 3), "NN", "bf16", "bf16"),
+    Kernel(ampere(32, 64, 32, 4), "NT", "f16", "f32"),
+    Kernel(ampere(64, 32, 32, 3), "TN", "f16", "f16"),
+    Kernel(ampere(32, 128, 64, 4), "TT", "bf16", "f32"),
+]
+SMALL_SM90 = [
+    Kernel(hopper(128, 80, (2, 1)), "NN", "bf16", "bf16"),
+    Kernel(hopper(64, 48, pingpong=True), "NT", "f16", "f32"),
+    Kernel(hopper(64, 64, (1, 2), pingpong=True, transposed=True), "TN", "f16", "f16"),
+    Kernel(hopper(128, 32, transposed=True), "TT", "bf16", "f32"),
+]
+SMALL = SMALL_SM80 + SMALL_SM90
+
+# What the selector chooses from.
+SHIPPED = rotate([*sm80.CONFIGS, *getattr(sm90, "CONFIGS", ())])
+
+# Every width of wgmma, and every cluster with both schedules and both orientations.
+SM90_RANGE = rotate(
+    [
+        hopper(128, 16, (2, 1), transposed=True),
+        hopper(64, 32, (2, 2), pingpong=True),
+        hopper(256, 48, (1, 2)),
+        hopper(128, 64, (2, 1), pingpong=True, transposed=True),
+        hopper(64, 80, (1, 2), pingpong=True),
+        hopper(128, 96, (2, 2), transposed=True),
+        hopper(128, 112, pingpong=True, transposed=True),
+        hopper(128, 128, (2, 2)),
+        hopper(256, 144, transposed=True),
+        hopper(128, 160, (2, 1), pingpong=True),
+        hopper(128, 176, (1, 2), transposed=True),
+        hopper(256, 192),
+        hopper(128, 192, pingpong=True),
+        hopper(64, 208, (2, 2), pingpong=True, transposed=True),
+        hopper(128, 224),
+        hopper(64, 240, pingpong=True),
+        hopper(128, 256, (2, 1)),
+    ]
+)

@@ -1,0 +1,28 @@
+"""One small case for each path through the kernels: for compute-sanitizer, and for a first look."""
+
+import pytest
+
+from tests.kernels.cases import Case, Kernel
+from tests.kernels.catalogue import SMALL_SM80, SMALL_SM90, hopper
+
+SM80 = SMALL_SM80[0]
+COOPERATIVE, PINGPONG, TRANSPOSED, _ = SMALL_SM90
+
+CASES = {
+    "sm80-whole-tiles": Case(SM80, 128, 64, 320),
+    "sm80-edges": Case(SM80, 72, 88, 264),
+    "sm80-unaligned": Case(SM80, 67, 77, 203),
+    "sm80-repack-split": Case(SM80.but(repack_a=True, repack_b=True, splits=2), 35, 77, 203),
+    "sm90-cooperative-cluster": Case(COOPERATIVE, 264, 168, 264),
+    "sm90-pingpong": Case(PINGPONG, 136, 104, 264),
+    "sm90-transposed": Case(TRANSPOSED, 136, 136, 264),
+    "sm90-cluster-of-four": Case(Kernel(hopper(128, 128, (2, 2)), "TN"), 136, 264, 264, clusters=1),
+    "sm90-unaligned": Case(COOPERATIVE, 131, 171, 331),
+    "sm90-misaligned-pointers": Case(PINGPONG, 80, 144, 208, offsets=(3, 0, 3)),
+    "sm90-repack-split": Case(PINGPONG.but(repack_a=True, repack_b=True, splits=2), 35, 77, 203),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_quick(backend, name):
+    CASES[name].check(backend)
