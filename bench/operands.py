@@ -1,7 +1,7 @@
 """Random operands and the check of a result, both on the device."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from bench.gemm import Gemm
 _MAX_OFFSET = 1 << 16
 
 # These programs are never timed, so XLA need not search for their fastest form.
-_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+_UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 Draw = Callable[[], tuple[jax.Array, jax.Array]]
 
