@@ -25,24 +25,25 @@ _KERNEL_FLAGS = ("-Og", "-fvisibility=hidden")
 def core() -> ctypes.CDLL:
     # As one translation unit, which parses the standard headers once.
     source = "".join(f'#include "{path.name}"\n' for path in sorted(HERE.glob("core/*.cc")))
-    return ctypes.CDLL(
-        str(_build(source, (*_CORE_FLAGS, f"-I{HERE / 'core'}"))), ctypes.RTLD_GLOBAL
-    )
+    inputs = (HERE / "core", nvrtc.INCLUDE_DIR / "jaxgemm/types.cuh")
+    path = _build(source, (*_CORE_FLAGS, f"-I{HERE / 'core'}"), inputs)
+    return ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
 
 
 @functools.cache
 def kernel(source: str, entry: str) -> ctypes.CDLL:
     """Exports `emu_kernel` and `emu_parameter_count`."""
-    path = _build(f"{source}\nEMU_ENTRY({entry})\n", _KERNEL_FLAGS)
+    path = _build(f"{source}\nEMU_ENTRY({entry})\n", _KERNEL_FLAGS, (nvrtc.INCLUDE_DIR,))
     core()  # Defines the instructions.
     return ctypes.CDLL(str(path))
 
 
-def _build(source: str, flags: tuple[str, ...]) -> Path:
+def _build(source: str, flags: tuple[str, ...], inputs: tuple[Path, ...]) -> Path:
+    """`inputs` are the files and folders that the source reads, besides the stand-ins."""
     # The stand-ins come first, so they shadow the package's ptx/ and nothing else.
     includes = (f"-I{STAND_INS}", f"-I{nvrtc.INCLUDE_DIR}", "-include", "emu/entry.h")
     command = (_COMPILER, *_FLAGS, *flags, *includes, "-x", "c++", "-")
-    key = hashlib.sha256(repr((_inputs_digest(), command, source)).encode()).hexdigest()
+    key = hashlib.sha256(repr((_digest(STAND_INS, *inputs), command, source)).encode()).hexdigest()
     path = cache.directory() / "emulator" / f"{key}.so"
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.with_suffix(".lock").open("w") as lock:
@@ -59,9 +60,9 @@ def _build(source: str, flags: tuple[str, ...]) -> Path:
 
 
 @functools.cache
-def _inputs_digest() -> str:
+def _digest(*inputs: Path) -> str:
     digest = hashlib.sha256(subprocess.check_output([_COMPILER, "--version"]))
-    for folder in (HERE / "core", STAND_INS, nvrtc.INCLUDE_DIR):
-        for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+    for root in inputs:
+        for path in sorted(filter(Path.is_file, [root, *root.rglob("*")])):
             digest.update(path.read_bytes())
     return digest.hexdigest()
