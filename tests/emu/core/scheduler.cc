@@ -20,6 +20,7 @@ constexpr int kTurnsPerLanding = 8;
 const Launch* current_launch;
 Thread* current_thread;
 std::string fault;
+bool yielded;              // Ends a warp's turn at once, even if other lanes are ready.
 std::deque<Fiber> fibers;  // Kept from launch to launch.
 
 std::string place_of(const Thread& thread) {
@@ -99,6 +100,7 @@ void give_turn(Warp& warp, int scramble) {
     } else {
       thread.fiber->start();
     }
+    if (std::exchange(yielded, false)) return;
   }
 }
 
@@ -194,6 +196,7 @@ void wake(Waiters& waiters) {
 }
 
 void yield() {
+  yielded = true;
   self().warp->ready |= 1u << self().lane();
   self().fiber->suspend();
 }
