@@ -25,6 +25,7 @@ _ALLOCATION_ALIGNMENT = 256
 _MARGIN_BYTES = 64 * _KIB  # Keeps a stray access from landing in another buffer.
 _CHUNK_BYTES = 16
 _MAX_RANK = 5
+_SHAPE = ("blocks", "threads", "cluster", "shared_bytes")
 
 _INTEGER, _POINTER, _TENSOR_MAP = range(3)
 _ELEMENT_BYTES = {0: 1, 1: 2, 2: 4}  # By CUtensorMapDataType.
@@ -63,10 +64,7 @@ class _Launch(ctypes.Structure):
         ("kernel", ctypes.c_void_p),
         ("arguments", ctypes.POINTER(ctypes.c_void_p)),
         ("buffers", ctypes.POINTER(_Buffer)),
-        *(
-            (name, ctypes.c_int)
-            for name in ("buffer_count", "blocks", "threads", "cluster", "shared_bytes", "timing")
-        ),
+        *((name, ctypes.c_int) for name in ("buffer_count", *_SHAPE, "blocks_per_sm", "timing")),
         ("seed", ctypes.c_uint32),
     )
 
@@ -100,7 +98,7 @@ def upload(array: np.ndarray, offset: int = 0) -> np.ndarray:
 def run(launch: Launch, buffers: Sequence[np.ndarray], schedule: Schedule) -> None:
     description = attributes.describe(launch, cubin=b"")
     kernel = build.kernel(launch.source, description["entry"])
-    shape = [int(description[key]) for key in ("blocks", "threads", "cluster", "shared_bytes")]
+    shape = [int(description[key]) for key in _SHAPE]
     _check_shape(launch.arch, *shape)
     values = [_place(value) for value in _arguments(description["arguments"], buffers)]
     _require(len(values) == kernel.emu_parameter_count(), "one argument for each parameter")
@@ -113,6 +111,7 @@ def run(launch: Launch, buffers: Sequence[np.ndarray], schedule: Schedule) -> No
         (_Buffer * len(buffers))(*((b.ctypes.data, b.nbytes, b.flags.writeable) for b in buffers)),
         len(buffers),
         *shape,
+        launch.blocks_per_sm,
         *schedule,
     )
     with _core_in_use:

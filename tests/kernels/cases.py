@@ -1,7 +1,7 @@
 """One matmul to check: which kernel, and on what."""
 
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, fields, replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,12 +28,10 @@ class Kernel:
     def __str__(self):
         config = self.config
         words = [config.family, f"{config.tile_m}x{config.tile_n}x{config.tile_k}"]
-        if config.family == "sm90":
-            words += ["pingpong" if config.pingpong else "cooperative"]
-            words += [f"cluster{config.cluster_m}x{config.cluster_n}"] * (self.cluster > 1)
-            words += ["transposed"] * config.transposed
-        words += [f"splits{config.splits}"] * (config.splits > 1)
-        words += [name for name in ("repack_a", "repack_b") if getattr(config, name)]
+        for field in fields(config):
+            value = getattr(config, field.name)
+            if field.default not in (MISSING, value) and field.name != "tile_k":
+                words.append(field.name if value is True else f"{field.name}{value:d}")
         return "-".join([*words, self.layout, self.dtype, self.out])
 
     @property

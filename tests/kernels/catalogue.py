@@ -5,11 +5,18 @@ so that each feature meets each of them.
 """
 
 import itertools
+import math
+import os
+import random
+from dataclasses import replace
 
 from jaxgemm.kernels import sm80, sm90
 from jaxgemm.kernels.sm80 import Sm80Config
 from jaxgemm.kernels.sm90 import Sm90Config
 from tests.kernels.cases import LAYOUTS, Kernel
+
+# Multiplies the number of random cases, and of shipped configs that are tried.
+SCALE = float(os.environ.get("JAXGEMM_TEST_SCALE", "1"))
 
 # Five of them, so that they do not keep step with the four layouts.
 TYPES = (("bf16", "bf16"), ("f16", "f32"), ("f16", "f16"), ("bf16", "f32"), ("bf16", "f16"))
@@ -32,6 +39,15 @@ def rotate(configs):
     return [Kernel(config, layout, *types) for config, layout, types in rotation]
 
 
+def sample(configs, count):
+    """A few of each kind of config. Those of a kind differ only in width and orientation."""
+    kinds = {}
+    for config in configs:
+        kinds.setdefault(replace(config, tile_n=0, transposed=False), []).append(config)
+    rng = random.Random(0)
+    return [config for kind in kinds.values() for config in rng.sample(kind, min(count, len(kind)))]
+
+
 # Small kernels for the tests that vary the problem: each family in each layout.
 SMALL_SM80 = [
     Kernel(ampere(64, 64, 64, 3), "NN", "bf16", "bf16"),
@@ -48,7 +64,7 @@ SMALL_SM90 = [
 SMALL = SMALL_SM80 + SMALL_SM90
 
 # What the selector chooses from.
-SHIPPED = rotate([*sm80.CONFIGS, *getattr(sm90, "CONFIGS", ())])
+SHIPPED = rotate([*sm80.CONFIGS, *sample(sm90.CONFIGS, math.ceil(2 * SCALE))])
 
 # Every width of wgmma, and every cluster with both schedules and both orientations.
 SM90_RANGE = rotate(

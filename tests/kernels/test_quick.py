@@ -15,6 +15,8 @@ CASES = {
     "sm80-repack-split": Case(SM80.but(repack_a=True, repack_b=True, splits=2), 35, 77, 203),
     "sm90-cooperative-cluster": Case(COOPERATIVE, 264, 168, 264),
     "sm90-pingpong": Case(PINGPONG, 136, 104, 264),
+    "sm90-paired": Case(PINGPONG.but(tile_n=32, paired=True), 136, 104, 264),
+    "sm90-short-lived": Case(PINGPONG.but(persistent=False), 264, 104, 72),
     "sm90-transposed": Case(TRANSPOSED, 136, 136, 264),
     "sm90-cluster-of-four": Case(Kernel(hopper(128, 128, (2, 2)), "TN"), 136, 264, 264, clusters=1),
     "sm90-unaligned": Case(COOPERATIVE, 131, 171, 331),

@@ -1,18 +1,16 @@
 """Seeded random cases. JAXGEMM_TEST_SCALE multiplies their number."""
 
-import os
 import zlib
 
 import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-from jaxgemm.kernels import sm80
+from jaxgemm.kernels import sm80, sm90
 from tests.kernels import catalogue
 from tests.kernels.backends import ALIGNED
 from tests.kernels.cases import LAYOUTS, Case, Kernel
 
-SCALE = float(os.environ.get("JAXGEMM_TEST_SCALE", "1"))
 MOST_ACCUMULATORS = 192
 
 BATCHES = [((), ()), ((3,), (3,)), ((), (2,)), ((2,), ()), ((2, 1), (1, 2)), ((2, 2), (2,))]
@@ -60,7 +58,7 @@ def cases(draw, kernels):
 
 def check_examples(backend, kernels, count, seed):
     # Shrinking would compile a kernel for each attempt.
-    @hypothesis.settings(max_examples=max(round(count * SCALE), 1), phases=["generate"])
+    @hypothesis.settings(max_examples=max(round(count * catalogue.SCALE), 1), phases=["generate"])
     @hypothesis.seed(zlib.crc32(seed.encode()))
     @hypothesis.given(cases(kernels))
     def check(case):
@@ -76,5 +74,8 @@ def test_random_problems(backend, kernel):
 
 @pytest.mark.parametrize("family", ["sm80", "sm90"])
 def test_random_kernels(backend, family):
-    configs = st.sampled_from(sm80.CONFIGS) if family == "sm80" else sm90_configs()
-    check_examples(backend, kernels(configs), 8, seed=family)
+    configs = {
+        "sm80": st.sampled_from(sm80.CONFIGS),
+        "sm90": st.sampled_from(sm90.CONFIGS) | sm90_configs(),
+    }
+    check_examples(backend, kernels(configs[family]), 8, seed=family)

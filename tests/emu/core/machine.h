@@ -40,6 +40,7 @@ struct Launch {
   const Buffer* buffers;
   int buffer_count;
   int blocks, threads, cluster, shared_bytes;
+  int blocks_per_sm;  // From the kernel's launch bounds, which decide its registers.
   Timing timing;
   uint32_t seed;
 };

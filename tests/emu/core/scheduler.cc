@@ -67,6 +67,7 @@ void add_block(Cluster& cluster, int index) {
   const int rank = cluster.blocks.size();
   const int threads = launch().threads;
   Block& block = cluster.blocks.emplace_back(index, SharedMemory(rank, launch().shared_bytes));
+  const int registers = kRegistersPerSm / (threads * launch().blocks_per_sm);
   block.live_warps = threads / kWarpSize;
   block.threads.resize(threads);
   block.warps.resize(block.live_warps);
@@ -74,7 +75,7 @@ void add_block(Cluster& cluster, int index) {
     Warp& warp = block.warps[i];
     warp.lanes = &block.threads[i * kWarpSize];
     warp.index = i;
-    warp.registers = std::min(kRegistersPerSm / threads & -kRegisterStep, kMostRegisters);
+    warp.registers = std::min(registers & -kRegisterStep, kMostRegisters);
   }
   for (int i = 0; i < threads; ++i) {
     if (std::ssize(fibers) == cluster.live_threads) fibers.emplace_back(thread_body);
