@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 CHUNK_BYTES = 16  # The alignment that cp.async and TMA need.
+LINE_BYTES = 128  # Of L2, and of the widest swizzle.
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -45,6 +46,11 @@ class Matrix:
     @property
     def nbytes(self) -> int:
         return math.prod(self.stack) * self.rows * self.columns * self.dtype.itemsize
+
+    @property
+    def span_bytes(self) -> int:
+        """The same with the padding of each line."""
+        return math.prod(self.stack) * self.outer * self.stride * self.dtype.itemsize
 
     @property
     def aligned(self) -> bool:

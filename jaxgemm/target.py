@@ -29,6 +29,10 @@ class Target:
             return 227 * KIB
         return (163 if self.capability in (80, 87) else 99) * KIB
 
+    def shared_bytes_each(self, blocks: int) -> int:
+        """The same, where several blocks share an SM. The driver takes 1 KiB for each."""
+        return (self.shared_bytes + KIB) // blocks - KIB
+
     @property
     def families(self) -> tuple[str, ...]:
         """The kernel families that can run here."""
@@ -38,7 +42,7 @@ class Target:
 
     @property
     def default_family(self) -> str | None:
-        """None where XLA is the better choice: our kernels cannot use sm_100's tensor cores fully."""
+        """None where XLA is better: our kernels cannot use sm_100's tensor cores fully."""
         if self.capability == 90:
             return "sm90"
         return "sm80" if self.capability // 10 in (8, 12) else None

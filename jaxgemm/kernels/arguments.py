@@ -38,7 +38,9 @@ def tensor(matrix: Matrix, buffer: int, *, const: bool) -> Argument:
     }
 
 
-def mapped_tensor(matrix: Matrix, buffer: int, box: tuple[int, int], *, const: bool) -> Argument:
+def mapped_tensor(
+    matrix: Matrix, buffer: int, box: tuple[int, int], cache_priority: int, *, const: bool
+) -> Argument:
     """A `MappedTensor` whose boxes measure (inner, outer)."""
     size = matrix.dtype.itemsize
     # The driver forbids stride 0. Such an axis has the extent 1, so any other stride will do.
@@ -47,6 +49,7 @@ def mapped_tensor(matrix: Matrix, buffer: int, box: tuple[int, int], *, const: b
     return {
         "tensor": tensor(matrix, buffer, const=const),
         "map": TensorMap(buffer, size, extents, tuple(strides), (*box, 1, 1, 1)),
+        "cache_priority": Integer(cache_priority),
     }
 
 

@@ -30,9 +30,13 @@ class Config(ABC):
     repack_a: bool = False  # Whether to copy an unaligned operand into aligned scratch first.
     repack_b: bool = False
 
+    def refusal(self, target: Target) -> str | None:
+        """Why this config does not fit a GPU that can run its family, if it does not."""
+        return None
+
     @abstractmethod
-    def refusal(self, problem: Problem, target: Target) -> str | None:
-        """Why the family's GEMM kernel cannot run this way, if it cannot."""
+    def blocks_per_sm(self, target: Target) -> int:
+        """How many of the GEMM kernel's blocks an SM holds at a time."""
 
     @abstractmethod
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:

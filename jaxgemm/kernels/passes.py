@@ -1,35 +1,47 @@
 """The kernels that run before and after a GEMM of either family."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxgemm.kernels import arguments
 from jaxgemm.kernels.arguments import cuda_type
 from jaxgemm.problem import CHUNK_BYTES, Matrix, ceil_div
-from jaxgemm.runtime.launch import Integer, Launch
+from jaxgemm.runtime.launch import Argument, Integer, Launch
 from jaxgemm.target import Target
 
 _THREADS = 128
-_CHUNKS_PER_THREAD = 4
+_CHUNKS_PER_THREAD = 3
+_REPACK_BLOCKS_PER_SM = 8
 
 Placed = tuple[Matrix, int]  # A matrix, and the buffer that holds it.
 
 
-def repack(source: Placed, destination: Placed, target: Target) -> Launch:
-    matrix, _ = source
-    chunks, grid = arguments.chunk_grid(matrix, CHUNK_BYTES // matrix.dtype.itemsize)
+def repack(copies: Sequence[tuple[Placed, Placed]], target: Target) -> Launch:
+    """Copies each source to its destination. All have one dtype."""
+    jobs: list[Argument] = []
+    total_blocks = 0
+    for source, destination in copies:
+        matrix, _ = source
+        chunks, grid = arguments.chunk_grid(matrix, CHUNK_BYTES // matrix.dtype.itemsize)
+        blocks = ceil_div(chunks, _THREADS * _CHUNKS_PER_THREAD)
+        total_blocks += blocks
+        jobs.append(
+            {
+                "blocks": Integer(blocks),
+                "grid": grid,
+                "source": arguments.tensor(*source, const=True),
+                "destination": arguments.tensor(*destination, const=False),
+            }
+        )
+    parameters = f"{cuda_type(matrix)}, {len(jobs)}, {_THREADS}, {_CHUNKS_PER_THREAD}"
     return Launch(
         entry="jaxgemm_repack",
         arch=target.arch,
         header="kernel/repack.cuh",
-        definitions=(
-            f"using Kernel = Repack<{cuda_type(matrix)}, {_THREADS}, {_CHUNKS_PER_THREAD}>;\n"
-        ),
-        arguments={
-            "grid": grid,
-            "source": arguments.tensor(*source, const=True),
-            "destination": arguments.tensor(*destination, const=False),
-        },
-        blocks=ceil_div(chunks, _THREADS * _CHUNKS_PER_THREAD),
+        definitions=f"using Kernel = Repack<{parameters}>;\n",
+        arguments={"job": jobs},
+        blocks=total_blocks,
+        blocks_per_sm=_REPACK_BLOCKS_PER_SM,
         threads=_THREADS,
     )
 
@@ -38,15 +50,18 @@ def reduce(partials: Placed, result: Placed, target: Target) -> Launch:
     (parts, _), (out, _) = partials, result
     one_layer = replace(parts, stack=out.stack)
     chunks, grid = arguments.chunk_grid(one_layer, CHUNK_BYTES // parts.dtype.itemsize)
+    splits = parts.stack[0]
+    # Few splits mean a large output, which needs many threads; many need many loads a thread.
+    batch = 4 if splits <= 8 else 16
     return Launch(
         entry="jaxgemm_reduce",
         arch=target.arch,
         header="kernel/reduce.cuh",
-        definitions=f"using Kernel = Reduce<{cuda_type(out)}, {_THREADS}>;\n",
+        definitions=f"using Kernel = Reduce<{cuda_type(out)}, {_THREADS}, {batch}>;\n",
         arguments={
             "grid": grid,
             "partials": arguments.tensor(*partials, const=True),
-            "splits": Integer(parts.stack[0]),
+            "splits": Integer(splits),
             "out": arguments.tensor(*result, const=False),
         },
         blocks=ceil_div(chunks, _THREADS),

@@ -1,20 +1,18 @@
 """A whole call: repack the operands, multiply, add up the splits. Only the middle is compulsory."""
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from jaxgemm.kernels import passes
 from jaxgemm.kernels.config import Buffers, Config
-from jaxgemm.problem import CHUNK_BYTES, Matrix, Problem, ceil_div, round_up
+from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Matrix, Problem, ceil_div, round_up
 from jaxgemm.runtime.launch import Launch
 from jaxgemm.target import MIB, Target
 
 MAX_PARTIAL_BYTES = 64 * MIB
 # Kernels count rows, tiles and chunks in 32 bits, with room to step past the end.
 MAX_COUNT = 2**30
-_CACHE_LINE_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -31,9 +29,9 @@ def refusal(problem: Problem, config: Config, target: Target) -> str | None:
     if config.family not in target.families:
         return f"{target.name} ({target.arch}) cannot run the {config.family} kernels"
     partials = _partials(problem, config)
-    if partials is not None and _span_bytes(partials) > MAX_PARTIAL_BYTES:
+    if partials is not None and partials.span_bytes > MAX_PARTIAL_BYTES:
         return f"its partial sums would take more than {MAX_PARTIAL_BYTES // MIB} MiB"
-    return config.refusal(problem, target)
+    return config.refusal(target)
 
 
 def build(problem: Problem, config: Config, target: Target) -> Plan:
@@ -47,15 +45,18 @@ def build(problem: Problem, config: Config, target: Target) -> Plan:
         scratch.append(stand_in)
         return old, (stand_in, buffers[index])
 
-    before, after = [], []
-    for index, wanted in enumerate((config.repack_a, config.repack_b)):
-        if wanted and not matrices[index].aligned:
-            before.append(passes.repack(*divert(index, _padded(matrices[index])), target))
+    copies = [
+        divert(index, padded(matrices[index]))
+        for index, wanted in enumerate((config.repack_a, config.repack_b))
+        if wanted and not matrices[index].aligned
+    ]
+    before = [passes.repack(copies, target)] if copies else []
+    after = []
     if (partials := _partials(problem, config)) is not None:
         result, parts = divert(2, partials)
         after.append(passes.reduce(parts, result, target))
     gemm = config.launch(Problem(*matrices), target, Buffers(*buffers))
-    return Plan((*before, gemm, *after), tuple(map(_span_bytes, scratch)), gemm)
+    return Plan((*before, gemm, *after), tuple(matrix.span_bytes for matrix in scratch), gemm)
 
 
 def _partials(problem: Problem, config: Config) -> Matrix | None:
@@ -64,17 +65,11 @@ def _partials(problem: Problem, config: Config) -> Matrix | None:
     if splits == 1:
         return None
     out = problem.out
-    return _padded(replace(out, dtype=np.dtype(np.float32), stack=(splits, *out.stack[1:])))
+    return padded(replace(out, dtype=np.dtype(np.float32), stack=(splits, *out.stack[1:])))
 
 
-def _padded(matrix: Matrix) -> Matrix:
-    """Long lines start on cache lines, which wastes at most an eighth, and short ones on chunks."""
+def padded(matrix: Matrix) -> Matrix:
+    """Lines start on cache lines, which TMA reads twice as fast, unless they are far shorter."""
     size = matrix.dtype.itemsize
-    long = matrix.inner * size >= 8 * _CACHE_LINE_BYTES
-    return matrix.packed(
-        round_up(matrix.inner, (_CACHE_LINE_BYTES if long else CHUNK_BYTES) // size)
-    )
-
-
-def _span_bytes(packed: Matrix) -> int:
-    return math.prod(packed.stack) * packed.outer * packed.stride * packed.dtype.itemsize
+    long = matrix.inner * size > LINE_BYTES // 2
+    return matrix.packed(round_up(matrix.inner, (LINE_BYTES if long else CHUNK_BYTES) // size))

@@ -9,8 +9,8 @@ from jaxgemm.problem import Problem, ceil_div
 from jaxgemm.runtime.launch import Launch
 from jaxgemm.target import KIB, Target
 
+SHARE_OF_HOPPER_PEAK = 0.62  # What mma.sync reaches there.
 _REGISTERS_PER_SM = 65536
-_SHARED_BYTES_RESERVED = KIB  # By the driver, for each block.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +33,10 @@ class Sm80Config(Config):
         accumulators = self.tile_m * self.tile_n // self.threads
         registers = 256 if accumulators > 64 else 168 if accumulators > 32 else 128
         by_registers = _REGISTERS_PER_SM // (registers * self.threads)
-        by_memory = (target.shared_bytes + _SHARED_BYTES_RESERVED) // (
-            self.shared_bytes + _SHARED_BYTES_RESERVED
-        )
-        return min(by_registers, by_memory)
+        fits = range(1, by_registers + 1)
+        return sum(self.shared_bytes <= target.shared_bytes_each(blocks) for blocks in fits)
 
-    def refusal(self, problem: Problem, target: Target) -> str | None:
+    def refusal(self, target: Target) -> str | None:
         if self.shared_bytes > target.shared_bytes:
             return (
                 f"it needs {self.shared_bytes // KIB} KiB of shared memory, "
@@ -98,6 +96,6 @@ CONFIGS = (
     _config(64, 128, 64, 2, 2, 3),
     _config(64, 64, 64, 2, 2, 3),
     _config(32, 64, 64, 2, 2, 4),
-    _config(16, 128, 64, 1, 4, 4),
-    _config(128, 16, 64, 4, 1, 4),
+    _config(16, 128, 64, 1, 4, 3),
+    _config(128, 16, 64, 4, 1, 3),
 )

@@ -1,22 +1,36 @@
 """The family for Hopper: TMA and wgmma in persistent blocks (kernel/sm90_gemm.cuh)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from jaxgemm.kernels import arguments
 from jaxgemm.kernels.arguments import cuda_bool, cuda_type
 from jaxgemm.kernels.config import Buffers, Config
-from jaxgemm.problem import Matrix, Problem, ceil_div, round_up
+from jaxgemm.problem import LINE_BYTES, Matrix, Problem, ceil_div, round_up
 from jaxgemm.runtime.launch import Launch
 from jaxgemm.target import KIB, Target
 
 _THREADS = 384
 _WARPGROUP_SIZE = 128
-_PANEL = 64  # Elements in a line of an operand's shared tile: the 128 bytes of the swizzle.
-_LINE_BYTES = 128
+PANEL = 64  # Elements in a line of an operand's shared tile: the 128 bytes of the swizzle.
 _BUFFER_BYTES = 16 * KIB  # One staging buffer for each of the eight consumer warps.
 _BARRIER_BYTES_PER_STAGE = 16
 _MAX_STAGES = 12
+_TILES_PER_SHORT_LIVED_BLOCK = 4
+
+# By the most accumulators a thread: the consumers' registers, and how many unaligned chunks the
+# producer can hold with the rest.
+_REGISTER_BUDGETS = ((96, 168, 8), (128, 192, 4), (176, 224, 1), (192, 232, 1))
+_PAIRED_REGISTER_BUDGET = (80, 4)
+
+_EVICT_FIRST, _EVICT_NORMALLY, _EVICT_LAST = -1, 0, 1
+
+
+class Memory(NamedTuple):
+    stages: int
+    staging_buffers: int
+    nbytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +43,10 @@ class Sm90Config(Config):
     # Computes out.T = b @ a.T, to which the tile and the cluster then refer. wgmma's M comes in
     # steps of 64 and its N in steps of 16, so this decides which axis gets the finer steps.
     transposed: bool = False
+    paired: bool = False  # Two blocks share an SM, which doubles the producers.
+    # SMs get unequal shares of the memory's bandwidth. Blocks that exit after a few tiles let the
+    # hardware even that out.
+    persistent: bool = True
 
     @property
     def groups(self) -> int:
@@ -39,58 +57,59 @@ class Sm90Config(Config):
     def accumulators(self) -> int:
         return self.tile_m * self.tile_n // (self.groups * _WARPGROUP_SIZE)
 
-    def refusal(self, problem: Problem, target: Target) -> str | None:
-        return None
+    def blocks_per_sm(self, target: Target) -> int:
+        return 2 if self.paired else 1
 
-    def memory(self, b: Matrix, target: Target) -> tuple[int, int, int]:
-        """The number of stages, of staging buffers, and of bytes that they take."""
-        b_rows = round_up(self.tile_n, _PANEL) if b.column_major else self.tile_n
-        stage_bytes = (self.tile_m + b_rows) * _LINE_BYTES + _BARRIER_BYTES_PER_STAGE
-        stages = min((target.shared_bytes - 2 * _BUFFER_BYTES) // stage_bytes, _MAX_STAGES)
+    def memory(self, b_column_major: bool, target: Target) -> Memory:
+        room = target.shared_bytes_each(self.blocks_per_sm(target))
+        b_rows = round_up(self.tile_n, PANEL) if b_column_major else self.tile_n
+        stage_bytes = (self.tile_m + b_rows) * LINE_BYTES + _BARRIER_BYTES_PER_STAGE
+        stages = min((room - 2 * _BUFFER_BYTES) // stage_bytes, _MAX_STAGES)
         if stages < 4:  # Then a stage is worth more than a second buffer.
-            stages = (target.shared_bytes - _BUFFER_BYTES) // stage_bytes
-        buffers = min((target.shared_bytes - stages * stage_bytes) // _BUFFER_BYTES, 4)
-        return stages, buffers, stages * stage_bytes + buffers * _BUFFER_BYTES
+            stages = (room - _BUFFER_BYTES) // stage_bytes
+        buffers = min((room - stages * stage_bytes) // _BUFFER_BYTES, 4)
+        return Memory(stages, buffers, stages * stage_bytes + buffers * _BUFFER_BYTES)
 
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
         if self.transposed:
             problem, buffers = problem.transposed(), Buffers(buffers.b, buffers.a, buffers.out)
         a, b, out = problem.a, problem.b, problem.out
         cluster = self.cluster_m * self.cluster_n
-        clusters = target.sm_count // cluster
-        tiles, scheduler = arguments.schedule(
-            problem,
-            self.tile_m * self.cluster_m,
-            self.tile_n * self.cluster_n,
-            self.tile_k,
-            clusters,
-        )
-        stages, staging_buffers, shared_bytes = self.memory(b, target)
+        span_m, span_n = self.tile_m * self.cluster_m, self.tile_n * self.cluster_n
+        clusters = target.sm_count // cluster * self.blocks_per_sm(target)
+        tiles, scheduler = arguments.schedule(problem, span_m, span_n, self.tile_k, clusters)
+        if not self.persistent:
+            clusters = max(clusters, ceil_div(tiles, _TILES_PER_SHORT_LIVED_BLOCK))
+        memory = self.memory(b.column_major, target)
         boxes = {
             "Producer::CopyA": self._operand_box(a, self.tile_m, self.cluster_n),
             "Producer::CopyB": self._operand_box(b, self.tile_n, self.cluster_m),
             "Store": self._output_box(out),
         }
         a_box, b_box, out_box = boxes.values()
+        a_priority, b_priority, out_priority = _cache_priorities(problem, span_m, span_n, target)
         schedule = "pingpong" if self.pingpong else "cooperative"
         return Launch(
             entry=f"jaxgemm_sm90_{self.tile_m}x{self.tile_n}_{schedule}",
             arch=f"{target.arch}a",
             header="kernel/sm90_gemm.cuh",
-            definitions=self._definitions(problem, stages, staging_buffers),
+            definitions=self._definitions(problem, memory),
             arguments={
                 "scheduler": scheduler,
                 "producer": {
-                    "a": arguments.mapped_tensor(a, buffers.a, a_box, const=True),
-                    "b": arguments.mapped_tensor(b, buffers.b, b_box, const=True),
+                    "a": arguments.mapped_tensor(a, buffers.a, a_box, a_priority, const=True),
+                    "b": arguments.mapped_tensor(b, buffers.b, b_box, b_priority, const=True),
                     "blocks_per_layer": arguments.divisor(ceil_div(problem.k, self.tile_k)),
                 },
-                "out": arguments.mapped_tensor(out, buffers.out, out_box, const=False),
+                "out": arguments.mapped_tensor(
+                    out, buffers.out, out_box, out_priority, const=False
+                ),
             },
             blocks=min(tiles, clusters) * cluster,
             threads=_THREADS,
-            shared_bytes=shared_bytes,
+            shared_bytes=memory.nbytes,
             cluster=cluster,
+            blocks_per_sm=self.blocks_per_sm(target),
             checks={
                 f"{user}::kBox{axis}": extent
                 for user, box in boxes.items()
@@ -98,31 +117,71 @@ class Sm90Config(Config):
             },
         )
 
-    def _definitions(self, problem: Problem, stages: int, staging_buffers: int) -> str:
+    def _definitions(self, problem: Problem, memory: Memory) -> str:
         a, b, out = problem.a, problem.b, problem.out
-        # What the consumers leave the producer limits how many unaligned chunks it can hold.
-        registers, batch = next(
-            (registers, batch)
-            for most, registers, batch in ((96, 168, 8), (128, 192, 4), (192, 232, 1))
-            if self.accumulators <= most
-        )
+        budget = next(budget for most, *budget in _REGISTER_BUDGETS if self.accumulators <= most)
+        registers, batch = _PAIRED_REGISTER_BUDGET if self.paired else budget
         depth = self.tile_k
         return f"""\
-using A = OperandTile<{cuda_type(a)}, {self.tile_m}, {depth}, {cuda_bool(a.column_major)}, {_PANEL}>;
-using B = OperandTile<{cuda_type(b)}, {self.tile_n}, {depth}, {cuda_bool(b.column_major)}, {_PANEL}>;
+using A = OperandTile<{cuda_type(a)}, {self.tile_m}, {depth}, {cuda_bool(a.column_major)}, {PANEL}>;
+using B = OperandTile<{cuda_type(b)}, {self.tile_n}, {depth}, {cuda_bool(b.column_major)}, {PANEL}>;
 using Blocks = Cluster<{self.cluster_m}, {self.cluster_n}>;
-using Producer = TmaProducer<A, B, Blocks, {stages}, {batch}>;
-using Store = TmaStore<
-    Piece<{cuda_type(out)}, B::kRows, {cuda_bool(out.column_major)}, true>, {staging_buffers}>;
+using Producer = TmaProducer<A, B, Blocks, {memory.stages}, {batch}>;
+using OutputPiece = Piece<{cuda_type(out)}, B::kRows, {cuda_bool(out.column_major)}, true>;
+using Store = TmaStore<OutputPiece, {memory.staging_buffers}>;
 using Kernel = Sm90Gemm<
     BandScheduler<A::kRows, B::kRows, Blocks>,
     Producer, WgmmaConsumer<A, B, Blocks, {self.groups}>, Epilogue<Store>, {registers}>;
 """
 
     def _operand_box(self, operand: Matrix, rows: int, sharers: int) -> tuple[int, int]:
-        return _PANEL, (self.tile_k if operand.column_major else rows) // sharers
+        return PANEL, (self.tile_k if operand.column_major else rows) // sharers
 
     def _output_box(self, out: Matrix) -> tuple[int, int]:
-        line = _LINE_BYTES // out.dtype.itemsize
+        line = LINE_BYTES // out.dtype.itemsize
         grain = math.gcd(line, self.tile_n)
         return (line, grain) if out.column_major else (grain, 16)
+
+
+def _cache_priorities(problem: Problem, span_m: int, span_n: int, target: Target) -> list[int]:
+    """For a, b and out: what passes through L2 once should not push out what is needed again."""
+    l2 = target.l2_bytes
+    operands = (problem.a, problem.b)
+    priorities = [_EVICT_NORMALLY] * 2
+    for index, read_once in enumerate((problem.n <= span_n, problem.m <= span_m)):
+        other = operands[1 - index]
+        if read_once and operands[index].nbytes > l2 and other.nbytes <= l2 // 2:
+            priorities[index] = _EVICT_FIRST
+            priorities[1 - index] = _EVICT_LAST if other.nbytes <= l2 // 12 else _EVICT_NORMALLY
+    return [*priorities, _EVICT_FIRST if problem.out.nbytes > l2 else _EVICT_NORMALLY]
+
+
+def _configs() -> list[Sm90Config]:
+    def tiles(m: int, widths: tuple[int, ...], **fields: bool) -> list[Sm90Config]:
+        return [Sm90Config(tile_m=m, tile_n=n, **fields) for n in widths]
+
+    paired = [
+        *tiles(64, (16, 32, 64), pingpong=True, paired=True),
+        *tiles(128, (16, 32, 64), paired=True),
+    ]
+    alone = [
+        *tiles(64, (16, 32, 48, 64, 96, 128, 256), pingpong=True),
+        *tiles(128, (64, 96, 128, 144, 160, 176, 192), pingpong=True),
+        *tiles(128, (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 208, 224, 240, 256)),
+        *tiles(256, (64, 96, 128, 144, 160, 176, 192)),
+    ]
+    # Clusters of four do not fit every SM of the chip, so a cluster is a pair.
+    clustered = [
+        *(replace(c, cluster_m=2) for c in alone if 64 <= c.tile_n >= c.tile_m // 2 < 128),
+        *(replace(c, cluster_n=2) for c in alone if 64 <= c.tile_n <= c.tile_m),
+    ]
+    short_lived = [
+        replace(c, persistent=False)
+        for c in paired + alone
+        if c.pingpong and c.tile_n in (64, 128) and (c.paired or c.tile_m == 128)
+    ]
+    configs = paired + alone + clustered + short_lived
+    return configs + [replace(c, transposed=True) for c in configs]
+
+
+CONFIGS = tuple(_configs())

@@ -102,13 +102,13 @@ namespace jaxgemm::ptx {
 using namespace emu;
 
 void tma_load(SharedAddress destination, const TensorMap* map, const int (&at)[5],
-              SharedAddress barrier, Site site) {
+              SharedAddress barrier, CachePolicy, Site site) {
   Block& block = *begin("TMA load", site).block;
   send_box(block, chunks_of(map, at, destination, Access::kRead), barrier);
 }
 
 void tma_multicast(SharedAddress destination, const TensorMap* map, const int (&at)[5],
-                   SharedAddress barrier, uint16_t blocks, Site site) {
+                   SharedAddress barrier, uint16_t blocks, CachePolicy, Site site) {
   begin("TMA multicast", site);
   const std::vector<BoxChunk> chunks = chunks_of(map, at, destination, Access::kRead);
   for (int rank = 0; blocks >> rank != 0; ++rank) {
@@ -116,7 +116,8 @@ void tma_multicast(SharedAddress destination, const TensorMap* map, const int (&
   }
 }
 
-void tma_store(const TensorMap* map, const int (&at)[5], SharedAddress source, Site site) {
+void tma_store(const TensorMap* map, const int (&at)[5], SharedAddress source, CachePolicy,
+               Site site) {
   Thread& thread = begin("TMA store", site);
   SharedMemory& shared = thread.block->shared;
   const std::vector<BoxChunk> chunks = chunks_of(map, at, source, Access::kWrite);

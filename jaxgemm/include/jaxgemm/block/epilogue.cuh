@@ -35,7 +35,8 @@ class Epilogue {
       return;
     }
     // This store is long, so the loop stays rolled. Registers cannot be indexed, hence the search.
-    const ClippedStore<Piece> clipped{store_.tensor(), writers_};
+    constexpr bool kShortOfRegisters = Acc::kStrips * Acc::kValuesPerStrip > 176;
+    const ClippedStore<Piece, kShortOfRegisters ? 4 : 8> clipped{store_.tensor(), writers_};
 #pragma unroll 1
     for (int piece = 0; piece < kPieces; ++piece) {
       const SharedAddress buffer = clipped.acquire();

@@ -27,9 +27,9 @@ struct TmaCopy {
       const SharedAddress box = tile + Tile::moved(0, outer, inner);
       const TmaCoordinates from = source.coordinates(at, outer, inner);
       if constexpr (kSharers == 1) {
-        ptx::tma_load(box, source.map, from.at, barrier);
+        ptx::tma_load(box, source.map, from.at, barrier, source.policy());
       } else {
-        ptx::tma_multicast(box, source.map, from.at, barrier, sharers);
+        ptx::tma_multicast(box, source.map, from.at, barrier, sharers, source.policy());
       }
     }
   }

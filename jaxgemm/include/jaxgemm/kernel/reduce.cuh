@@ -9,10 +9,10 @@
 namespace jaxgemm {
 
 // A thread sums one chunk of every layer of `partials`, whose lines are padded to whole chunks.
-template <class T, int kThreads_>
+// It has kBatch loads in flight.
+template <class T, int kThreads_, int kBatch>
 class Reduce {
   static constexpr int kElements = kChunkElements<float>;
-  static constexpr int kBatch = 8;  // Loads in flight.
 
  public:
   static constexpr int kThreads = kThreads_;
@@ -26,7 +26,7 @@ class Reduce {
     const float* const first = partials.window(at).origin;
 
     float sums[kElements] = {};
-#pragma unroll 2
+#pragma unroll 1
     for (int split = 0; split < splits; split += kBatch) {
       Chunk parts[kBatch] = {};
 #pragma unroll
@@ -45,6 +45,13 @@ class Reduce {
 
  private:
   static JAXGEMM_DEVICE void store(const Window<T>& to, const float (&sums)[kElements]) {
+    if constexpr (sizeof(T) == 2) {
+      if (to.inner_left >= kElements && bytes_past_chunk(to.origin) % sizeof(uint32_t) == 0) {
+        ptx::store_global(to.origin, ptx::pack<T>(sums[0], sums[1]));
+        ptx::store_global(to.origin + 2, ptx::pack<T>(sums[2], sums[3]));
+        return;
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kElements; ++i) {
       if (i >= to.inner_left) continue;

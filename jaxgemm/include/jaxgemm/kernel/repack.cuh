@@ -1,4 +1,4 @@
-// Copies an operand into scratch memory whose lines are padded to start on chunks. That pays when
+// Copies operands into scratch memory whose lines are padded to start on chunks. That pays when
 // the GEMM reads each element many times.
 #pragma once
 
@@ -9,8 +9,16 @@
 
 namespace jaxgemm {
 
-// A thread copies kBatch chunks, with all loads in flight at once.
-template <class T, int kThreads_, int kBatch>
+template <class T>
+struct RepackJob {
+  int blocks;
+  ChunkGrid grid;
+  GlobalTensor<const T> source;
+  GlobalTensor<T> destination;
+};
+
+// The jobs share one launch. A thread copies kBatch chunks, with all loads in flight at once.
+template <class T, int kJobs, int kThreads_, int kBatch>
 class Repack {
   static constexpr int kElements = kChunkElements<T>;
 
@@ -18,25 +26,35 @@ class Repack {
   static constexpr int kThreads = kThreads_;
   static constexpr int kSharedBytes = 0;
 
-  static JAXGEMM_DEVICE void run(const ChunkGrid& grid, const GlobalTensor<const T>& source,
-                                 const GlobalTensor<T>& destination) {
-    const int first = ptx::block_index() * kBatch * kThreads + ptx::thread_index();
-    Cover covers[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int index = first + i * kThreads;
-      if (index < grid.count) covers[i] = load(source.window(grid.position(index, kElements)));
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int index = first + i * kThreads;
-      if (index >= grid.count) continue;
-      ptx::store_global(destination.window(grid.position(index, kElements)).origin,
-                        straddle(covers[i].low, covers[i].high, covers[i].shift));
+  // Recursive, because a loop would index the jobs and so move them to local memory.
+  template <int kJob = 0>
+  static JAXGEMM_DEVICE void run(const RepackJob<T> (&jobs)[kJobs],
+                                 int block = ptx::block_index()) {
+    if (block < jobs[kJob].blocks) {
+      copy(jobs[kJob], block * kBatch * kThreads + ptx::thread_index());
+    } else if constexpr (kJob + 1 < kJobs) {
+      run<kJob + 1>(jobs, block - jobs[kJob].blocks);
     }
   }
 
  private:
+  static JAXGEMM_DEVICE void copy(const RepackJob<T>& job, int first) {
+    Cover covers[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int index = first + i * kThreads;
+      if (index >= job.grid.count) continue;
+      covers[i] = load(job.source.window(job.grid.position(index, kElements)));
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int index = first + i * kThreads;
+      if (index >= job.grid.count) continue;
+      ptx::store_global(job.destination.window(job.grid.position(index, kElements)).origin,
+                        straddle(covers[i].low, covers[i].high, covers[i].shift));
+    }
+  }
+
   // The two aligned chunks that cover an unaligned one.
   struct Cover {
     Chunk low, high;

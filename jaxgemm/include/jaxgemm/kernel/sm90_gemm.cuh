@@ -21,7 +21,7 @@ class Sm90Gemm {
   static constexpr int kConsumers = 2;
   static constexpr bool kPingpong = Consumer::kGroups == 1;
 
-  // A block starts with as many registers a thread as fit the SM, and deals them out anew.
+  // A block that has an SM to itself starts with 168 registers a thread, and may deal them anew.
   static constexpr int kLaunchRegisters = 168;
   static constexpr int kProducerRegisters =
       kLaunchRegisters - kConsumers * (kConsumerRegisters - kLaunchRegisters);

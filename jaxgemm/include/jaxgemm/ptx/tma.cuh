@@ -15,32 +15,48 @@ JAXGEMM_DEVICE void tma_prefetch_map(const TensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
+// When L2 should drop what a copy touches. It is a hint, and changes no value.
+using CachePolicy = uint64_t;
+
+// Before other lines if `priority` is negative, after them if it is positive.
+JAXGEMM_DEVICE CachePolicy cache_policy(int priority) {
+  CachePolicy first, normal, last;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(last));
+  return priority < 0 ? first : priority > 0 ? last : normal;
+}
+
 // The whole box's bytes count towards `barrier`, also where the box is clipped.
 JAXGEMM_DEVICE void tma_load(SharedAddress destination, const TensorMap* map, const int (&at)[5],
-                             SharedAddress barrier) {
+                             SharedAddress barrier, CachePolicy policy) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(destination),
-      "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(barrier)
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
+      "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(barrier),
+      "l"(policy)
       : "memory");
 }
 
 // The same, into every block of the cluster whose bit is set, at the same addresses in each.
 JAXGEMM_DEVICE void tma_multicast(SharedAddress destination, const TensorMap* map,
-                                  const int (&at)[5], SharedAddress barrier, uint16_t blocks) {
+                                  const int (&at)[5], SharedAddress barrier, uint16_t blocks,
+                                  CachePolicy policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
+      ".multicast::cluster.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8, %9;" ::"r"(destination),
       "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(barrier),
-      "h"(blocks)
+      "h"(blocks), "l"(policy)
       : "memory");
 }
 
-JAXGEMM_DEVICE void tma_store(const TensorMap* map, const int (&at)[5], SharedAddress source) {
+JAXGEMM_DEVICE void tma_store(const TensorMap* map, const int (&at)[5], SharedAddress source,
+                              CachePolicy policy) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
-      " [%0, {%1, %2, %3, %4, %5}], [%6];" ::"l"(map),
-      "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(source)
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%1, %2, %3, %4, %5}], [%6], %7;" ::"l"(map),
+      "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(source), "l"(policy)
       : "memory");
 }
 

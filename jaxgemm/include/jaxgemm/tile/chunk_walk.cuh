@@ -22,8 +22,10 @@ struct ChunkWalk {
       : line(thread / kChunksPerLine), chunk(thread % kChunksPerLine) {}
 
   // How far a step lies from the thread's first.
-  static JAXGEMM_CONSTEXPR int outer_of(int step) { return step % kStepsPerPanel * kLinesPerStep; }
-  static JAXGEMM_CONSTEXPR int inner_of(int step) {
+  static JAXGEMM_CONSTEXPR int outer_of(uint32_t step) {
+    return step % kStepsPerPanel * kLinesPerStep;
+  }
+  static JAXGEMM_CONSTEXPR int inner_of(uint32_t step) {
     return step / kStepsPerPanel * Tile::kPanelWidth;
   }
 

@@ -32,27 +32,27 @@ struct UnalignedCopy {
   JAXGEMM_DEVICE void issue(SharedAddress tile, SharedAddress overhang,
                             const Window<const T>& source) const {
     const int shift = shift_of(source);
-    const Window<const T> mine = source.moved(walk.line, walk.inner() - shift / int{sizeof(T)});
-    const int width = min_of(source.inner_left, Tile::kInner);
+    // From the aligned start of this thread's first line.
+    const Window<const T> lines{source.origin + (walk.line * source.stride - shift), source.stride,
+                                min_of(source.outer_left, Tile::kOuter) - walk.line,
+                                min_of(source.inner_left, Tile::kInner)};
 #pragma unroll kBatch
     for (int step = 0; step < Walk::kSteps; ++step) {
-      if (!walk.has(step)) continue;
-      const Window<const T> from = mine.moved(Walk::outer_of(step), Walk::inner_of(step));
-      const int elements = clamp(width - Walk::inner_of(step), Tile::kPanelWidth);
-      const bool inside = from.outer_left > 0 && elements > 0;
-      const int bytes_left = inside ? shift + (elements - walk.inner()) * int{sizeof(T)} : 0;
-      ptx::cp_async(tile + walk.offset(step), from.origin, clamp(bytes_left, kChunkBytes));
-      if (ends_line()) {
-        ptx::cp_async(overhang + overhang_offset(step), from.origin + kChunkElements<T>,
-                      max_of(bytes_left - kChunkBytes, 0));
-      }
+      if (walk.has(step)) copy(tile + walk.offset(step), lines, shift, step, walk.inner());
+    }
+    // The lanes of a line take the overhangs of different steps, so that one copy does for many.
+#pragma unroll 1
+    for (int first = 0; first < Walk::kSteps; first += Walk::kChunksPerLine) {
+      const int step = first + walk.chunk;
+      if (step >= Walk::kSteps || !walk.has(step)) continue;
+      copy(overhang + overhang_offset(step), lines, shift, step, Tile::kPanelWidth);
     }
   }
 
   // The whole warp calls this, after each lane has waited for its own copies.
   JAXGEMM_DEVICE void settle(SharedAddress tile, SharedAddress overhang,
                              const Window<const T>& source) const {
-    const int shift = shift_of(source);
+    const int shift_bytes = shift_of(source) * sizeof(T);
     const uint32_t neighbour = Tile::offset(walk.line, walk.inner() + kChunkElements<T>);
     ptx::sync_warp();
 #pragma unroll 1
@@ -70,21 +70,32 @@ struct UnalignedCopy {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if (!has(first + i)) continue;
-        ptx::store_shared(tile + walk.offset(first + i), straddle(low[i], high[i], shift));
+        ptx::store_shared(tile + walk.offset(first + i), straddle(low[i], high[i], shift_bytes));
       }
     }
   }
 
  private:
-  // A thread's lines are multiples of 8 apart, so all of them have the same shift.
+  // The elements between a line's start and the chunk boundary below it. A thread's lines are
+  // multiples of 8 apart, so all of them have the same.
   JAXGEMM_DEVICE int shift_of(const Window<const T>& source) const {
-    return bytes_past_chunk(source.moved(walk.line, 0).origin);
+    return bytes_past_chunk(source.moved(walk.line, 0).origin) / sizeof(T);
   }
+
+  // Copies the aligned chunk that lies `inner` elements into a step's line.
+  static JAXGEMM_DEVICE void copy(SharedAddress to, const Window<const T>& lines, int shift,
+                                  int step, int inner) {
+    const Window<const T> line = lines.moved(Walk::outer_of(step), Walk::inner_of(step));
+    const int left = line.inner_left > 0 ? shift + min_of(line.inner_left, Tile::kPanelWidth) : 0;
+    const int bytes = clamp(left - inner, kChunkElements<T>) * sizeof(T);
+    ptx::cp_async(to, line.origin + inner, line.outer_left > 0 ? bytes : 0);
+  }
+
   JAXGEMM_DEVICE bool has(int step) const {
     return (Walk::kSteps % kBatch == 0 || step < Walk::kSteps) && walk.has(step);
   }
   JAXGEMM_DEVICE bool ends_line() const { return walk.chunk == Walk::kChunksPerLine - 1; }
-  JAXGEMM_DEVICE uint32_t overhang_offset(int step) const {
+  JAXGEMM_DEVICE uint32_t overhang_offset(uint32_t step) const {
     const int panel = step / Walk::kStepsPerPanel;
     return (panel * Tile::kOuter + walk.line + Walk::outer_of(step)) * kChunkBytes;
   }

@@ -16,11 +16,16 @@ struct alignas(64) TensorMap {
 
 inline void tma_prefetch_map(const TensorMap*) {}
 
+// There is no cache here, so the copies below ignore their policy.
+using CachePolicy = uint64_t;
+inline CachePolicy cache_policy(int) { return 0; }
+
 void tma_load(SharedAddress destination, const TensorMap* map, const int (&at)[5],
-              SharedAddress barrier, Site = Site());
+              SharedAddress barrier, CachePolicy = 0, Site = Site());
 void tma_multicast(SharedAddress destination, const TensorMap* map, const int (&at)[5],
-                   SharedAddress barrier, uint16_t blocks, Site = Site());
-void tma_store(const TensorMap* map, const int (&at)[5], SharedAddress source, Site = Site());
+                   SharedAddress barrier, uint16_t blocks, CachePolicy = 0, Site = Site());
+void tma_store(const TensorMap* map, const int (&at)[5], SharedAddress source, CachePolicy = 0,
+               Site = Site());
 void tma_store_commit();
 
 template <int kPending>
