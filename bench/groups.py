@@ -29,17 +29,16 @@ class Group:
 
 
 def random_gemms(seed: int, count: int) -> list[Gemm]:
-    """Each dimension is log-uniform from 16 to 16384, and with even odds is then rounded to a
-    multiple of 64. Layouts take turns. A larger count only adds to the list."""
+    """Each dimension is log-uniform from 16 to 16384. In half of the problems, all three are then
+    rounded to multiples of 64. Layouts take turns. A larger count only adds to the list."""
     rng = random.Random(seed)
 
-    def dimension() -> int:
-        size = 16 * 1024 ** rng.random()
-        return 64 * max(1, round(size / 64)) if rng.random() < 0.5 else round(size)
+    def gemm(index: int) -> Gemm:
+        step = 64 if index % 2 else 1
+        m, n, k = (step * max(1, round(16 * 1024 ** rng.random() / step)) for _ in range(3))
+        return Gemm(m, n, k, LAYOUTS[index // 2 % len(LAYOUTS)])
 
-    return [
-        Gemm(dimension(), dimension(), dimension(), LAYOUTS[i % len(LAYOUTS)]) for i in range(count)
-    ]
+    return [gemm(index) for index in range(count)]
 
 
 def _rows(gemms: Iterable[Gemm], bar: float | None = None) -> tuple[Row, ...]:

@@ -1,18 +1,38 @@
 """Which config computes a problem."""
 
-from dataclasses import replace
+import functools
+from collections.abc import Iterator
 
-from jaxgemm.kernels import sm80
+import numpy as np
+
 from jaxgemm.kernels.config import Config
-from jaxgemm.kernels.sm90 import Sm90Config
 from jaxgemm.problem import Problem
+from jaxgemm.select import cost, workload
 from jaxgemm.target import Target
 
 
+@functools.lru_cache(maxsize=4096)
 def choose(problem: Problem, target: Target, family: str, batch_invariant: bool) -> Config:
-    config: Config
-    if family == "sm90":
-        config = Sm90Config(tile_m=128, tile_n=256, cluster_m=2)
-    else:
-        config = next(c for c in sm80.CONFIGS if c.refusal(problem, target) is None)
-    return replace(config, repack_a=True, repack_b=True)
+    candidates, times = _estimate(problem, target, family, batch_invariant)
+    return candidates.config(int(times.argmin()))
+
+
+def ranked(
+    problem: Problem, target: Target, family: str, batch_invariant: bool
+) -> Iterator[tuple[Config, float]]:
+    """Every candidate with its estimated microseconds, fastest first."""
+    candidates, times = _estimate(problem, target, family, batch_invariant)
+    seen = set()
+    for index in np.argsort(times, kind="stable"):
+        config = candidates.config(int(index))
+        if config not in seen:
+            seen.add(config)
+            yield config, float(times[index])
+
+
+def _estimate(
+    problem: Problem, target: Target, family: str, batch_invariant: bool
+) -> tuple[workload.Candidates, np.ndarray]:
+    # Every config adds the steps of K in order, so only a split changes a result's bits.
+    candidates = workload.candidates(problem, target, family, may_split=not batch_invariant)
+    return candidates, cost.estimate_us(candidates.workload, cost.fitted(family)).ravel()

@@ -1,0 +1,110 @@
+"""Times many configs for each problem. Results are not checked: the tests do that.
+
+XLA takes longer to compile a program than most kernels take to measure, so many configs share one
+custom call, and its buffers.
+"""
+
+import itertools
+import random
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic.gpu.profiler import Cupti
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from bench.fit.problems import problem_of
+from bench.gemm import Gemm
+from jaxgemm.kernels import plan as plans
+from jaxgemm.kernels.config import Config
+from jaxgemm.runtime import cache, custom_call, timing
+from jaxgemm.select.choose import ranked
+from jaxgemm.target import Target
+
+_CALL_US = 1000  # Short enough that the card does not throttle.
+_SLOW_US = 150  # Problems that take longer get fewer configs.
+_REPEATS = 3
+
+
+class Trial(NamedTuple):
+    config: Config
+    plan: plans.Plan
+    estimate_us: float
+
+
+class Batch(NamedTuple):
+    gemm: Gemm
+    trials: list[Trial]
+
+
+def batches(gemm: Gemm, target: Target, family: str, count: int) -> Iterator[Batch]:
+    """The configs that the model likes best, and some that it does not, to correct it."""
+    problem = problem_of(gemm)
+    candidates = list(itertools.islice(ranked(problem, target, family, False), 8 * count))
+    if candidates[0][1] > _SLOW_US:
+        count //= 2
+    best, rest = candidates[: count * 2 // 3], candidates[count * 2 // 3 : 8 * count]
+    rng = random.Random(str(gemm))
+    picked = best + rng.sample(rest, min(count - len(best), len(rest)))
+    rng.shuffle(picked)
+    trials = [Trial(config, plans.build(problem, config, target), us) for config, us in picked]
+    size = max(1, int(_CALL_US / np.mean([trial.estimate_us for trial in trials])))
+    for start in range(0, len(trials), size):
+        yield Batch(gemm, trials[start : start + size])
+
+
+def measure(work: Sequence[Batch]) -> Iterator[dict[str, Any]]:
+    size = max(x.size for batch in work for x in batch.gemm.operands)
+    keys = jax.random.split(jax.random.key(0))
+    operands = [jax.random.normal(key, (size,)).astype(jnp.bfloat16) for key in keys]
+    launches = (x for batch in work for trial in batch.trials for x in trial.plan.launches)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda key: cache.cubin(*key), {(x.source, x.arch) for x in launches}))
+        programs = list(pool.map(lambda batch: compile_batch(batch, operands), work))
+
+    for batch, program in zip(work, programs, strict=True):
+        time.sleep(
+            timing.REST_SECONDS * min(1, sum(t.estimate_us for t in batch.trials) / _CALL_US)
+        )
+        profile = Cupti(finalize=False).measure(program, aggregate=False, iterations=_REPEATS)
+        _, repeats = profile(*operands)
+        kernel_us = iter(
+            1e3 * np.median([[ms for _, ms in kernels] for kernels in repeats], axis=0)
+        )
+        for trial in batch.trials:
+            yield {
+                "gemm": asdict(batch.gemm),
+                "family": trial.config.family,
+                "config": asdict(trial.config),
+                "kernel_us": [round(float(next(kernel_us)), 2) for _ in trial.plan.launches],
+            }
+
+
+def compile_batch(batch: Batch, operands: Sequence[Any]) -> Any:
+    return jax.jit(lambda a, b: _batch_p.bind(a, b, batch=lambda: batch)).lower(*operands).compile()
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, batch: Any) -> Any:
+    all_plans = [trial.plan for trial in batch().trials]
+    scratch = itertools.zip_longest(*(plan.scratch_bytes for plan in all_plans), fillvalue=0)
+    return custom_call.emit(
+        ctx,
+        operands,
+        [launch for plan in all_plans for launch in plan.launches],
+        axis_orders=[(0,)] * 3,
+        scratch_bytes=list(map(max, scratch)),
+    )
+
+
+# Its parameter is a function that gives the batch, as parameters must be hashable.
+_batch_p = Primitive("jaxgemm_fit_batch")
+_batch_p.def_abstract_eval(
+    lambda a, b, batch: jax.core.ShapedArray((batch().gemm.result.size,), a.dtype)
+)
+mlir.register_lowering(_batch_p, _lower, cacheable=False)
