@@ -1,6 +1,8 @@
 """`jaxgemm.matmul`."""
 
 import functools
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -53,30 +55,37 @@ def matmul(
             f"config must be the `.config` of a record from jaxgemm.explain, not {config!r}"
         )
     static = (transpose_a, transpose_b, precision, preferred_element_type, out_sharding, config)
-    if isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer):
-        return _matmul(*static, a, b)  # A jit here would hide a transposed operand from lowering.
-    return _jitted(*static)(a, b)
+    try:
+        multiply = _specialized(type(a), type(b), static)  # type: ignore[arg-type]
+    except TypeError as error:
+        raise ValueError(
+            f"matmul's keyword arguments must be hashable Python values ({error}). Use tuples "
+            "instead of lists, and under jit mark the transpose flags as static."
+        ) from None
+    return multiply(a, b)
 
 
 @functools.lru_cache(maxsize=1024)
-def _jitted(*static: Any) -> Any:
-    """Cheaper to call than one jit with static arguments."""
+def _specialized(a_type: type, b_type: type, static: tuple[Any, ...]) -> Callable[..., jax.Array]:
+    """This one look-up is all that an eager call adds to the dispatch of a jitted function."""
 
     def jaxgemm_matmul(a: Any, b: Any) -> jax.Array:
-        return functools.partial(_matmul, *static)(a, b)
+        return _matmul(a, b, *static)
 
+    if issubclass(a_type, jax.core.Tracer) or issubclass(b_type, jax.core.Tracer):
+        return jaxgemm_matmul  # A jit here would hide a transposed operand from lowering.
     return jax.jit(jaxgemm_matmul)
 
 
 def _matmul(
+    a: Any,
+    b: Any,
     transpose_a: bool,
     transpose_b: bool,
     precision: lax.PrecisionLike,
     dtype: DTypeLike | None,
     out_sharding: jax.NamedSharding | jax.P | None,
     config: object | None,
-    a: Any,
-    b: Any,
 ) -> jax.Array:
     a, b = _as_array(a), _as_array(b)
     lhs = _labels(a, (_K, _M) if transpose_a else (_M, _K))
@@ -120,9 +129,15 @@ def _matmul(
 
 
 def _as_array(x: Any) -> jax.Array:
-    if isinstance(x, list | tuple):
-        raise TypeError(f"matmul requires arrays, not a {type(x).__name__}: use jnp.asarray")
-    return jnp.asarray(x)
+    """Unlike `jnp.asarray`, refuses sequences and whatever else can merely be iterated."""
+    if convert := getattr(x, "__jax_array__", None):
+        x = convert()
+    with suppress(TypeError):
+        if isinstance(jax.typeof(x), jax.core.ShapedArray):
+            return jnp.asarray(x)
+    raise TypeError(
+        f"matmul requires numeric arrays, not this {type(x).__name__}. Convert it to one first."
+    )
 
 
 def _labels(x: jax.Array, matrix: tuple[int, int]) -> tuple[int, ...]:
