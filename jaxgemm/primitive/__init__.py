@@ -10,5 +10,4 @@ ad.primitive_jvps[matmul_p] = derivatives.jvp
 ad.primitive_transposes[matmul_p] = derivatives.transpose
 jax_batching.fancy_primitive_batchers[matmul_p] = batching.batch
 # JAX would lower equal calls once, out of sight of the transposes that feed them.
-mlir.register_lowering(matmul_p, lowering.lower_elsewhere, cacheable=False)
-mlir.register_lowering(matmul_p, lowering.lower_on_cuda, platform="cuda", cacheable=False)
+mlir.register_lowering(matmul_p, lowering.lower, cacheable=False)

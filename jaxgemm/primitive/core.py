@@ -19,7 +19,7 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from jaxgemm.primitive.contraction import Contraction
-from jaxgemm.primitive.reference import reference
+from jaxgemm.primitive.reference import check_fallback, reference
 
 matmul_p = Primitive("jaxgemm_matmul")
 matmul_p.multiple_results = True
@@ -27,6 +27,13 @@ matmul_p.multiple_results = True
 
 def bind(contraction: Contraction, *operands: Any, **params: Any) -> list[Any]:
     """Binds the primitive. `contraction` replaces `dimension_numbers` and `permutation`."""
+    params |= contraction.params()
+    if params["out_sharding"] is not None and params["out_sharding"].spec.unreduced:
+        # From 0.12, JAX rewrites such results before lowering, and only for its own primitives.
+        if params["options"].target or jax.default_backend() == "gpu":
+            check_fallback(params["options"], "its result is unreduced")
+        return reference(*operands, **params)
+
     # Inside shard_map, the casts are what gives an unvarying operand's gradient its psum.
     varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
     union = frozenset().union(*varying)
@@ -34,7 +41,7 @@ def bind(contraction: Contraction, *operands: Any, **params: Any) -> list[Any]:
         lax.pcast(x, tuple(union - axes), to="varying") if axes != union else x
         for x, axes in zip(operands, varying, strict=True)
     ]
-    return matmul_p.bind(*widened, **(params | contraction.params()))
+    return matmul_p.bind(*widened, **params)
 
 
 def contraction_of(lhs_ndim: int, rhs_ndim: int, params: dict[str, Any]) -> Contraction:

@@ -113,7 +113,8 @@ def _find_target(ctx: mlir.LoweringRuleContext, options: Options) -> Target:
         return targets.named(options.target)
     backend = ctx.module_context.backend or jax.devices()[0].client
     if backend.platform == "gpu":
-        return targets.of_device(backend.local_devices()[0])
+        # A topology, which serves to compile ahead of time, has no local devices.
+        return targets.of_device((backend.local_devices() or backend.devices())[0])
     abstract = jax.sharding.get_abstract_mesh().abstract_device
     if abstract is not None and (card := targets.of_kind(abstract.device_kind)):
         return card

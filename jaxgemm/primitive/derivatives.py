@@ -47,8 +47,9 @@ def _pull_back(
     if wanted.dtype == other.dtype and wanted.dtype.itemsize == cotangent.dtype.itemsize == 2:
         cotangent = cotangent.astype(wanted.dtype)  # Keeps a 16-bit product on the tensor cores.
     is_explicit = bool(wanted.sharding.mesh.explicit_axes)
+    stays_weak = wanted.weak_type and not jnp.iscomplexobj(cotangent)  # A cast would undo it.
     changes = {
-        "out_dtypes": (cotangent.dtype,),
+        "out_dtypes": (wanted.dtype if stays_weak else cotangent.dtype,),
         "weak_type": wanted.weak_type,
         "out_sharding": wanted.sharding if is_explicit else None,
         "config": None,

@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 
 from jaxgemm.primitive.contraction import DimensionNumbers, Labels
+from jaxgemm.settings import Options
 
 
 def reference(
@@ -33,6 +34,16 @@ def reference(
         out_sharding=out_sharding,
     )
     return [lax.transpose(product, permutation)]
+
+
+def check_fallback(options: Options, reason: str) -> None:
+    """Raises if the options forbid leaving a matmul to XLA on CUDA."""
+    if options.fallback == "error" or options.batch_invariant:
+        setting = "batch_invariant=True" if options.batch_invariant else 'fallback="error"'
+        raise NotImplementedError(
+            f"jaxgemm would leave this matmul to XLA, because {reason}. "
+            f"Change the call, or lift {setting} around it."
+        )
 
 
 def _before(permutation: Labels, sharding: jax.NamedSharding) -> jax.NamedSharding:
