@@ -7,12 +7,18 @@ hands back damaged entries.
 import functools
 import hashlib
 import os
+import threading
 import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from jaxgemm.runtime import files, nvrtc
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+_locks: dict[tuple[str, str], threading.Lock] = {}
 
 
 def directory() -> Path:
@@ -21,8 +27,23 @@ def directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jaxgemm"
 
 
-@functools.cache
+def cubins(kernels: Sequence[tuple[str, str]]) -> list[bytes]:
+    """The cubin of each (source, arch). Those that need compiling are compiled side by side."""
+    with ThreadPoolExecutor() as pool:
+        with suppress(RuntimeError):  # Pools refuse work once the main thread has returned.
+            for kernel in kernels[1:]:
+                pool.submit(cubin, *kernel)
+        return [cubin(*kernel) for kernel in kernels]
+
+
 def cubin(source: str, arch: str) -> bytes:
+    """Threads that want the same kernel wait for the first of them to compile it."""
+    with _locks.setdefault((source, arch), threading.Lock()):
+        return _load_or_compile(source, arch)
+
+
+@functools.cache
+def _load_or_compile(source: str, arch: str) -> bytes:
     key = hashlib.sha256("\0".join([_toolchain_digest(), arch, source]).encode()).hexdigest()
     path = directory() / "kernels" / key
     found = _read(path)

@@ -1,7 +1,6 @@
 """Registers the handler with XLA, and emits calls to it."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -38,8 +37,7 @@ def emit(
     `axis_orders` says how each operand and then each result is stored, slowest axis first.
     Scratch buffers are extra results, because XLA's run-time allocator does not work in graphs.
     """
-    with ThreadPoolExecutor() as pool:
-        cubins = list(pool.map(lambda launch: cache.cubin(launch.source, launch.arch), launches))
+    cubins = cache.cubins([(launch.source, launch.arch) for launch in launches])
     descriptions = map(attributes.describe, launches, cubins)
 
     scratch = [jax.core.ShapedArray((size,), np.uint8) for size in scratch_bytes]
