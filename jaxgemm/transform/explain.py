@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxgemm import settings
 from jaxgemm.primitive import lowering
@@ -41,24 +42,31 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     Returns:
       A printable tuple of records, one for each matmul in the lowered program. A record has
       `kernel` (its name in a profile), `config` (for `matmul`'s argument) and `source` (CUDA), or
-      else the `reason` why no kernel runs.
+      else the `reason` why no kernel runs. A matmul whose result is unused has no record, and one
+      in a loop, or in a jitted function that is called repeatedly, has a single one.
     """
     return Report(map(_record, lower_dry(fn, args, kwargs)))
 
 
 def lower_dry(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[lowering.Lowered]:
     leaves, tree = jax.tree.flatten((args, kwargs))
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "shape")}
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
 
     # A new function every time, so that no cached lowering is used, or left behind.
     def call(traced: dict[int, Any]) -> Any:
-        args, kwargs = tree.unflatten([traced.get(i, leaf) for i, leaf in enumerate(leaves)])
+        args, kwargs = jax.tree.unflatten(tree, [traced.get(i, x) for i, x in enumerate(leaves)])
         return fn(*args, **kwargs)
 
     traced = jax.jit(call).trace(arrays)
     with lowering.dry_run() as lowered:
         traced.lower(lowering_platforms=("cuda",) if settings.current().target else None)
     return lowered
+
+
+def _is_array(leaf: object) -> bool:
+    """Meshes, dtypes and NumPy's scalars have a `shape` too, and may be static arguments."""
+    looks_like_one = hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+    return looks_like_one and not isinstance(leaf, type | np.generic)
 
 
 def _record(lowered: lowering.Lowered) -> Record:
