@@ -1,0 +1,90 @@
+"""What the tests of the JAX layer share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgemm as jg
+from jaxgemm import target
+from jaxgemm.runtime import cache
+
+ROOT = Path(__file__).parent.parent
+FAKE_CUBIN = b"\x7fELF\0fake"
+
+
+@pytest.fixture(autouse=True)
+def on_cpu():
+    """Importing this keeps a module's tests on the CPU where there is a GPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def on_kernels():
+    """Importing this forbids a module's tests to fall back to XLA. Gives the GPU's `Target`."""
+    card = target.of_device(jax.devices()[0])
+    if card.default_family is None:
+        pytest.skip(f"no kernel family is meant for {card.name}")
+    with jg.options(fallback="error"):
+        yield card
+
+
+@pytest.fixture
+def fake_compiler(monkeypatch):
+    """Lowering for CUDA without the wait for NVRTC."""
+    monkeypatch.setattr(cache, "cubin", lambda source, arch: FAKE_CUBIN)
+
+
+def spec(*shape, dtype=jnp.bfloat16, **kwargs):
+    return jax.ShapeDtypeStruct(shape, dtype, **kwargs)
+
+
+def integers(shape, dtype=np.float32, seed=0):
+    """Values whose sums of products are exact, so that the order of a sum does not matter."""
+    real, imaginary = np.random.default_rng([seed, *shape]).integers(-2, 3, (2, *shape))
+    is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
+    return np.asarray(real + 1j * imaginary if is_complex else real).astype(dtype)
+
+
+def lower_for_cuda(fn, *args):
+    """Through a new function, so that no cached lowering is used, or left behind."""
+    return jax.jit(lambda *args: fn(*args)).trace(*args).lower(lowering_platforms=("cuda",))
+
+
+def assert_identical(actual, expected):
+    """The same pytrees, with the same types and values."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert jax.typeof(x) == jax.typeof(y), (jax.typeof(x), jax.typeof(y))
+        np.testing.assert_array_equal(np.asarray(x), np.asarray(y))
+
+
+def start_python(script, **environment):
+    return subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(script)],
+        cwd=ROOT,
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def output_of(process):
+    try:
+        output, errors = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    return output.strip()
+
+
+def run_python(script, **environment):
+    return output_of(start_python(script, **environment))

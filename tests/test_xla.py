@@ -1,0 +1,96 @@
+"""XLA's real GPU compiler, which JAX's CUDA plugin can run without a GPU.
+
+It runs in a process of its own, so that an abort fails a test and nothing else.
+"""
+
+import json
+import re
+from importlib import metadata
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+import jaxgemm as jg
+from jaxgemm.runtime import attributes, cache
+from tests import tiny_kernel
+from tests.support import FAKE_CUBIN, run_python, spec
+
+pytestmark = pytest.mark.skipif(
+    not any(list(metadata.distributions(name=f"jax-cuda{major}-pjrt")) for major in (12, 13)),
+    reason="needs JAX's CUDA plugin",
+)
+
+H100 = """
+    gpu_device_info {
+      threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+      shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+      shared_memory_per_core: 233472 core_count: 132 fpus_per_core: 128
+      block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+      memory_bandwidth: 3352320000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98
+      device_memory_size: 84978434048 registers_per_core_limit: 65536
+      registers_per_block_limit: 65536 cuda_compute_capability { major: 9 }
+    }
+    platform_name: "CUDA"
+    dnn_version_info { major: 9 minor: 12 }
+    device_description_str: "NVIDIA H100 80GB HBM3"
+"""
+
+
+def backward(a, b, cotangent):
+    return jax.vjp(jax.vmap(jg.matmul, (None, 0)), a, b)[1](cotangent)
+
+
+PROGRAMS = {
+    "transposes": (lambda a, b: jg.matmul(a.T, b.T), [(128, 256), (384, 128)]),
+    "grouped heads": (lambda q, k: jg.matmul(q, k.mT), [(2, 3, 256, 128), (2, 1, 384, 128)]),
+    "backward": (backward, [(256, 128), (3, 128, 384), (3, 256, 384)]),
+    "unaligned": (jg.matmul, [(1001, 1003), (1003, 1005)]),
+}
+DAMAGE = {
+    "no valid 'blocks'": {"blocks": "many"},
+    "cut short": {"arguments": np.array([2, 0, 1])},
+    "unknown kind": {"arguments": np.array([9, 0])},
+    "rank is out of range": {"arguments": np.array([2, 0, 1, 3, 99])},
+}
+
+
+def compile_all():
+    """Prints the optimised HLO of each program, and the error of each damaged description."""
+    from jax.experimental import topologies
+
+    jax.devices()
+    topology = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
+    sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
+
+    def outcome(fn, *args):
+        args = [spec(*x.shape, dtype=x.dtype, sharding=sharding) for x in args]
+        try:
+            return jax.jit(fn).lower(*args).compile({"xla_gpu_autotune_level": 0}).as_text()
+        except jax.errors.JaxRuntimeError as error:
+            return str(error)
+
+    outcomes = {}
+    with mock.patch.object(cache, "cubin", return_value=FAKE_CUBIN), jg.options(fallback="error"):
+        for name, (fn, shapes) in PROGRAMS.items():
+            outcomes[name] = outcome(fn, *(spec(*shape) for shape in shapes))
+        launch = tiny_kernel.accumulate(0, 1, 1, clear=(1,))
+        for name, changes in DAMAGE.items():
+            damaged = attributes.describe(launch, FAKE_CUBIN) | changes
+            with mock.patch.object(attributes, "describe", return_value=damaged):
+                outcomes[name] = outcome(tiny_kernel.as_function(launch), tiny_kernel.SPEC)
+    print(json.dumps(outcomes))
+
+
+def test_xla_accepts_sound_calls_and_refuses_damaged_ones():
+    script = f"from {__name__} import compile_all; compile_all()"
+    outcomes = json.loads(run_python(script, JAX_PLATFORMS="cpu").splitlines()[-1])
+
+    for name in PROGRAMS:
+        hlo = outcomes[name]
+        assert hlo.count(f'target="{attributes.TARGET}"') == (2 if name == "backward" else 1), hlo
+        assert "jaxgemm_sm90" in hlo  # The target came from the device.
+        assert not re.findall(r" (transpose|copy|broadcast|fusion)\(", hlo), hlo
+    for name in DAMAGE:
+        assert re.search(f"description is damaged.*{name}.*upgrade jaxgemm", outcomes[name])
