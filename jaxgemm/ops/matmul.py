@@ -18,6 +18,8 @@ from jaxgemm.primitive.core import bind
 # Labels of the matrix axes. Batch axes count down from -1, as they line up from the right.
 _M, _N, _K = range(3)
 
+_memoize: Any = functools.lru_cache(maxsize=1024)  # mypy takes dtypes for unhashable.
+
 
 def matmul(
     a: ArrayLike,
@@ -54,9 +56,17 @@ def matmul(
         raise TypeError(
             f"config must be the `.config` of a record from jaxgemm.explain, not {config!r}"
         )
-    static = (transpose_a, transpose_b, precision, preferred_element_type, out_sharding, config)
     try:
-        multiply = _specialized(type(a), type(b), static)  # type: ignore[arg-type]
+        multiply = _specialized(
+            type(a),
+            type(b),
+            transpose_a,
+            transpose_b,
+            precision,
+            preferred_element_type,
+            out_sharding,
+            config,
+        )
     except TypeError as error:
         raise ValueError(
             f"matmul's keyword arguments must be hashable Python values ({error}). Use tuples "
@@ -65,8 +75,8 @@ def matmul(
     return multiply(a, b)
 
 
-@functools.lru_cache(maxsize=1024)
-def _specialized(a_type: type, b_type: type, static: tuple[Any, ...]) -> Callable[..., jax.Array]:
+@_memoize
+def _specialized(a_type: type, b_type: type, *static: Any) -> Callable[..., jax.Array]:
     """This one look-up is all that an eager call adds to the dispatch of a jitted function."""
 
     def jaxgemm_matmul(a: Any, b: Any) -> jax.Array:
