@@ -8,6 +8,8 @@ namespace {
 namespace ffi = xla::ffi;
 using Integers = ffi::Span<const int64_t>;
 
+constexpr size_t kMaxArguments = 256;
+
 enum ArgumentKind : int64_t { kInteger = 0, kPointer = 1, kTensorMap = 2 };
 
 [[noreturn]] void reject(const std::string& what) {
@@ -67,24 +69,6 @@ const ffi::AnyBuffer& buffer_at(const Buffers& buffers, size_t index) {
   return buffers[index];
 }
 
-// An argument's bytes. The driver reads as many as the kernel's parameter has, so on a
-// little-endian host one integer serves every width.
-union Value {
-  int64_t integer;
-  void* pointer;
-  CUtensorMap map;
-};
-
-void bind(Value& value, const Launch::Argument& argument, const Buffers& buffers) {
-  if (const auto* pointer = std::get_if<Launch::Pointer>(&argument)) {
-    value.pointer = buffer_at(buffers, pointer->buffer).untyped_data();
-  } else if (const auto* spec = std::get_if<TensorMapSpec>(&argument)) {
-    value.map = spec->encode(buffer_at(buffers, spec->buffer).untyped_data());
-  } else {
-    value.integer = std::get<int64_t>(argument);
-  }
-}
-
 }  // namespace
 
 Launch::Launch(const ffi::Dictionary& description)
@@ -101,6 +85,7 @@ Launch::Launch(const ffi::Dictionary& description)
   for (Reader reader(get<Integers>(description, "arguments")); !reader.done();) {
     arguments_.push_back(read_argument(reader));
   }
+  if (arguments_.size() > kMaxArguments) reject("a kernel has too many arguments");
 }
 
 void Launch::enqueue(int device, CUstream stream, const Buffers& buffers) const {
@@ -113,11 +98,21 @@ void Launch::enqueue(int device, CUstream stream, const Buffers& buffers) const 
     check(driver().cuMemsetD8Async(start, 0, buffer.size_bytes(), stream), "clear a buffer");
   }
 
-  std::vector<Value> values(arguments_.size());
-  std::vector<void*> addresses(arguments_.size());
+  // The driver takes each argument's address, and reads as many bytes as the kernel's parameter
+  // has. So on a little-endian host, one integer type serves every width.
+  const void* addresses[kMaxArguments];
+  void* pointers[kMaxArguments];
+  CUtensorMap maps[kMaxArguments];
+  size_t map_count = 0;
   for (size_t i = 0; i < arguments_.size(); ++i) {
-    bind(values[i], arguments_[i], buffers);
-    addresses[i] = &values[i];
+    if (const auto* pointer = std::get_if<Pointer>(&arguments_[i])) {
+      addresses[i] = &(pointers[i] = buffer_at(buffers, pointer->buffer).untyped_data());
+    } else if (const auto* spec = std::get_if<TensorMapSpec>(&arguments_[i])) {
+      void* const base = buffer_at(buffers, spec->buffer).untyped_data();
+      addresses[i] = &(maps[map_count++] = spec->encode(base));
+    } else {
+      addresses[i] = &std::get<int64_t>(arguments_[i]);
+    }
   }
 
   CUlaunchAttribute cluster{};
@@ -131,7 +126,7 @@ void Launch::enqueue(int device, CUstream stream, const Buffers& buffers) const 
   config.hStream = stream;
   config.attrs = &cluster;
   config.numAttrs = cluster_ > 1 ? 1 : 0;  // GPUs before Hopper refuse the attribute.
-  check(driver().cuLaunchKernelEx(&config, kernel.function, addresses.data(), nullptr),
+  check(driver().cuLaunchKernelEx(&config, kernel.function, const_cast<void**>(addresses), nullptr),
         "launch a kernel");
 }
 

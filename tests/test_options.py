@@ -188,7 +188,7 @@ def test_a_config_is_checked_against_card_and_options(changes, options, reason):
         record_for("rtx4090", fn, **options)
 
 
-@pytest.mark.parametrize("junk", ["fast", 0, {"tile_m": 128}])
+@pytest.mark.parametrize("junk", ["fast", 0, (128, 256)])
 def test_junk_is_no_config(junk):
     with pytest.raises(TypeError, match=r"jaxgemm\.explain"):
         jg.matmul(jnp.ones(3), jnp.ones(3), config=junk)

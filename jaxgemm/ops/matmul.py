@@ -1,7 +1,6 @@
 """`jaxgemm.matmul`."""
 
 import functools
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -18,9 +17,20 @@ from jaxgemm.primitive.core import bind
 # Labels of the matrix axes. Batch axes count down from -1, as they line up from the right.
 _M, _N, _K = range(3)
 
-_memoize: Any = functools.lru_cache(maxsize=1024)  # mypy takes dtypes for unhashable.
+# Inlined while tracing, or lowering could not see the transpose in `matmul(x, w.T)`.
+_INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+_STATIC = (
+    "transpose_a",
+    "transpose_b",
+    "precision",
+    "preferred_element_type",
+    "out_sharding",
+    "config",
+)
 
 
+# Any Python in front of the jit would add a tenth to the cost of an eager call.
+@functools.partial(jax.jit, static_argnames=_STATIC, inline=_INLINE)
 def matmul(
     a: ArrayLike,
     b: ArrayLike,
@@ -56,47 +66,6 @@ def matmul(
         raise TypeError(
             f"config must be the `.config` of a record from jaxgemm.explain, not {config!r}"
         )
-    try:
-        multiply = _specialized(
-            type(a),
-            type(b),
-            transpose_a,
-            transpose_b,
-            precision,
-            preferred_element_type,
-            out_sharding,
-            config,
-        )
-    except TypeError as error:
-        raise ValueError(
-            f"matmul's keyword arguments must be hashable Python values ({error}). Use tuples "
-            "instead of lists, and under jit mark the transpose flags as static."
-        ) from None
-    return multiply(a, b)
-
-
-@_memoize
-def _specialized(a_type: type, b_type: type, *static: Any) -> Callable[..., jax.Array]:
-    """This one look-up is all that an eager call adds to the dispatch of a jitted function."""
-
-    def jaxgemm_matmul(a: Any, b: Any) -> jax.Array:
-        return _matmul(a, b, *static)
-
-    if issubclass(a_type, jax.core.Tracer) or issubclass(b_type, jax.core.Tracer):
-        return jaxgemm_matmul  # A jit here would hide a transposed operand from lowering.
-    return jax.jit(jaxgemm_matmul)
-
-
-def _matmul(
-    a: Any,
-    b: Any,
-    transpose_a: bool,
-    transpose_b: bool,
-    precision: lax.PrecisionLike,
-    dtype: DTypeLike | None,
-    out_sharding: jax.NamedSharding | jax.P | None,
-    config: object | None,
-) -> jax.Array:
     a, b = _as_array(a), _as_array(b)
     lhs = _labels(a, (_K, _M) if transpose_a else (_M, _K))
     rhs = _labels(b, (_N, _K) if transpose_b else (_K, _N))
@@ -113,7 +82,7 @@ def _matmul(
             a.mT if transpose_a and a.ndim > 1 else a,
             b.mT if transpose_b and b.ndim > 1 else b,
             precision=precision,
-            preferred_element_type=dtype,
+            preferred_element_type=preferred_element_type,
             out_sharding=out_sharding,
         )
 
