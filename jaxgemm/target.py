@@ -29,6 +29,12 @@ class Target:
             return 227 * KIB
         return (163 if self.capability in (80, 87) else 99) * KIB
 
+    def clusters(self, size: int) -> int:
+        """How many clusters of this many SMs surely run at once. SMs come in pairs, in groups whose
+        sizes vary from chip to chip, and a cluster cannot span two groups."""
+        stranded = {1: 0, 2: 0, 4: 12, 8: 20}[size]
+        return max((self.sm_count - stranded) // size, 1)
+
     def shared_bytes_each(self, blocks: int) -> int:
         """The same, where several blocks share an SM. The driver takes 1 KiB for each."""
         return (self.shared_bytes + KIB) // blocks - KIB

@@ -25,11 +25,11 @@ from jaxgemm.kernels import plan as plans
 from jaxgemm.kernels.config import Config
 from jaxgemm.runtime import cache, custom_call, timing
 from jaxgemm.select.choose import ranked
-from jaxgemm.target import Target
+from jaxgemm.target import MIB, Target
 
 _CALL_US = 1000  # Short enough that the card does not throttle.
 _SLOW_US = 150  # Problems that take longer get fewer configs.
-_REPEATS = 3
+_REPEATS = 2
 
 
 class Trial(NamedTuple):
@@ -41,6 +41,11 @@ class Trial(NamedTuple):
 class Batch(NamedTuple):
     gemm: Gemm
     trials: list[Trial]
+
+    @property
+    def runs(self) -> int:
+        """Where L2 cannot hold everything, a config runs twice to clear what the last one left."""
+        return 2 if self.gemm.bytes_moved > 16 * MIB else 1
 
 
 def batches(gemm: Gemm, target: Target, family: str, count: int) -> Iterator[Batch]:
@@ -78,11 +83,13 @@ def measure(work: Sequence[Batch]) -> Iterator[dict[str, Any]]:
             1e3 * np.median([[ms for _, ms in kernels] for kernels in repeats], axis=0)
         )
         for trial in batch.trials:
+            count = len(trial.plan.launches)
+            times = list(itertools.islice(kernel_us, count * batch.runs))[-count:]
             yield {
                 "gemm": asdict(batch.gemm),
                 "family": trial.config.family,
                 "config": asdict(trial.config),
-                "kernel_us": [round(float(next(kernel_us)), 2) for _ in trial.plan.launches],
+                "kernel_us": [round(float(us), 2) for us in times],
             }
 
 
@@ -96,7 +103,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, batch: Any) -> Any:
     return custom_call.emit(
         ctx,
         operands,
-        [launch for plan in all_plans for launch in plan.launches],
+        [launch for plan in all_plans for launch in plan.launches * batch().runs],
         axis_orders=[(0,)] * 3,
         scratch_bytes=list(map(max, scratch)),
     )

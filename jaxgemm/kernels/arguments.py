@@ -39,7 +39,7 @@ def tensor(matrix: Matrix, buffer: int, *, const: bool) -> Argument:
 
 
 def mapped_tensor(
-    matrix: Matrix, buffer: int, box: tuple[int, int], cache_priority: int, *, const: bool
+    matrix: Matrix, buffer: int, box: tuple[int, int], policy: int, *, const: bool
 ) -> Argument:
     """A `MappedTensor` whose boxes measure (inner, outer)."""
     size = matrix.dtype.itemsize
@@ -49,7 +49,7 @@ def mapped_tensor(
     return {
         "tensor": tensor(matrix, buffer, const=const),
         "map": TensorMap(buffer, size, extents, tuple(strides), (*box, 1, 1, 1)),
-        "cache_priority": Integer(cache_priority),
+        "policy": Integer(policy, "unsigned long long"),
     }
 
 

@@ -21,10 +21,12 @@ _TILES_PER_SHORT_LIVED_BLOCK = 4
 
 # By the most accumulators a thread: the consumers' registers, and how many unaligned chunks the
 # producer can hold with the rest.
-_REGISTER_BUDGETS = ((96, 168, 8), (128, 192, 4), (176, 224, 1), (192, 232, 1))
+_REGISTER_BUDGETS = {96: (168, 8), 128: (192, 4), 176: (224, 1), 192: (232, 1)}
 _PAIRED_REGISTER_BUDGET = (80, 4)
 
-_EVICT_FIRST, _EVICT_NORMALLY, _EVICT_LAST = -1, 0, 1
+# Hopper's encodings of L2 eviction policies. The default is not what `createpolicy` makes of
+# evict_normal, which halves the bandwidth of L2 hits.
+_EVICT_NORMALLY, _EVICT_FIRST, _EVICT_LAST = 0x1000 << 48, 0x12F0 << 48, 0x14F0 << 48
 
 
 class Memory(NamedTuple):
@@ -60,9 +62,22 @@ class Sm90Config(Config):
     def blocks_per_sm(self, target: Target) -> int:
         return 2 if self.paired else 1
 
+    def b_panel(self, column_major: bool) -> int:
+        """The elements in a line of B's shared tile. Whole panels are loaded, so a column-major
+        tile takes narrow ones where they waste less."""
+        return PANEL // 2 if column_major and 0 < self.tile_n % PANEL <= PANEL // 2 else PANEL
+
+    @property
+    def register_budget(self) -> tuple[int, int]:
+        if self.paired:
+            return _PAIRED_REGISTER_BUDGET
+        return next(
+            budget for most, budget in _REGISTER_BUDGETS.items() if self.accumulators <= most
+        )
+
     def memory(self, b_column_major: bool, target: Target) -> Memory:
         room = target.shared_bytes_each(self.blocks_per_sm(target))
-        b_rows = round_up(self.tile_n, PANEL) if b_column_major else self.tile_n
+        b_rows = round_up(self.tile_n, self.b_panel(True)) if b_column_major else self.tile_n
         stage_bytes = (self.tile_m + b_rows) * LINE_BYTES + _BARRIER_BYTES_PER_STAGE
         stages = min((room - 2 * _BUFFER_BYTES) // stage_bytes, _MAX_STAGES)
         if stages < 4:  # Then a stage is worth more than a second buffer.
@@ -76,18 +91,21 @@ class Sm90Config(Config):
         a, b, out = problem.a, problem.b, problem.out
         cluster = self.cluster_m * self.cluster_n
         span_m, span_n = self.tile_m * self.cluster_m, self.tile_n * self.cluster_n
-        clusters = target.sm_count // cluster * self.blocks_per_sm(target)
+        clusters = target.clusters(cluster) * self.blocks_per_sm(target)
         tiles, scheduler = arguments.schedule(problem, span_m, span_n, self.tile_k, clusters)
         if not self.persistent:
             clusters = max(clusters, ceil_div(tiles, _TILES_PER_SHORT_LIVED_BLOCK))
         memory = self.memory(b.column_major, target)
         boxes = {
-            "Producer::CopyA": self._operand_box(a, self.tile_m, self.cluster_n),
-            "Producer::CopyB": self._operand_box(b, self.tile_n, self.cluster_m),
+            "Producer::CopyA": (PANEL, self._lines(a, self.tile_m) // self.cluster_n),
+            "Producer::CopyB": (
+                self.b_panel(b.column_major),
+                self._lines(b, self.tile_n) // self.cluster_m,
+            ),
             "Store": self._output_box(out),
         }
         a_box, b_box, out_box = boxes.values()
-        a_priority, b_priority, out_priority = _cache_priorities(problem, span_m, span_n, target)
+        a_policy, b_policy, out_policy = _cache_policies(problem, span_m, span_n, target)
         schedule = "pingpong" if self.pingpong else "cooperative"
         return Launch(
             entry=f"jaxgemm_sm90_{self.tile_m}x{self.tile_n}_{schedule}",
@@ -97,13 +115,11 @@ class Sm90Config(Config):
             arguments={
                 "scheduler": scheduler,
                 "producer": {
-                    "a": arguments.mapped_tensor(a, buffers.a, a_box, a_priority, const=True),
-                    "b": arguments.mapped_tensor(b, buffers.b, b_box, b_priority, const=True),
+                    "a": arguments.mapped_tensor(a, buffers.a, a_box, a_policy, const=True),
+                    "b": arguments.mapped_tensor(b, buffers.b, b_box, b_policy, const=True),
                     "blocks_per_layer": arguments.divisor(ceil_div(problem.k, self.tile_k)),
                 },
-                "out": arguments.mapped_tensor(
-                    out, buffers.out, out_box, out_priority, const=False
-                ),
+                "out": arguments.mapped_tensor(out, buffers.out, out_box, out_policy, const=False),
             },
             blocks=min(tiles, clusters) * cluster,
             threads=_THREADS,
@@ -119,12 +135,11 @@ class Sm90Config(Config):
 
     def _definitions(self, problem: Problem, memory: Memory) -> str:
         a, b, out = problem.a, problem.b, problem.out
-        budget = next(budget for most, *budget in _REGISTER_BUDGETS if self.accumulators <= most)
-        registers, batch = _PAIRED_REGISTER_BUDGET if self.paired else budget
-        depth = self.tile_k
+        registers, batch = self.register_budget
+        depth, panel = self.tile_k, self.b_panel(b.column_major)
         return f"""\
 using A = OperandTile<{cuda_type(a)}, {self.tile_m}, {depth}, {cuda_bool(a.column_major)}, {PANEL}>;
-using B = OperandTile<{cuda_type(b)}, {self.tile_n}, {depth}, {cuda_bool(b.column_major)}, {PANEL}>;
+using B = OperandTile<{cuda_type(b)}, {self.tile_n}, {depth}, {cuda_bool(b.column_major)}, {panel}>;
 using Blocks = Cluster<{self.cluster_m}, {self.cluster_n}>;
 using Producer = TmaProducer<A, B, Blocks, {memory.stages}, {batch}>;
 using OutputPiece = Piece<{cuda_type(out)}, B::kRows, {cuda_bool(out.column_major)}, true>;
@@ -134,8 +149,8 @@ using Kernel = Sm90Gemm<
     Producer, WgmmaConsumer<A, B, Blocks, {self.groups}>, Epilogue<Store>, {registers}>;
 """
 
-    def _operand_box(self, operand: Matrix, rows: int, sharers: int) -> tuple[int, int]:
-        return PANEL, (self.tile_k if operand.column_major else rows) // sharers
+    def _lines(self, operand: Matrix, rows: int) -> int:
+        return self.tile_k if operand.column_major else rows
 
     def _output_box(self, out: Matrix) -> tuple[int, int]:
         line = LINE_BYTES // out.dtype.itemsize
@@ -143,17 +158,17 @@ using Kernel = Sm90Gemm<
         return (line, grain) if out.column_major else (grain, 16)
 
 
-def _cache_priorities(problem: Problem, span_m: int, span_n: int, target: Target) -> list[int]:
+def _cache_policies(problem: Problem, span_m: int, span_n: int, target: Target) -> list[int]:
     """For a, b and out: what passes through L2 once should not push out what is needed again."""
     l2 = target.l2_bytes
     operands = (problem.a, problem.b)
-    priorities = [_EVICT_NORMALLY] * 2
+    policies = [_EVICT_NORMALLY] * 2
     for index, read_once in enumerate((problem.n <= span_n, problem.m <= span_m)):
         other = operands[1 - index]
         if read_once and operands[index].nbytes > l2 and other.nbytes <= l2 // 2:
-            priorities[index] = _EVICT_FIRST
-            priorities[1 - index] = _EVICT_LAST if other.nbytes <= l2 // 12 else _EVICT_NORMALLY
-    return [*priorities, _EVICT_FIRST if problem.out.nbytes > l2 else _EVICT_NORMALLY]
+            policies[index] = _EVICT_FIRST
+            policies[1 - index] = _EVICT_LAST if other.nbytes <= l2 // 12 else _EVICT_NORMALLY
+    return [*policies, _EVICT_FIRST if problem.out.nbytes > l2 else _EVICT_NORMALLY]
 
 
 def _configs() -> list[Sm90Config]:
@@ -170,17 +185,21 @@ def _configs() -> list[Sm90Config]:
         *tiles(128, (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 208, 224, 240, 256)),
         *tiles(256, (64, 96, 128, 144, 160, 176, 192)),
     ]
-    # Clusters of four do not fit every SM of the chip, so a cluster is a pair.
     clustered = [
         *(replace(c, cluster_m=2) for c in alone if 64 <= c.tile_n >= c.tile_m // 2 < 128),
         *(replace(c, cluster_n=2) for c in alone if 64 <= c.tile_n <= c.tile_m),
+    ]
+    # These leave some SMs unused, but free middling tiles from the limit of L2's bandwidth.
+    fours = [
+        *(replace(c, cluster_m=4) for c in tiles(64, (96, 144, 192), pingpong=True)),
+        *(replace(c, cluster_m=2, cluster_n=2) for c in tiles(128, (80, 96, 128, 144, 160))),
     ]
     short_lived = [
         replace(c, persistent=False)
         for c in paired + alone
         if c.pingpong and c.tile_n in (64, 128) and (c.paired or c.tile_m == 128)
     ]
-    configs = paired + alone + clustered + short_lived
+    configs = paired + alone + clustered + fours + short_lived
     return configs + [replace(c, transposed=True) for c in configs]
 
 

@@ -36,6 +36,7 @@ class Weights(NamedTuple):
     split_sector: float = 8e-4
     unaligned_block: float = 0.3
     unaligned_line: float = 4e-3
+    cramped_line: float = 4e-3
     block_latency: float = 0.08
     # A tile.
     tile: float = 0.3
@@ -84,7 +85,7 @@ def estimate_us(load: Workload, w: Weights) -> Any:
     copying = (
         w.block_latency
         + w.unaligned_block * (load.unaligned_lines > 0)
-        + w.unaligned_line * load.unaligned_lines
+        + (w.unaligned_line + w.cramped_line * load.cramped) * load.unaligned_lines
     )
     storing = (
         w.tile

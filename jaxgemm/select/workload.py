@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class Workload(NamedTuple):
     idle_tiles: Any  # How many fewer the average SM has.
     blocks_per_sm: Any
     pingpong: Any
+    cramped: Any  # Whether the producer is short of registers.
     clustered: Any
     static: Any  # Whether many tiles are dealt out in advance.
     # Of a tile.
@@ -73,13 +74,13 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
     all_blocks = problem.layers * np.ceil(problem.k / table.tile_k)
     partial_bytes = padded(replace(out, dtype=np.dtype(np.float32))).span_bytes
     most_splits = max(MAX_PARTIAL_BYTES // partial_bytes, 1) if may_split else 1
-    slots = target.sm_count * table.blocks_per_sm
+    slots = table.sms * table.blocks_per_sm
     wanted = _WAVES_TO_FILL[: None if most_splits > 1 else 1] * slots // whole_tiles
     k_blocks = np.ceil(all_blocks / np.minimum(np.maximum(wanted, 1), most_splits))
     splits = np.ceil(all_blocks / k_blocks)
     is_split = splits > 1
     mean_tiles = whole_tiles * splits / target.sm_count
-    tiles = np.ceil(mean_tiles)
+    tiles = np.ceil(whole_tiles * splits / table.sms)
 
     loads = _load(a, table.a, [r[0] for r in repacks]) + _load(b, table.b, [r[1] for r in repacks])
     out_lines = table.tile_elements / LINE_BYTES * np.where(is_split, 4, out.dtype.itemsize)
@@ -94,6 +95,7 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
         idle_tiles=tiles - mean_tiles,
         blocks_per_sm=table.blocks_per_sm,
         pingpong=table.pingpong,
+        cramped=table.cramped,
         clustered=table.cluster > 1,
         static=table.persistent & (tiles > 8),
         k_blocks=k_blocks,
@@ -133,6 +135,7 @@ class _Side(NamedTuple):
     rows: np.ndarray
     span: np.ndarray  # The rows of a whole cluster.
     lines: np.ndarray
+    narrow: np.ndarray  # Whether it asks for half lines.
     sharers: np.ndarray
     alignment: np.ndarray  # In bytes, of where tiles start within a stored line.
 
@@ -146,6 +149,8 @@ class _Table(NamedTuple):
     tile_k: np.ndarray
     tile_elements: np.ndarray
     cluster: np.ndarray
+    sms: np.ndarray  # That its clusters can use.
+    cramped: np.ndarray
     blocks_per_sm: np.ndarray
     pingpong: np.ndarray
     persistent: np.ndarray
@@ -169,12 +174,15 @@ def _table(family: str, target: Target, a_column_major: bool, b_column_major: bo
 
     def side(is_m: np.ndarray, column_major: bool) -> _Side:
         rows = np.where(is_m, tile_m, tile_n)
-        whole_panels = column_major and family == "sm90"
-        loaded = np.ceil(rows / sm90.PANEL) * sm90.PANEL if whole_panels else rows
+        panel = np.ones_like(rows)
+        if column_major and family == "sm90":
+            b_panel = [cast(sm90.Sm90Config, config).b_panel(True) for config in configs]
+            panel = np.where(is_m, sm90.PANEL, b_panel)
         return _Side(
             rows=rows,
             span=rows * np.where(is_m, cluster_m, cluster_n),
-            lines=loaded * lines_per_row,
+            lines=np.ceil(rows / panel) * panel * lines_per_row,
+            narrow=panel == sm90.PANEL // 2,
             sharers=np.where(is_m, cluster_n, cluster_m),
             alignment=np.gcd(2 * rows if column_major else LINE_BYTES + 0 * rows, LINE_BYTES),
         )
@@ -192,6 +200,8 @@ def _table(family: str, target: Target, a_column_major: bool, b_column_major: bo
         tile_k=tile_k,
         tile_elements=tile_m * tile_n,
         cluster=cluster_m * cluster_n,
+        sms=np.array([size * target.clusters(size) for size in cluster_m * cluster_n]),
+        cramped=column("accumulators", 0) > 128,
         blocks_per_sm=np.array([config.blocks_per_sm(target) for config in configs]),
         pingpong=column("pingpong", False),
         persistent=column("persistent", False),
@@ -215,7 +225,7 @@ def _load(matrix: Matrix, side: _Side, repacked: list[bool]) -> np.ndarray:
         if not stored.aligned:
             return np.array([none, none, inside, none, side.lines])
         alignment = np.minimum(side.alignment, _alignment(stored))
-        straddling = inside * (1 - alignment / LINE_BYTES)
+        straddling = inside * (1 - alignment / LINE_BYTES + side.narrow / 2)
         split = inside * (alignment < _SECTOR_BYTES)
         requests = (inside + straddling) / side.sharers
         return np.array([side.lines, straddling, requests, split / side.sharers, none])

@@ -4,8 +4,7 @@ The CUDA lowering rule does all that it does for a GPU. Only its last step diffe
 emit a custom call, this emits a callback that makes the same launches.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
@@ -15,7 +14,6 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jaxgemm.primitive import lowering
-from jaxgemm.primitive.core import matmul_p
 from jaxgemm.runtime import custom_call
 from jaxgemm.runtime.launch import Launch
 from tests.emu import driver
@@ -40,13 +38,11 @@ def run(
     return results
 
 
-@contextlib.contextmanager
-def _cuda_rule_on_cpu() -> Iterator[None]:
-    mlir.register_lowering(matmul_p, lowering.lower_on_cuda, platform="cpu", cacheable=False)
-    try:
-        yield
-    finally:
-        mlir.register_lowering(matmul_p, lowering.lower_elsewhere, platform="cpu", cacheable=False)
+def _cuda_rule_on_cpu():
+    def choose(ctx, operands, *, cuda, default):
+        return cuda(ctx, *operands)
+
+    return mock.patch.object(lowering, "lower_by_platform", choose)
 
 
 @dataclass

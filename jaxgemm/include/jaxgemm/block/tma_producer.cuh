@@ -15,7 +15,8 @@ template <class Tile, int kSharers>
 struct TmaCopy {
   static constexpr int kBoxInner = Tile::kPanelWidth;
   static constexpr int kBoxOuter = Tile::kOuter / kSharers;
-  static_assert(kBoxOuter % kSwizzleLines == 0, "a share must start on the swizzle's period");
+  // The swizzle follows the address, so a share need not start on its period.
+  static_assert(Tile::kOuter % kSharers == 0 && kBoxOuter * Tile::kLineBytes % kBankRowBytes == 0);
 
   template <class T>
   static JAXGEMM_DEVICE void issue(SharedAddress tile, const MappedTensor<T>& source,
@@ -24,12 +25,12 @@ struct TmaCopy {
     const int outer = share * kBoxOuter;
 #pragma unroll
     for (int inner = 0; inner < Tile::kInner; inner += kBoxInner) {
-      const SharedAddress box = tile + Tile::moved(0, outer, inner);
+      const SharedAddress box = tile + Tile::offset(0, inner) + outer * Tile::kLineBytes;
       const TmaCoordinates from = source.coordinates(at, outer, inner);
       if constexpr (kSharers == 1) {
-        ptx::tma_load(box, source.map, from.at, barrier, source.policy());
+        ptx::tma_load(box, source.map, from.at, barrier, source.policy);
       } else {
-        ptx::tma_multicast(box, source.map, from.at, barrier, sharers, source.policy());
+        ptx::tma_multicast(box, source.map, from.at, barrier, sharers, source.policy);
       }
     }
   }

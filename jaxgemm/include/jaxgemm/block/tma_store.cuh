@@ -45,7 +45,7 @@ class TmaStore {
 #pragma unroll
       for (int inner = 0; inner < length; inner += kBoxInner) {
         ptx::tma_store(output_.map, output_.coordinates(at, outer, inner).at,
-                       buffer() + Tile::moved(0, outer, inner), output_.policy());
+                       buffer() + Tile::moved(0, outer, inner), output_.policy);
       }
     }
     ptx::tma_store_commit();

@@ -18,15 +18,6 @@ JAXGEMM_DEVICE void tma_prefetch_map(const TensorMap* map) {
 // When L2 should drop what a copy touches. It is a hint, and changes no value.
 using CachePolicy = uint64_t;
 
-// Before other lines if `priority` is negative, after them if it is positive.
-JAXGEMM_DEVICE CachePolicy cache_policy(int priority) {
-  CachePolicy first, normal, last;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(last));
-  return priority < 0 ? first : priority > 0 ? last : normal;
-}
-
 // The whole box's bytes count towards `barrier`, also where the box is clipped.
 JAXGEMM_DEVICE void tma_load(SharedAddress destination, const TensorMap* map, const int (&at)[5],
                              SharedAddress barrier, CachePolicy policy) {

@@ -14,9 +14,7 @@ template <class T>
 struct MappedTensor {
   GlobalTensor<T> tensor;
   const ptx::TensorMap* map;  // Blank unless tensor.is_aligned(): TMA cannot address other tensors.
-  int cache_priority;
-
-  JAXGEMM_DEVICE ptx::CachePolicy policy() const { return ptx::cache_policy(cache_priority); }
+  ptx::CachePolicy policy;
 
   JAXGEMM_DEVICE TmaCoordinates coordinates(const Position& at, int outer, int inner) const {
     TmaCoordinates result{{at.inner + inner, at.outer + outer}};

@@ -9,14 +9,14 @@ namespace jaxgemm {
 
 // A is M x K and B is N x K, so that one piece of code serves both: an operand has rows, and K.
 // Its tile keeps the orientation that it has in global memory.
-template <class T, int kRows_, int kDepth_, bool kColumnMajor_, int kNarrowestPanel = 0>
+template <class T, int kRows_, int kDepth_, bool kColumnMajor_,
+          int kPanelWidth = min_of(kColumnMajor_ ? kRows_ : kDepth_, kBankRowBytes / sizeof(T))>
 struct OperandTile {
   static constexpr int kRows = kRows_;
   static constexpr int kDepth = kDepth_;
   static constexpr bool kColumnMajor = kColumnMajor_;
-  static constexpr int kInner = kColumnMajor ? kRows : kDepth;
-  using Shared = SharedTile<T, kColumnMajor ? kDepth : kRows, kInner,
-                            max_of(kNarrowestPanel, min_of(kInner, kBankRowBytes / sizeof(T)))>;
+  using Shared =
+      SharedTile<T, kColumnMajor ? kDepth : kRows, kColumnMajor ? kRows : kDepth, kPanelWidth>;
 
   static JAXGEMM_CONSTEXPR uint32_t offset(int row, int k) {
     return kColumnMajor ? Shared::offset(k, row) : Shared::offset(row, k);

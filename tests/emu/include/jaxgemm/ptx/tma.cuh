@@ -18,7 +18,6 @@ inline void tma_prefetch_map(const TensorMap*) {}
 
 // There is no cache here, so the copies below ignore their policy.
 using CachePolicy = uint64_t;
-inline CachePolicy cache_policy(int) { return 0; }
 
 void tma_load(SharedAddress destination, const TensorMap* map, const int (&at)[5],
               SharedAddress barrier, CachePolicy = 0, Site = Site());
