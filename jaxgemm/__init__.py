@@ -5,6 +5,7 @@ The names in `__all__` are the whole public interface. Every submodule is privat
 
 from jaxgemm.ops.matmul import matmul
 from jaxgemm.settings import options
+from jaxgemm.transform.autotune import autotune
 from jaxgemm.transform.explain import explain
 
-__all__ = ["explain", "matmul", "options"]
+__all__ = ["autotune", "explain", "matmul", "options"]

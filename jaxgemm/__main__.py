@@ -4,6 +4,7 @@ import re
 import textwrap
 import time
 from importlib import metadata
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +38,7 @@ def _show_gpu(target: targets.Target) -> None:
         f"{target.shared_bytes // targets.KIB} KiB of shared memory a block"
     )
     a, b = _multiply(_GPU_SIZE)
-    contenders = {"jaxgemm.matmul": jaxgemm.matmul, "jnp.dot": jnp.dot}
+    contenders: dict[str, Any] = {"jaxgemm.matmul": jaxgemm.matmul, "jnp.dot": jnp.dot}
     calls = [timing.Call(jax.jit(fn), (a, b)) for fn in contenders.values()]
     ours, theirs = timing.compare_us(calls, rounds=6, calls=10)
     print("\nMedian GPU time:")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 CHUNK_BYTES = 16  # The alignment that cp.async and TMA need.
+SECTOR_BYTES = 32  # The least that memory reads or writes.
 LINE_BYTES = 128  # Of L2, and of the widest swizzle.
 
 
@@ -44,6 +45,12 @@ class Matrix:
         return self.columns if self.column_major else self.rows
 
     @property
+    def strides(self) -> tuple[int, ...]:
+        """Of the stack's axes, the rows and the columns."""
+        steps = (1, self.stride) if self.column_major else (self.stride, 1)
+        return (*self.stack_strides, *steps)
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.stack) * self.rows * self.columns * self.dtype.itemsize
 
@@ -53,9 +60,14 @@ class Matrix:
         return math.prod(self.stack) * self.outer * self.stride * self.dtype.itemsize
 
     @property
+    def alignment(self) -> int:
+        """The bytes, up to a cache line, that every line is aligned to if the first one is."""
+        strides = math.gcd(self.stride, *self.stack_strides)
+        return math.gcd(strides * self.dtype.itemsize, LINE_BYTES)
+
+    @property
     def aligned(self) -> bool:
-        """Whether every line starts on a chunk, provided that the first does."""
-        return math.gcd(self.stride, *self.stack_strides) * self.dtype.itemsize % CHUNK_BYTES == 0
+        return self.alignment >= CHUNK_BYTES
 
     def transposed(self) -> "Matrix":
         return replace(

@@ -13,6 +13,7 @@ import pytest
 
 import jaxgemm as jg
 from jaxgemm import target
+from jaxgemm.problem import Matrix, Problem
 from jaxgemm.runtime import cache
 
 ROOT = Path(__file__).parent.parent
@@ -44,6 +45,17 @@ def fake_compiler(monkeypatch):
 
 def spec(*shape, dtype=jnp.bfloat16, **kwargs):
     return jax.ShapeDtypeStruct(shape, dtype, **kwargs)
+
+
+def problem(m, n, k, layout="NN", out_dtype=jnp.bfloat16):
+    """A plain product of bfloat16 matrices. T marks an operand that is stored transposed."""
+
+    def dense(rows, columns, column_major, dtype=jnp.bfloat16):
+        stride = rows if column_major else columns
+        return Matrix(np.dtype(dtype), rows, columns, column_major, stride)
+
+    a, b = dense(m, k, layout[0] == "T"), dense(n, k, layout[1] == "N")
+    return Problem(a, b, dense(m, n, False, out_dtype))
 
 
 def integers(shape, dtype=np.float32, seed=0):

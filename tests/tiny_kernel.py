@@ -2,10 +2,8 @@
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
-from jaxgemm.runtime import custom_call
+from jaxgemm.runtime import direct
 from jaxgemm.runtime.launch import Integer, Launch, Pointer
 
 SIZE = 64
@@ -42,13 +40,4 @@ def accumulate(source, destination, factor, *, clear=(), arch="sm_80"):
 
 def as_function(*launches):
     """A JAX function of these launches. Buffer 0 is its operand, 1 its result, 2 scratch."""
-    primitive = Primitive("tiny_kernel")
-    primitive.def_abstract_eval(lambda x: x)
-
-    def lower(ctx, x):
-        return custom_call.emit(
-            ctx, [x], launches, axis_orders=[(0,), (0,)], scratch_bytes=[4 * SIZE]
-        )
-
-    mlir.register_lowering(primitive, lower, platform="cuda")
-    return lambda x: primitive.bind(x)
+    return direct.as_function(launches, SPEC, scratch_bytes=[4 * SIZE])

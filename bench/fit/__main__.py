@@ -38,7 +38,7 @@ def _measure(arguments: argparse.Namespace) -> None:
     target = targets.of_device(jax.devices()[0])
     work = [
         batch
-        for gemm in problems.gemms(arguments.seed, arguments.problems)
+        for gemm in problems.gemms(arguments.seed, arguments.problems) + problems.named_gemms()
         for batch in measure.batches(gemm, target, arguments.family, arguments.configs)
     ]
     with arguments.file.open("w") as file:

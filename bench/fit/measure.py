@@ -16,14 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic.gpu.profiler import Cupti
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
 from bench.fit.problems import problem_of
 from bench.gemm import Gemm
 from jaxgemm.kernels import plan as plans
 from jaxgemm.kernels.config import Config
-from jaxgemm.runtime import cache, custom_call, timing
+from jaxgemm.runtime import cache, direct, timing
 from jaxgemm.select.choose import ranked
 from jaxgemm.target import MIB, Target
 
@@ -94,24 +92,11 @@ def measure(work: Sequence[Batch]) -> Iterator[dict[str, Any]]:
 
 
 def compile_batch(batch: Batch, operands: Sequence[Any]) -> Any:
-    return jax.jit(lambda a, b: _batch_p.bind(a, b, batch=lambda: batch)).lower(*operands).compile()
-
-
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, batch: Any) -> Any:
-    all_plans = [trial.plan for trial in batch().trials]
+    all_plans = [trial.plan for trial in batch.trials]
     scratch = itertools.zip_longest(*(plan.scratch_bytes for plan in all_plans), fillvalue=0)
-    return custom_call.emit(
-        ctx,
-        operands,
-        [launch for plan in all_plans for launch in plan.launches * batch().runs],
-        axis_orders=[(0,)] * 3,
+    function = direct.as_function(
+        [launch for plan in all_plans for launch in plan.launches * batch.runs],
+        jax.ShapeDtypeStruct((batch.gemm.result.size,), batch.gemm.dtype),
         scratch_bytes=list(map(max, scratch)),
     )
-
-
-# Its parameter is a function that gives the batch, as parameters must be hashable.
-_batch_p = Primitive("jaxgemm_fit_batch")
-_batch_p.def_abstract_eval(
-    lambda a, b, batch: jax.core.ShapedArray((batch().gemm.result.size,), a.dtype)
-)
-mlir.register_lowering(_batch_p, _lower, cacheable=False)
+    return jax.jit(function).lower(*operands).compile()

@@ -1,10 +1,10 @@
-"""What the cost model is fitted to: random problems of each kind that the benchmark has."""
+"""What the cost model is fitted to: the benchmark's rows, and random problems of their kinds."""
 
 import random
 
 import jaxgemm
 from bench.gemm import LAYOUTS, Gemm
-from bench.groups import random_gemms
+from bench.groups import groups, random_gemms
 from jaxgemm.primitive.decision import UseKernel
 from jaxgemm.problem import Problem
 from jaxgemm.transform.explain import lower_dry
@@ -39,6 +39,13 @@ def gemms(seed: int, count: int) -> list[Gemm]:
 
     found = [draw(*ranges) for share, *ranges in _KINDS.values() for _ in range(int(share * count))]
     return found + random_gemms(seed, count - len(found))
+
+
+def named_gemms() -> list[Gemm]:
+    """The benchmark's own rows, which stand for the shapes that models use most. Not its sweep."""
+    names = ("large", "small", "decode", "deep", "odd", "batch")
+    rows = (row for name in names for row in groups()[name].rows)
+    return [row.gemm for row in rows if row.gemm.dtype == "bfloat16"]
 
 
 def problem_of(gemm: Gemm) -> Problem:

@@ -8,14 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
-from bench.fit.problems import problem_of
+from bench.fit.problems import named_gemms, problem_of
 from bench.gemm import Gemm
 from jaxgemm.select.cost import Weights, estimate_us
 from jaxgemm.select.workload import Workload, candidates
 from jaxgemm.target import Target
 
-_ABSOLUTE_WEIGHT = 0.25  # Only the order within a problem decides a choice.
-_PRIOR_WEIGHT = 0.02  # Holds a weight that the data say nothing about where it started.
+_ABSOLUTE_WEIGHT = 0.5  # Only the order within a problem decides a choice.
+_REGRET_WEIGHT = 20
+# Long kernels are measured more precisely, and a percent of them is worth more.
+_STAKES_AT_US, _STAKES = (5, 12, 60, 200), (0.4, 1, 1, 3)
+_NAMED_STAKE = 10
+_PRIOR_WEIGHT = 0.3  # Holds a weight that the data say nothing about where it started.
+_KNOWN, _KNOWN_WEIGHT = ("mma", "memory"), 30  # These follow from the datasheet.
 _NOISE = 0.03
 
 
@@ -23,15 +28,13 @@ class Samples(NamedTuple):
     """An entry for each measured config that is still a candidate."""
 
     gemms: list[Gemm]
-    problem: np.ndarray  # An index into `gemms`.
+    problem: np.ndarray  # An index into `gemms`, in ascending order.
     workload: Workload
     us: np.ndarray
     configs: list[Any]
 
     def best_us(self) -> np.ndarray:
-        best = np.full(len(self.gemms), np.inf)
-        np.minimum.at(best, self.problem, self.us)
-        return best
+        return _least(self.problem, self.us)
 
 
 def samples(records: Iterable[dict[str, Any]], target: Target, family: str) -> Samples:
@@ -55,19 +58,40 @@ def samples(records: Iterable[dict[str, Any]], target: Target, family: str) -> S
 
 
 def fit(data: Samples) -> Weights:
+    """First makes the estimates match the times, then also makes the model's choices fast."""
     start = np.log(Weights())  # In logarithms, so that every weight stays positive.
-    # Configs that are far from the best only need to stay so.
-    importance = (data.best_us()[data.problem] / data.us) ** 3
-    totals = np.bincount(data.problem, importance)
+    firmness = np.array([_KNOWN_WEIGHT if x in _KNOWN else _PRIOR_WEIGHT for x in Weights._fields])
+    problem, best_us = data.problem, data.best_us()
+    named = set(named_gemms())
+    stakes = np.interp(np.log(best_us), np.log(_STAKES_AT_US), _STAKES)
+    stakes *= np.where([gemm in named for gemm in data.gemms], _NAMED_STAKE, 1)
+    regrets = np.log(data.us / best_us[problem])
+    importance = np.minimum(stakes, 3)[problem] * np.exp(
+        -3 * regrets
+    )  # Slow configs only need to stay slow.
 
-    def residuals(logs: np.ndarray) -> np.ndarray:
-        errors = np.log(estimate_us(data.workload, Weights(*np.exp(logs))) / data.us)
-        common = (np.bincount(data.problem, errors * importance) / totals)[data.problem]
-        relative = errors - (1 - _ABSOLUTE_WEIGHT) * common
-        return np.concatenate([relative * np.sqrt(importance), _PRIOR_WEIGHT * (logs - start)])
+    def mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return np.bincount(problem, values * weights) / np.bincount(problem, weights)
 
-    solution = least_squares(residuals, start, loss="soft_l1", f_scale=_NOISE)
-    return Weights(*(float(f"{weight:.4g}") for weight in np.exp(solution.x)))
+    def residuals(logs: np.ndarray, softness: float | None) -> np.ndarray:
+        estimates = np.log(estimate_us(data.workload, Weights(*np.exp(logs))))
+        errors = estimates - np.log(data.us)
+        errors -= (1 - _ABSOLUTE_WEIGHT) * mean(errors, importance)[problem]
+        terms = [errors * np.sqrt(importance), firmness * (logs - start)]
+        if softness is not None:  # A choice has no gradient, so take the odds of each.
+            odds = np.exp((_least(problem, estimates)[problem] - estimates) / softness)
+            terms.append(_REGRET_WEIGHT * stakes * mean(regrets, odds))
+        return np.concatenate(terms)
+
+    logs = start
+    for softness in (None, 0.04, 0.02, 0.01, 0.005):
+        options = {"loss": "soft_l1", "f_scale": _NOISE, "max_nfev": 30}
+        logs = least_squares(residuals, logs, args=(softness,), **options).x
+    return Weights(*(float(f"{weight:.4g}") for weight in np.exp(logs)))
+
+
+def _least(problem: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.minimum.reduceat(values, np.unique(problem, return_index=True)[1])
 
 
 def choices(data: Samples, weights: Weights) -> np.ndarray:

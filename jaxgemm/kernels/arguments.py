@@ -79,9 +79,9 @@ def schedule(
     }
 
 
-def chunk_grid(matrix: Matrix, chunk_elements: int) -> tuple[int, Argument]:
-    """The number of chunks that cover the matrix, and their `ChunkGrid`."""
-    per_line = ceil_div(matrix.inner, chunk_elements)
+def chunk_grid(matrix: Matrix, length: int) -> tuple[int, Argument]:
+    """The number of chunks that cover `length` elements of every line, and their `ChunkGrid`."""
+    per_line = ceil_div(length * matrix.dtype.itemsize, CHUNK_BYTES)
     count = per_line * matrix.outer * math.prod(matrix.stack)
     return count, {
         "count": Integer(count),

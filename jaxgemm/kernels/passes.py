@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from jaxgemm.kernels import arguments
 from jaxgemm.kernels.arguments import cuda_type
-from jaxgemm.problem import CHUNK_BYTES, Matrix, ceil_div
+from jaxgemm.problem import SECTOR_BYTES, Matrix, ceil_div, round_up
 from jaxgemm.runtime.launch import Argument, Integer, Launch
 from jaxgemm.target import Target
 
@@ -21,8 +21,12 @@ def repack(copies: Sequence[tuple[Placed, Placed]], target: Target) -> Launch:
     jobs: list[Argument] = []
     total_blocks = 0
     for source, destination in copies:
-        matrix, _ = source
-        chunks, grid = arguments.chunk_grid(matrix, CHUNK_BYTES // matrix.dtype.itemsize)
+        matrix, _ = destination
+        # Writing part of a sector would make memory read the rest, so some padding is written too.
+        length = min(
+            round_up(matrix.inner, 2 * SECTOR_BYTES // matrix.dtype.itemsize), matrix.stride
+        )
+        chunks, grid = arguments.chunk_grid(matrix, length)
         blocks = ceil_div(chunks, _THREADS * _CHUNKS_PER_THREAD)
         total_blocks += blocks
         jobs.append(
@@ -49,7 +53,7 @@ def repack(copies: Sequence[tuple[Placed, Placed]], target: Target) -> Launch:
 def reduce(partials: Placed, result: Placed, target: Target) -> Launch:
     (parts, _), (out, _) = partials, result
     one_layer = replace(parts, stack=out.stack)
-    chunks, grid = arguments.chunk_grid(one_layer, CHUNK_BYTES // parts.dtype.itemsize)
+    chunks, grid = arguments.chunk_grid(one_layer, parts.inner)
     splits = parts.stack[0]
     # Few splits mean a large output, which needs many threads; many need many loads a thread.
     batch = 4 if splits <= 8 else 16

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from jaxgemm.kernels import arguments
 from jaxgemm.kernels.arguments import WARP_SIZE, cuda_bool, cuda_type
 from jaxgemm.kernels.config import Buffers, Config
-from jaxgemm.problem import Problem, ceil_div
+from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Problem, ceil_div
 from jaxgemm.runtime.launch import Launch
 from jaxgemm.target import KIB, Target
 
 SHARE_OF_HOPPER_PEAK = 0.62  # What mma.sync reaches there.
 _REGISTERS_PER_SM = 65536
+_UNALIGNED_CHUNKS_PER_THREAD = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,10 @@ class Sm80Config(Config):
     @property
     def shared_bytes(self) -> int:
         return self.stages * (self.tile_m + self.tile_n) * self.tile_k * 2
+
+    @property
+    def unaligned_lines_per_pass(self) -> int:
+        return self.threads * _UNALIGNED_CHUNKS_PER_THREAD * CHUNK_BYTES // LINE_BYTES
 
     def blocks_per_sm(self, target: Target) -> int:
         accumulators = self.tile_m * self.tile_n // self.threads
@@ -59,7 +64,7 @@ using Mma = WarpMma<A, B, {self.warps_m}, {self.warps_n}>;
 constexpr bool kEdges = {cuda_bool(edges)};
 using Kernel = Sm80Gemm<
     BandScheduler<A::kRows, B::kRows, Cluster<1, 1>>,
-    MultistageMainloop<Mma, {self.stages}, kEdges>,
+    MultistageMainloop<Mma, {self.stages}, kEdges, {_UNALIGNED_CHUNKS_PER_THREAD}>,
     Epilogue<VectorStore<Piece<{cuda_type(out)}, Mma::kColumns, false, false>, kEdges>>>;
 """
         return Launch(

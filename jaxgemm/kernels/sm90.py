@@ -1,13 +1,13 @@
 """The family for Hopper: TMA and wgmma in persistent blocks (kernel/sm90_gemm.cuh)."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from jaxgemm.kernels import arguments
 from jaxgemm.kernels.arguments import cuda_bool, cuda_type
 from jaxgemm.kernels.config import Buffers, Config
-from jaxgemm.problem import LINE_BYTES, Matrix, Problem, ceil_div, round_up
+from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Matrix, Problem, ceil_div, round_up
 from jaxgemm.runtime.launch import Launch
 from jaxgemm.target import KIB, Target
 
@@ -62,10 +62,16 @@ class Sm90Config(Config):
     def blocks_per_sm(self, target: Target) -> int:
         return 2 if self.paired else 1
 
-    def b_panel(self, column_major: bool) -> int:
-        """The elements in a line of B's shared tile. Whole panels are loaded, so a column-major
-        tile takes narrow ones where they waste less."""
-        return PANEL // 2 if column_major and 0 < self.tile_n % PANEL <= PANEL // 2 else PANEL
+    @property
+    def column_major_panel(self) -> int:
+        """The elements in a line of a column-major B's shared tile. Whole panels are loaded, so it
+        takes narrow ones where they waste less."""
+        return PANEL // 2 if 0 < self.tile_n % PANEL <= PANEL // 2 else PANEL
+
+    @property
+    def unaligned_lines_per_pass(self) -> int:
+        _, chunks_per_thread = self.register_budget
+        return _WARPGROUP_SIZE * chunks_per_thread * CHUNK_BYTES // LINE_BYTES
 
     @property
     def register_budget(self) -> tuple[int, int]:
@@ -77,7 +83,7 @@ class Sm90Config(Config):
 
     def memory(self, b_column_major: bool, target: Target) -> Memory:
         room = target.shared_bytes_each(self.blocks_per_sm(target))
-        b_rows = round_up(self.tile_n, self.b_panel(True)) if b_column_major else self.tile_n
+        b_rows = round_up(self.tile_n, self.column_major_panel) if b_column_major else self.tile_n
         stage_bytes = (self.tile_m + b_rows) * LINE_BYTES + _BARRIER_BYTES_PER_STAGE
         stages = min((room - 2 * _BUFFER_BYTES) // stage_bytes, _MAX_STAGES)
         if stages < 4:  # Then a stage is worth more than a second buffer.
@@ -99,13 +105,15 @@ class Sm90Config(Config):
         boxes = {
             "Producer::CopyA": (PANEL, self._lines(a, self.tile_m) // self.cluster_n),
             "Producer::CopyB": (
-                self.b_panel(b.column_major),
+                self._b_panel(b),
                 self._lines(b, self.tile_n) // self.cluster_m,
             ),
             "Store": self._output_box(out),
         }
         a_box, b_box, out_box = boxes.values()
-        a_policy, b_policy, out_policy = _cache_policies(problem, span_m, span_n, target)
+        a_policy, b_policy, out_policy = _cache_policies(
+            problem, span_m, span_n, out_box[0], target
+        )
         schedule = "pingpong" if self.pingpong else "cooperative"
         return Launch(
             entry=f"jaxgemm_sm90_{self.tile_m}x{self.tile_n}_{schedule}",
@@ -136,7 +144,7 @@ class Sm90Config(Config):
     def _definitions(self, problem: Problem, memory: Memory) -> str:
         a, b, out = problem.a, problem.b, problem.out
         registers, batch = self.register_budget
-        depth, panel = self.tile_k, self.b_panel(b.column_major)
+        depth, panel = self.tile_k, self._b_panel(b)
         return f"""\
 using A = OperandTile<{cuda_type(a)}, {self.tile_m}, {depth}, {cuda_bool(a.column_major)}, {PANEL}>;
 using B = OperandTile<{cuda_type(b)}, {self.tile_n}, {depth}, {cuda_bool(b.column_major)}, {panel}>;
@@ -149,6 +157,9 @@ using Kernel = Sm90Gemm<
     Producer, WgmmaConsumer<A, B, Blocks, {self.groups}>, Epilogue<Store>, {registers}>;
 """
 
+    def _b_panel(self, b: Matrix) -> int:
+        return self.column_major_panel if b.column_major else PANEL
+
     def _lines(self, operand: Matrix, rows: int) -> int:
         return self.tile_k if operand.column_major else rows
 
@@ -158,7 +169,9 @@ using Kernel = Sm90Gemm<
         return (line, grain) if out.column_major else (grain, 16)
 
 
-def _cache_policies(problem: Problem, span_m: int, span_n: int, target: Target) -> list[int]:
+def _cache_policies(
+    problem: Problem, span_m: int, span_n: int, out_box_inner: int, target: Target
+) -> list[int]:
     """For a, b and out: what passes through L2 once should not push out what is needed again."""
     l2 = target.l2_bytes
     operands = (problem.a, problem.b)
@@ -168,39 +181,37 @@ def _cache_policies(problem: Problem, span_m: int, span_n: int, target: Target) 
         if read_once and operands[index].nbytes > l2 and other.nbytes <= l2 // 2:
             policies[index] = _EVICT_FIRST
             policies[1 - index] = _EVICT_LAST if other.nbytes <= l2 // 12 else _EVICT_NORMALLY
-    return [*policies, _EVICT_FIRST if problem.out.nbytes > l2 else _EVICT_NORMALLY]
+    # A line that leaves L2 half written costs memory a second visit.
+    out = problem.out
+    whole_lines = out.alignment == out_box_inner * out.dtype.itemsize == LINE_BYTES
+    return [*policies, _EVICT_FIRST if whole_lines and out.nbytes > l2 else _EVICT_NORMALLY]
 
 
-def _configs() -> list[Sm90Config]:
-    def tiles(m: int, widths: tuple[int, ...], **fields: bool) -> list[Sm90Config]:
-        return [Sm90Config(tile_m=m, tile_n=n, **fields) for n in widths]
-
-    paired = [
-        *tiles(64, (16, 32, 64), pingpong=True, paired=True),
-        *tiles(128, (16, 32, 64), paired=True),
+def _tiles(m: int, widths: tuple[int, ...], **fields: Any) -> list[Sm90Config]:
+    return [
+        Sm90Config(tile_m=m, tile_n=n, transposed=transposed, **fields)
+        for n in widths
+        for transposed in (False, True)
     ]
-    alone = [
-        *tiles(64, (16, 32, 48, 64, 96, 128, 256), pingpong=True),
-        *tiles(128, (64, 96, 128, 144, 160, 176, 192), pingpong=True),
-        *tiles(128, (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 208, 224, 240, 256)),
-        *tiles(256, (64, 96, 128, 144, 160, 176, 192)),
-    ]
-    clustered = [
-        *(replace(c, cluster_m=2) for c in alone if 64 <= c.tile_n >= c.tile_m // 2 < 128),
-        *(replace(c, cluster_n=2) for c in alone if 64 <= c.tile_n <= c.tile_m),
-    ]
-    # These leave some SMs unused, but free middling tiles from the limit of L2's bandwidth.
-    fours = [
-        *(replace(c, cluster_m=4) for c in tiles(64, (96, 144, 192), pingpong=True)),
-        *(replace(c, cluster_m=2, cluster_n=2) for c in tiles(128, (80, 96, 128, 144, 160))),
-    ]
-    short_lived = [
-        replace(c, persistent=False)
-        for c in paired + alone
-        if c.pingpong and c.tile_n in (64, 128) and (c.paired or c.tile_m == 128)
-    ]
-    configs = paired + alone + clustered + fours + short_lived
-    return configs + [replace(c, transposed=True) for c in configs]
 
 
-CONFIGS = tuple(_configs())
+CONFIGS = (
+    *_tiles(64, (16, 32, 48, 64, 96, 128, 256), pingpong=True),
+    *_tiles(128, (64, 128, 144, 160, 176, 192), pingpong=True),
+    *_tiles(128, (48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)),
+    *_tiles(256, (96, 128, 144, 160, 176, 192)),
+    # Pairs of blocks share the larger operand.
+    *_tiles(64, (64, 256), pingpong=True, cluster_m=2),
+    *_tiles(128, (128, 160, 176, 192), pingpong=True, cluster_m=2),
+    *_tiles(128, (96, 160, 192, 208, 224, 240, 256), cluster_m=2),
+    *_tiles(128, (64, 128), cluster_n=2),
+    *_tiles(256, (64, 128, 144, 160, 176, 192), cluster_n=2),
+    # Fours leave some SMs unused, but free middling tiles from the limit of L2's bandwidth.
+    *_tiles(64, (96, 144, 192), pingpong=True, cluster_m=4),
+    *_tiles(128, (144, 160), cluster_m=2, cluster_n=2),
+    # For problems that wait on memory.
+    *_tiles(128, (16, 32, 64), paired=True),
+    *_tiles(64, (64,), pingpong=True, paired=True),
+    *_tiles(64, (64,), pingpong=True, paired=True, persistent=False),
+    *_tiles(128, (128,), pingpong=True, persistent=False),
+)

@@ -147,6 +147,4 @@ def _too_large(problem: Problem) -> bool:
 def _unfit(config: Config, problem: Problem, target: Target, options: Options) -> str | None:
     if options.family not in (None, config.family):
         return f"it is of the {config.family} family, but the options ask for {options.family}"
-    if options.batch_invariant and config.splits > 1:
-        return "it splits K, which `batch_invariant` forbids"
-    return plans.refusal(problem, config, target)
+    return plans.refusal(problem, config, target, options.batch_invariant)

@@ -5,14 +5,23 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxgemm.kernels import plan
 from jaxgemm.kernels.config import Config
 from jaxgemm.problem import Problem
-from jaxgemm.select import cost, workload
+from jaxgemm.select import cost, tuned, workload
 from jaxgemm.target import Target
 
 
-@functools.lru_cache(maxsize=4096)
 def choose(problem: Problem, target: Target, family: str, batch_invariant: bool) -> Config:
+    """The winner of `autotune` if there is one, and otherwise the cost model's favourite."""
+    winner = tuned.winners(target).get(tuned.key(problem, family, batch_invariant))
+    if winner and not plan.refusal(problem, winner, target, batch_invariant):
+        return winner
+    return favourite(problem, target, family, batch_invariant)
+
+
+@functools.lru_cache(maxsize=4096)
+def favourite(problem: Problem, target: Target, family: str, batch_invariant: bool) -> Config:
     candidates, times = _estimate(problem, target, family, batch_invariant)
     return candidates.config(int(times.argmin()))
 

@@ -19,46 +19,57 @@ WEIGHTS_FILE = Path(__file__).with_name("weights.json")
 class Weights(NamedTuple):
     """In microseconds a count, or a factor on microseconds. The defaults are where a fit starts."""
 
-    launch: float = 2.0
-    cluster_launch: float = 0.5
-    # A block of K, on the tensor cores. Moving data costs them time too, by drawing power.
-    mma: float = 1.0
-    mma_at_full_power: float = 0.1
-    read_line_power: float = 2e-5
-    transposed_line_power: float = 5e-6
-    request_power: float = 5e-5
-    read_line: float = 5e-4
+    launch: float = 2.5
+    launch_on_every_sm: float = 0.3
+    cluster_launch: float = 0.3
+    # A block of K, on the tensor cores. What draws power slows them, by lowering the clock.
+    mma: float = 0.95
+    mma_power: float = 0.1
+    transposed_line_power: float = 3e-6
+    request_power: float = 4e-5
+    read_line: float = 6e-4
     # A block of K, on its way in.
-    line: float = 9e-4
-    straddling_line: float = 7e-4
-    request: float = 1e-4
-    request_contention: float = 2e-4
-    split_sector: float = 8e-4
+    line: float = 8e-4
+    split_sector: float = 4e-4
+    multicast_block: float = 0.03
+    multicast_line: float = 2e-4
+    request: float = 1.1e-3
+    straddling_request: float = 3e-4
+    block_latency: float = 0.07
     unaligned_block: float = 0.3
-    unaligned_line: float = 4e-3
-    cramped_line: float = 4e-3
-    block_latency: float = 0.08
+    unaligned_line: float = 2e-3
+    unaligned_pass: float = 0.1
     # A tile.
-    tile: float = 0.3
-    out_line: float = 2e-3
-    clipped_line: float = 6e-3
-    store_request: float = 1e-3
-    store_interference: float = 0.1
+    unaligned_tile: float = 0.2
+    relaunch_line: float = 2e-3
+    out_line: float = 1e-3
+    transposed_out_line: float = 3e-4
+    last_out_line: float = 1e-3
+    store_request: float = 4e-4
+    clipped_line: float = 3e-3
     idle_tile_saving: float = 0.2
     # Memory, and the other kernels.
-    memory: float = 1.1
-    static_imbalance: float = 0.03
-    repack_launch: float = 2.0
-    repack: float = 1.1
-    reduce_launch: float = 2.0
-    reduce_split: float = 0.02
+    memory: float = 1.05
+    memory_writes: float = 0.1
+    memory_scattered_writes: float = 0.1
+    memory_static: float = 0.03
+    memory_clustered: float = 0.01
+    memory_unpaired: float = 0.01
+    memory_partials: float = 0.4
+    repack_launch: float = 2.3
+    repack: float = 1.3
+    reduce_launch: float = 1.4
+    reduce_split: float = 0.025
     partials: float = 1.2
     # How much of the shorter of two overlapping times shows, when they are equally long.
-    show_reads: float = 0.1
-    show_loads: float = 0.1
-    show_latency: float = 0.2
-    show_chain: float = 0.05
-    show_memory: float = 0.15
+    show_reads: float = 0.05
+    show_requests: float = 0.2
+    show_loads: float = 0.2
+    show_latency: float = 0.4
+    show_stores: float = 0.05
+    show_memory: float = 0.1
+    show_memory_at_full_power: float = 0.2
+    show_memory_when_clipped: float = 0.3
 
 
 @functools.cache
@@ -67,52 +78,90 @@ def fitted(family: str) -> Weights:
 
 
 def estimate_us(load: Workload, w: Weights) -> Any:
-    multiplying = _overlap(
-        w.mma * load.mma_us, w.read_line * load.read_lines, w.show_reads
-    ) + load.busy_share * (
-        w.mma_at_full_power * load.mma_us
-        + w.read_line_power * load.read_lines
+    storing = (w.out_line + w.transposed_out_line * load.transposed) * load.out_lines
+    computing = _busiest_sm_us(load, w, storing)
+    slowdown = (
+        1
+        + (w.memory_writes + w.memory_scattered_writes * load.scatter) * load.write_share
+        + w.memory_clustered * load.clustered
+        + w.memory_unpaired * (load.blocks_per_sm == 1)
+        + w.memory_static * load.static
+    )
+    memory = load.misses * (
+        w.memory * load.memory_us * slowdown + w.memory_partials * load.partials_us
+    )
+    tensor_share = np.minimum(load.tiles * load.k_blocks * load.mma_us / computing, 1)
+    showing = (
+        w.show_memory
+        + w.show_memory_when_clipped * load.write_share * (load.clipped_lines > 0)
+        + w.show_memory_at_full_power * tensor_share * tensor_share
+    )
+    last_store = storing + w.last_out_line * load.out_lines
+    launch = w.launch + w.cluster_launch * load.clustered + w.launch_on_every_sm * load.busy_share
+    gemm = launch + last_store
+
+    repack = w.repack_launch * (load.repack_us > 0) + w.repack * load.repack_us
+    reduce = (load.splits > 1) * (w.reduce_launch + w.reduce_split * load.splits)
+    return (
+        gemm
+        + reduce
+        + w.partials * load.partials_us
+        + repack
+        + _overlap(computing, memory, showing)
+    )
+
+
+def _busiest_sm_us(load: Workload, w: Weights, storing: Any) -> Any:
+    """An SM is as slow as what its blocks share, or as one block, or as one of its consumers."""
+    is_unaligned = load.unaligned_lines > 0
+    copying = (
+        w.unaligned_block * is_unaligned
+        + w.unaligned_line * load.unaligned_lines
+        + w.unaligned_pass * load.unaligned_passes
+    )
+    block = _overlap(_multiply_us(load, w), np.maximum(_load_us(load, w), copying), w.show_loads)
+    # Stores share the path to L2 with loads, so they delay a mainloop even when hidden behind it.
+    sending = w.store_request * load.store_requests + w.clipped_line * load.clipped_lines
+    # With SMs idle in the last wave, the others run faster.
+    tiles = load.tiles - w.idle_tile_saving * load.idle_tiles * (load.tiles > 1)
+    shared = tiles * (load.k_blocks * block + sending)
+
+    mainloop = (
+        load.k_blocks * _overlap(block, copying + w.block_latency, w.show_latency)
+        + w.unaligned_tile * is_unaligned
+        + w.relaunch_line * load.relaunches * load.out_lines
+    )
+    turns = np.ceil(load.tiles / load.blocks_per_sm) * (tiles / load.tiles)
+    mainloops, stores = turns * mainloop, (turns - 1) * storing
+    pingpong = _overlap(
+        mainloops, (mainloops + stores + mainloop) / 2 * (stores > 0), w.show_stores
+    )
+    return np.maximum(
+        shared, np.where(load.pingpong, pingpong, mainloops + (stores + turns * sending))
+    )
+
+
+def _multiply_us(load: Workload, w: Weights) -> Any:
+    power = (
+        w.mma_power * load.mma_us
         + w.transposed_line_power * load.transposed_lines
         + w.request_power * load.requests
     )
-    loading = (
-        w.line * load.lines
-        + w.straddling_line * load.straddling_lines
+    unthrottled = _overlap(w.mma * load.mma_us, w.read_line * load.read_lines, w.show_reads)
+    return unthrottled + load.busy_share * power
+
+
+def _load_us(load: Workload, w: Weights) -> Any:
+    receiving = (
+        (w.line + w.multicast_line * load.clustered) * load.lines
+        + w.multicast_block * load.clustered
         + w.split_sector * load.split_sectors
-        + (w.request + w.request_contention * load.busy_share) * load.requests
     )
-    block = _overlap(multiplying, loading, w.show_loads)
-    copying = (
-        w.block_latency
-        + w.unaligned_block * (load.unaligned_lines > 0)
-        + (w.unaligned_line + w.cramped_line * load.cramped) * load.unaligned_lines
-    )
-    storing = (
-        w.tile
-        + w.out_line * load.out_lines
-        + w.clipped_line * load.clipped_lines
-        + w.store_request * load.store_requests
-    )
-
-    # An SM is as slow as what its blocks share, or as one block, or as one of a block's consumers.
-    tiles = load.tiles - w.idle_tile_saving * load.idle_tiles * (load.tiles > 1)
-    shared = tiles * (load.k_blocks * block + w.store_interference * storing) + storing
-    mainloop = load.k_blocks * _overlap(block, copying, w.show_latency)
-    turns = np.ceil(load.tiles / load.blocks_per_sm) * (tiles / load.tiles)
-    in_turns = turns * mainloop + storing
-    stores_hidden = _overlap(
-        in_turns, (turns + 1) / 2 * storing + turns / 2 * mainloop, w.show_chain
-    )
-    one_block = np.where(load.pingpong, stores_hidden, turns * (mainloop + storing))
-    memory = w.memory * load.memory_us * (1 + w.static_imbalance * load.static)
-    gemm = _overlap(np.maximum(shared, one_block), memory, w.show_memory)
-
-    repack = w.repack_launch * load.repacks + w.repack * load.repack_us
-    reduce = (load.splits > 1) * (w.reduce_launch + w.reduce_split * load.splits)
-    launch = w.launch + w.cluster_launch * load.clustered
-    return launch + gemm + repack + reduce + w.partials * load.partials_us
+    serving = w.request * load.requests + w.straddling_request * load.straddling_requests
+    return _overlap(receiving, load.busy_share * serving, w.show_requests)
 
 
-def _overlap(first: Any, second: Any, showing: float) -> Any:
-    longer, shorter = np.maximum(first, second), np.minimum(first, second)
-    return longer + showing * shorter * shorter / longer
+def _overlap(first: Any, second: Any, showing: Any) -> Any:
+    longer = np.maximum(first, second)
+    ratio = np.minimum(first, second) / longer
+    return longer * (1 + showing * np.square(np.square(ratio)))

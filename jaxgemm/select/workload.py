@@ -1,28 +1,25 @@
 """What each candidate config would ask of the GPU, counted from the shapes alone.
 
-Everything is an array over (ways to repack, ways to split K, the family's configs), so that a
-thousand candidates cost no more than one.
+Counts are arrays that broadcast to (ways to repack, ways to split K, the family's configs), so that
+a thousand candidates cost little more than one.
 """
 
-import functools
 import itertools
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgemm.kernels import sm80, sm90
 from jaxgemm.kernels.config import Config
 from jaxgemm.kernels.plan import MAX_PARTIAL_BYTES, padded
-from jaxgemm.problem import LINE_BYTES, Matrix, Problem
+from jaxgemm.problem import LINE_BYTES, SECTOR_BYTES, Matrix, Problem
+from jaxgemm.select.table import Side, table
 from jaxgemm.target import Target
 
-CONFIGS: dict[str, tuple[Config, ...]] = {"sm80": sm80.CONFIGS, "sm90": sm90.CONFIGS}
-
-_SECTOR_BYTES = 32
 _WAVES_TO_FILL = np.array([[0], [0.5], [1], [2], [3]])  # By splitting K. 0 leaves it whole.
+# L2 is two halves that each keep their own copy of a line, so misses begin when about half is used.
+_L2_SHARE_WITHOUT_MISSES, _L2_SHARE_WITHOUT_HITS = 0.5, 0.8
 
 
 class Workload(NamedTuple):
@@ -31,34 +28,37 @@ class Workload(NamedTuple):
     idle_tiles: Any  # How many fewer the average SM has.
     blocks_per_sm: Any
     pingpong: Any
-    cramped: Any  # Whether the producer is short of registers.
+    transposed: Any
     clustered: Any
     static: Any  # Whether many tiles are dealt out in advance.
-    # Of a tile.
+    relaunches: Any  # Whether blocks exit to make room for others.
+    # Of a tile. A line is 128 bytes.
     k_blocks: Any
     out_lines: Any
     clipped_lines: Any  # Those of them that leave element by element.
     store_requests: Any
-    # Of a block of K. A line is 128 bytes.
+    # Of a block of K.
     mma_us: Any
     read_lines: Any  # From shared memory into the tensor cores.
     transposed_lines: Any  # Those of them that are B's and column-major.
-    lines: Any  # Arriving in shared memory.
-    straddling_lines: Any  # Those of them that lie across two cache lines.
+    lines: Any  # Arriving by TMA, or by plain cp.async.
     requests: Any  # To L2. Multicast shares them.
-    split_sectors: Any  # Requests that start within a sector.
+    straddling_requests: Any  # Those of them for the second part of a line.
+    split_sectors: Any  # Lines requested that start within a sector.
     unaligned_lines: Any  # Copied and shifted by threads.
+    unaligned_passes: Any
     # Of the call.
     busy_share: Any  # Of the SMs.
-    memory_us: Any
-    repacks: Any
+    memory_us: Any  # If everything missed L2.
+    misses: Any  # The share that does.
+    write_share: Any
+    scatter: Any  # 1 where short-lived blocks write single lines far apart.
     repack_us: Any
     splits: Any
     partials_us: Any
 
 
-@dataclass(frozen=True)
-class Candidates:
+class Candidates(NamedTuple):
     workload: Workload
     shape: tuple[int, int, int]
     config: Callable[[int], Config]  # By flat index.
@@ -66,170 +66,87 @@ class Candidates:
 
 def candidates(problem: Problem, target: Target, family: str, may_split: bool) -> Candidates:
     a, b, out = problem.a, problem.b, problem.out
-    table = _table(family, target, a.column_major, b.column_major)
+    configs = table(family, target, a.column_major, b.column_major)
     repacks = list(itertools.product(*([False] if x.aligned else [False, True] for x in (a, b))))
+    repack_a, repack_b = zip(*repacks, strict=True)
 
-    clusters = np.ceil(problem.m / table.a.span) * np.ceil(problem.n / table.b.span)
-    whole_tiles = clusters * table.cluster * problem.batch
-    all_blocks = problem.layers * np.ceil(problem.k / table.tile_k)
+    clusters = np.ceil(problem.m / configs.a.span) * np.ceil(problem.n / configs.b.span)
+    whole_tiles = clusters * configs.cluster * problem.batch
+    all_blocks = problem.layers * np.ceil(problem.k / configs.tile_k)
     partial_bytes = padded(replace(out, dtype=np.dtype(np.float32))).span_bytes
     most_splits = max(MAX_PARTIAL_BYTES // partial_bytes, 1) if may_split else 1
-    slots = table.sms * table.blocks_per_sm
-    wanted = _WAVES_TO_FILL[: None if most_splits > 1 else 1] * slots // whole_tiles
+    waves = _WAVES_TO_FILL if most_splits > 1 else _WAVES_TO_FILL[:1]
+    wanted = np.floor(waves * (configs.sms * configs.blocks_per_sm) / whole_tiles)
     k_blocks = np.ceil(all_blocks / np.minimum(np.maximum(wanted, 1), most_splits))
     splits = np.ceil(all_blocks / k_blocks)
     is_split = splits > 1
     mean_tiles = whole_tiles * splits / target.sm_count
-    tiles = np.ceil(whole_tiles * splits / table.sms)
+    tiles = np.ceil(whole_tiles * splits / configs.sms)
+    relaunches = ~configs.persistent & (tiles > configs.blocks_per_sm)
 
-    loads = _load(a, table.a, [r[0] for r in repacks]) + _load(b, table.b, [r[1] for r in repacks])
-    out_lines = table.tile_elements / LINE_BYTES * np.where(is_split, 4, out.dtype.itemsize)
-    inside = problem.m * problem.n * problem.batch / (whole_tiles * table.tile_elements)
-    out_straddles = 1 - _alignment(out) / LINE_BYTES
-    repack_bytes = np.array([r[0] * a.nbytes + r[1] * b.nbytes for r in repacks])[:, None, None]
+    loads = _load(a, configs.a, repack_a) + _load(b, configs.b, repack_b)
+    out_lines = configs.tile_elements / LINE_BYTES * np.where(is_split, 4, out.dtype.itemsize)
+    inside = problem.m * problem.n * problem.batch / (whole_tiles * configs.tile_elements)
+    out_straddles = 1 - out.alignment / LINE_BYTES
     nbytes = a.nbytes + b.nbytes + out.nbytes
-    # L2 is two halves that each keep their own copy, so it starts to miss well before it is full.
-    misses = np.minimum(np.maximum((nbytes + repack_bytes) / target.l2_bytes - 0.4, 0), 1)
+    repack_bytes = (np.array(repacks) @ [a.nbytes, b.nbytes])[:, None, None]
+    l2_share = (nbytes + repack_bytes) / target.l2_bytes
+    misses = np.interp(l2_share, (_L2_SHARE_WITHOUT_MISSES, _L2_SHARE_WITHOUT_HITS), (0, 1))
     workload = Workload(
         tiles=tiles,
         idle_tiles=tiles - mean_tiles,
-        blocks_per_sm=table.blocks_per_sm,
-        pingpong=table.pingpong,
-        cramped=table.cramped,
-        clustered=table.cluster > 1,
-        static=table.persistent & (tiles > 8),
+        blocks_per_sm=configs.blocks_per_sm,
+        pingpong=configs.pingpong,
+        transposed=configs.transposed,
+        clustered=configs.cluster > 1,
+        static=configs.persistent & (tiles > 8),
+        relaunches=relaunches,
         k_blocks=k_blocks,
         out_lines=out_lines,
         clipped_lines=out_lines * np.sqrt(inside) * (~is_split & (not out.aligned)),
-        store_requests=out_lines * inside * (table.requests_per_out_line + out_straddles),
-        mma_us=table.mma_us,
-        read_lines=table.read_lines,
-        transposed_lines=table.transposed_lines,
+        store_requests=out_lines * (inside * (configs.requests_per_out_line + out_straddles)),
+        mma_us=configs.mma_us,
+        read_lines=configs.read_lines,
+        transposed_lines=configs.transposed_lines,
         lines=loads[0],
-        straddling_lines=loads[1],
-        requests=loads[2],
+        requests=loads[1],
+        straddling_requests=loads[2],
         split_sectors=loads[3],
         unaligned_lines=loads[4],
+        unaligned_passes=loads[5],
         busy_share=np.minimum(mean_tiles, 1),
-        memory_us=nbytes * misses / target.bytes_per_us,
-        repacks=repack_bytes > 0,
+        memory_us=nbytes / target.bytes_per_us,
+        misses=misses,
+        write_share=out.nbytes / nbytes,
+        scatter=relaunches * (configs.b.rows < problem.n) * np.square(64 / configs.b.rows),
         repack_us=repack_bytes * (1 + misses) / target.bytes_per_us,
         splits=splits,
         partials_us=is_split * splits * (partial_bytes / target.bytes_per_us),
     )
-    shape = (len(repacks), len(splits), len(table.configs))
+    shape = (len(repacks), len(splits), len(configs.configs))
 
     def config(index: int) -> Config:
         r, s, c = map(int, np.unravel_index(index, shape))
-        repack_a, repack_b = repacks[r]
         return replace(
-            table.configs[c], splits=int(splits[s, c]), repack_a=repack_a, repack_b=repack_b
+            configs.configs[c], splits=int(splits[s, c]), repack_a=repack_a[r], repack_b=repack_b[r]
         )
 
     return Candidates(workload, shape, config)
 
 
-class _Side(NamedTuple):
-    """How the configs load one of the problem's operands."""
-
-    rows: np.ndarray
-    span: np.ndarray  # The rows of a whole cluster.
-    lines: np.ndarray
-    narrow: np.ndarray  # Whether it asks for half lines.
-    sharers: np.ndarray
-    alignment: np.ndarray  # In bytes, of where tiles start within a stored line.
-
-
-class _Table(NamedTuple):
-    """What does not depend on the sizes, an entry a config."""
-
-    configs: list[Config]
-    a: _Side
-    b: _Side
-    tile_k: np.ndarray
-    tile_elements: np.ndarray
-    cluster: np.ndarray
-    sms: np.ndarray  # That its clusters can use.
-    cramped: np.ndarray
-    blocks_per_sm: np.ndarray
-    pingpong: np.ndarray
-    persistent: np.ndarray
-    mma_us: np.ndarray
-    read_lines: np.ndarray
-    transposed_lines: np.ndarray
-    requests_per_out_line: np.ndarray
-
-
-@functools.cache
-def _table(family: str, target: Target, a_column_major: bool, b_column_major: bool) -> _Table:
-    configs = [config for config in CONFIGS[family] if config.refusal(target) is None]
-
-    def column(name: str, default: object = None) -> np.ndarray:
-        return np.array([getattr(config, name, default) for config in configs])
-
-    tile_m, tile_n, tile_k = column("tile_m"), column("tile_n"), column("tile_k")
-    cluster_m, cluster_n = column("cluster_m", 1), column("cluster_n", 1)
-    transposed = column("transposed", False)
-    lines_per_row = tile_k * 2 / LINE_BYTES
-
-    def side(is_m: np.ndarray, column_major: bool) -> _Side:
-        rows = np.where(is_m, tile_m, tile_n)
-        panel = np.ones_like(rows)
-        if column_major and family == "sm90":
-            b_panel = [cast(sm90.Sm90Config, config).b_panel(True) for config in configs]
-            panel = np.where(is_m, sm90.PANEL, b_panel)
-        return _Side(
-            rows=rows,
-            span=rows * np.where(is_m, cluster_m, cluster_n),
-            lines=np.ceil(rows / panel) * panel * lines_per_row,
-            narrow=panel == sm90.PANEL // 2,
-            sharers=np.where(is_m, cluster_n, cluster_m),
-            alignment=np.gcd(2 * rows if column_major else LINE_BYTES + 0 * rows, LINE_BYTES),
-        )
-
-    # A warp reads all of its tile's rows and columns; wgmma does so for 64 rows at a time.
-    across_m = column("warps_m") if family == "sm80" else tile_m // 64
-    b_reads = across_m * tile_n * lines_per_row
-    flops_per_us = target.sm_flops_per_us
-    if family == "sm80" and target.capability == 90:
-        flops_per_us *= sm80.SHARE_OF_HOPPER_PEAK
-    return _Table(
-        configs=configs,
-        a=side(~transposed, a_column_major),
-        b=side(transposed, b_column_major),
-        tile_k=tile_k,
-        tile_elements=tile_m * tile_n,
-        cluster=cluster_m * cluster_n,
-        sms=np.array([size * target.clusters(size) for size in cluster_m * cluster_n]),
-        cramped=column("accumulators", 0) > 128,
-        blocks_per_sm=np.array([config.blocks_per_sm(target) for config in configs]),
-        pingpong=column("pingpong", False),
-        persistent=column("persistent", False),
-        mma_us=2 * tile_m * tile_n * tile_k / flops_per_us,
-        read_lines=column("warps_n", 1) * tile_m * lines_per_row + b_reads,
-        transposed_lines=b_reads * np.where(transposed, a_column_major, b_column_major),
-        requests_per_out_line=np.where(transposed, 1, sm90.PANEL / np.gcd(tile_n, sm90.PANEL)),
-    )
-
-
-def _alignment(matrix: Matrix) -> int:
-    strides = (matrix.stride if matrix.outer > 1 else 0, *matrix.stack_strides)
-    return math.gcd(math.gcd(*strides) * matrix.dtype.itemsize, LINE_BYTES)
-
-
-def _load(matrix: Matrix, side: _Side, repacked: list[bool]) -> np.ndarray:
-    """An operand's part of the workload's five counts, from `lines` to `unaligned_lines`."""
-
-    def counts(stored: Matrix) -> np.ndarray:
-        none = 0 * side.lines
-        if not stored.aligned:
-            return np.array([none, none, inside, none, side.lines])
-        alignment = np.minimum(side.alignment, _alignment(stored))
-        straddling = inside * (1 - alignment / LINE_BYTES + side.narrow / 2)
-        split = inside * (alignment < _SECTOR_BYTES)
-        requests = (inside + straddling) / side.sharers
-        return np.array([side.lines, straddling, requests, split / side.sharers, none])
-
+def _load(matrix: Matrix, side: Side, repacked: tuple[bool, ...]) -> np.ndarray:
+    """An operand's part of the workload's six counts from `lines` to `unaligned_passes`."""
     inside = side.lines * np.minimum(matrix.rows / side.rows, 1)
+    none = np.zeros_like(inside)
+
+    def counts(stored: Matrix) -> list[np.ndarray]:
+        if not stored.aligned:
+            return [none, inside, none, none, side.lines, side.unaligned_passes]
+        alignment = np.minimum(side.alignment, stored.alignment)
+        own = inside / side.sharers
+        straddling = own * (1 - alignment / LINE_BYTES + side.narrow / 2)
+        split = own * (alignment < SECTOR_BYTES)
+        return [side.lines, own + straddling, straddling, split, none, none]
+
     by_choice = {choice: counts(padded(matrix) if choice else matrix) for choice in set(repacked)}
-    return np.stack([by_choice[choice] for choice in repacked], axis=1)[:, :, None]
+    return np.array([by_choice[choice] for choice in repacked]).swapaxes(0, 1)[:, :, None]

@@ -8,8 +8,8 @@
 
 namespace jaxgemm {
 
-// Without kEdges, the tiles must divide M, N and K.
-template <class Mma_, int kStageCount, bool kEdges>
+// Without kEdges, the tiles must divide M, N and K. kBatch is UnalignedCopy's.
+template <class Mma_, int kStageCount, bool kEdges, int kBatch>
 struct MultistageMainloop {
   using Mma = Mma_;
   using A = typename Mma::A;
@@ -95,8 +95,8 @@ struct MultistageMainloop {
                                     Memory stages) const {
     constexpr int kCount = Memory::kUnalignedCount;
     constexpr int kAhead = kCount - 1;
-    const UnalignedCopy<typename A::Shared, kThreads, 2> copy_a(ptx::thread_index());
-    const UnalignedCopy<typename B::Shared, kThreads, 2> copy_b(ptx::thread_index());
+    const UnalignedCopy<typename A::Shared, kThreads, kBatch> copy_a(ptx::thread_index());
+    const UnalignedCopy<typename B::Shared, kThreads, kBatch> copy_b(ptx::thread_index());
 
     int writing = 0;
 #pragma unroll 1

@@ -63,7 +63,8 @@ class Repack {
 
   static JAXGEMM_DEVICE Cover load(const Window<const T>& from) {
     Cover cover{};
-    if (from.inner_left >= 2 * kElements) {
+    // What runs on into the next line only reaches the padding, which the GEMM does not read.
+    if (from.inner_left + (from.outer_left > 1 ? from.stride : 0) >= 2 * kElements) {
       cover.shift = bytes_past_chunk(from.origin);
       const T* aligned = from.origin - cover.shift / int{sizeof(T)};
       ptx::load_global(cover.low, aligned);

@@ -1,0 +1,96 @@
+"""A family's configs as columns of numbers: all that the cost model needs and no size changes."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgemm.kernels import sm80, sm90
+from jaxgemm.kernels.config import Config
+from jaxgemm.problem import LINE_BYTES
+from jaxgemm.target import Target
+
+CONFIGS: dict[str, tuple[Config, ...]] = {"sm80": sm80.CONFIGS, "sm90": sm90.CONFIGS}
+
+_ELEMENT_BYTES = 2
+
+
+class Side(NamedTuple):
+    """How the configs load a block of K of one of the problem's operands."""
+
+    rows: np.ndarray
+    span: np.ndarray  # The rows of a whole cluster.
+    lines: np.ndarray  # Of 128 bytes.
+    narrow: np.ndarray  # Whether it asks for half lines.
+    sharers: np.ndarray
+    alignment: np.ndarray  # In bytes, of where tiles start within a stored line.
+    unaligned_passes: np.ndarray
+
+
+class Table(NamedTuple):
+    configs: list[Config]
+    a: Side
+    b: Side
+    tile_k: np.ndarray
+    tile_elements: np.ndarray
+    cluster: np.ndarray
+    sms: np.ndarray  # That its clusters can use.
+    blocks_per_sm: np.ndarray
+    pingpong: np.ndarray
+    transposed: np.ndarray
+    persistent: np.ndarray
+    mma_us: np.ndarray
+    read_lines: np.ndarray
+    transposed_lines: np.ndarray
+    requests_per_out_line: np.ndarray
+
+
+@functools.cache
+def table(family: str, target: Target, a_column_major: bool, b_column_major: bool) -> Table:
+    configs = [config for config in CONFIGS[family] if config.refusal(target) is None]
+
+    def column(name: str, default: object = None) -> np.ndarray:
+        """The default describes a family that has no such setting."""
+        return np.array([getattr(config, name, default) for config in configs])
+
+    tile_m, tile_n, tile_k = column("tile_m"), column("tile_n"), column("tile_k")
+    cluster_m, cluster_n = column("cluster_m", 1), column("cluster_n", 1)
+    transposed = column("transposed", False)
+    lines_per_row = tile_k * _ELEMENT_BYTES / LINE_BYTES
+
+    def side(is_m: np.ndarray, column_major: bool) -> Side:
+        rows = np.where(is_m, tile_m, tile_n)
+        panel = np.where(column_major & ~is_m, column("column_major_panel", 1), 1)
+        lines = np.ceil(rows / panel) * panel * lines_per_row
+        return Side(
+            rows=rows,
+            span=rows * np.where(is_m, cluster_m, cluster_n),
+            lines=lines,
+            narrow=panel == sm90.PANEL // 2,
+            sharers=np.where(is_m, cluster_n, cluster_m),
+            alignment=np.gcd(rows * _ELEMENT_BYTES * column_major, LINE_BYTES),
+            unaligned_passes=np.ceil(lines / column("unaligned_lines_per_pass")),
+        )
+
+    # A warp reads all of its own rows and columns. With wgmma, 64 rows share one read of B.
+    b_reads = (column("warps_m") if family == "sm80" else tile_m // 64) * tile_n * lines_per_row
+    flops_per_us = target.sm_flops_per_us
+    if family == "sm80" and target.capability == 90:
+        flops_per_us *= sm80.SHARE_OF_HOPPER_PEAK
+    return Table(
+        configs=configs,
+        a=side(~transposed, a_column_major),
+        b=side(transposed, b_column_major),
+        tile_k=tile_k,
+        tile_elements=tile_m * tile_n,
+        cluster=cluster_m * cluster_n,
+        sms=np.array([size * target.clusters(size) for size in cluster_m * cluster_n]),
+        blocks_per_sm=np.array([config.blocks_per_sm(target) for config in configs]),
+        pingpong=column("pingpong", False),
+        transposed=transposed,
+        persistent=column("persistent", False),
+        mma_us=2 * tile_m * tile_n * tile_k / flops_per_us,
+        read_lines=column("warps_n", 1) * tile_m * lines_per_row + b_reads,
+        transposed_lines=b_reads * np.where(transposed, a_column_major, b_column_major),
+        requests_per_out_line=np.where(transposed, 1, sm90.PANEL / np.gcd(tile_n, sm90.PANEL)),
+    )

@@ -1,0 +1,112 @@
+"""The winners of `autotune`, in one JSON file for each model of GPU.
+
+    {"format": "jaxgemm-tuning", "version": 1, "gpu": <name>, "winners": {<key>: <config's fields>}}
+
+Users keep these files, so `key` is frozen, a config's new fields need defaults, and no config
+leaves a family's `CONFIGS`.
+"""
+
+import fcntl
+import functools
+import json
+import re
+import warnings
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from jaxgemm.kernels.config import Config
+from jaxgemm.problem import Matrix, Problem
+from jaxgemm.runtime import cache, files
+from jaxgemm.select.table import CONFIGS
+from jaxgemm.target import Target
+
+_FORMAT, _VERSION = "jaxgemm-tuning", 1
+
+Winners = dict[str, Config]
+
+
+def key(problem: Problem, family: str, batch_invariant: bool) -> str:
+    def describe(x: Matrix) -> str:
+        sizes = "x".join(map(str, (*x.stack, x.rows, x.columns)))
+        return f"{x.dtype} {sizes} by {','.join(map(str, x.strides))}"
+
+    kind = f"{family} invariant" if batch_invariant else family
+    return "; ".join([kind, *map(describe, (problem.a, problem.b, problem.out))])
+
+
+def path(target: Target) -> Path:
+    return cache.directory() / "tuning" / f"{re.sub('[^a-z0-9]+', '-', target.name.lower())}.json"
+
+
+def winners(target: Target) -> Winners:
+    return _known(path(target), target.name)
+
+
+def save(target: Target, name: str, config: Config) -> None:
+    """Adds a winner for this process and, if the file allows, for later ones."""
+    winners(target)[name] = config
+    file = path(target)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Others may have saved since this process read.
+            merged = _read(file, target.name) | {name: config}
+            entries = {name: asdict(merged[name]) for name in sorted(merged)}
+            content = {
+                "format": _FORMAT,
+                "version": _VERSION,
+                "gpu": target.name,
+                "winners": entries,
+            }
+            files.publish(file, json.dumps(content, indent=1).encode())
+    except (OSError, ValueError) as error:
+        warnings.warn(
+            f"jaxgemm leaves {file} as it is ({error}), so only this process has the results of "
+            "autotune. Move the file away, or set JAXGEMM_CACHE_DIR to a writable folder.",
+            stacklevel=1,
+        )
+
+
+@functools.cache
+def _known(file: Path, gpu: str) -> Winners:
+    try:
+        return _read(file, gpu)
+    except (OSError, ValueError) as error:
+        warnings.warn(
+            f"jaxgemm ignores the tuning file {file} ({error}). Move it away and tune again.",
+            stacklevel=1,
+        )
+        return {}
+
+
+def _read(file: Path, gpu: str) -> Winners:
+    try:
+        content = json.loads(file.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON: {error}") from error
+    if not isinstance(content, dict) or content.get("format") != _FORMAT:
+        raise ValueError("it is not one of jaxgemm's tuning files")
+    if (version := content.get("version")) != _VERSION:
+        raise ValueError(f"it has version {version}, and this jaxgemm reads version {_VERSION}")
+    if content.get("gpu") != gpu:
+        raise ValueError(f"it is for {content.get('gpu')}, not {gpu}")
+    if not isinstance(entries := content.get("winners"), dict):
+        raise ValueError("it has no table of winners")
+    return {name: _config(name, fields) for name, fields in entries.items()}
+
+
+def _config(name: str, fields: Any) -> Config:
+    """Fields end up in CUDA source, so they only pick among the configs that jaxgemm ships."""
+    try:
+        shipped = CONFIGS[re.split("[ ;]", name)[0]]
+        stored = type(shipped[0])(**fields)
+        base = shipped[shipped.index(replace(stored, splits=1, repack_a=False, repack_b=False))]
+        choices = stored.splits, stored.repack_a, stored.repack_b
+        if tuple(map(type, choices)) == (int, bool, bool) and stored.splits > 0:
+            return replace(base, splits=choices[0], repack_a=choices[1], repack_b=choices[2])
+    except (KeyError, TypeError, ValueError):
+        pass
+    raise ValueError(f"the config for '{name}' is not one that this jaxgemm has")

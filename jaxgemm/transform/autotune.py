@@ -1,0 +1,62 @@
+"""`jaxgemm.autotune`."""
+
+import itertools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxgemm import settings
+from jaxgemm.primitive.decision import UseKernel
+from jaxgemm.select import trial, tuned
+from jaxgemm.select.choose import ranked
+from jaxgemm.transform.explain import Report, explain, lower_dry
+
+_CANDIDATES = 24
+
+
+def autotune(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Measures configs for each jaxgemm matmul in `fn(*args, **kwargs)`, and keeps the fastest.
+
+    `fn` itself is not run: the candidates are checked and timed on random data, so arguments may be
+    `jax.ShapeDtypeStruct`s. Progress goes to standard error. The winners are saved for this model
+    of GPU, and every later matmul of the same problem uses them, in this process and in others. To
+    that end, JAX's caches of compiled functions are cleared if a config has changed.
+
+    Returns:
+      What `explain` says about `fn` afterwards.
+    """
+    if settings.current().target is not None:
+        raise ValueError(
+            "autotune measures the GPU that JAX runs on. Leave `target` out of options."
+        )
+    if (backend := jax.default_backend()) != "gpu":
+        raise RuntimeError(
+            f"autotune needs an NVIDIA GPU, but JAX runs on the {backend}. Check the driver and "
+            "JAX's CUDA plugin."
+        )
+    uses = {
+        tuned.key(use.arrangement.problem, use.config.family, use.options.batch_invariant): use
+        for *_, use in lower_dry(fn, args, kwargs)
+        if isinstance(use, UseKernel)
+    }
+    for number, (key, use) in enumerate(uses.items(), start=1):
+        if _tune(key, use, f"[{number}/{len(uses)}] {use.arrangement.problem}"):
+            jax.clear_caches()
+    return explain(fn, *args, **kwargs)
+
+
+def _tune(key: str, use: UseKernel, label: str) -> bool:
+    """Returns whether the winner is another config than the one in use."""
+
+    def report(message: str) -> None:
+        print(f"jaxgemm.autotune {label}: {message}", file=sys.stderr, flush=True)
+
+    problem = use.arrangement.problem
+    likely = ranked(problem, use.target, use.config.family, use.options.batch_invariant)
+    configs = [use.config, *(config for config, _ in itertools.islice(likely, _CANDIDATES))]
+    winner, us, before_us = trial.fastest(problem, use.target, list(dict.fromkeys(configs)), report)
+    report(f"{before_us:.1f} us before, {us:.1f} us now")
+    tuned.save(use.target, key, winner)
+    return winner != use.config

@@ -1,0 +1,67 @@
+"""`autotune`. Its file is tested apart."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgemm as jg
+from jaxgemm.select import trial, tuned
+from jaxgemm.transform.explain import lower_dry
+from tests.support import assert_identical, integers, spec
+
+
+def test_a_named_target_cannot_be_measured():
+    with jg.options(target="h100"), pytest.raises(ValueError, match="Leave `target` out"):
+        jg.autotune(jg.matmul, spec(8, 8), spec(8, 8))
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a machine with no GPU")
+def test_no_gpu_is_an_error():
+    with pytest.raises(RuntimeError, match="needs an NVIDIA GPU"):
+        jg.autotune(jg.matmul, spec(8, 8), spec(8, 8))
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "fn"),
+    [
+        ("mk,kn->mn", jg.matmul),
+        ("k,nk->n", lambda a, b: jg.matmul(a, b, transpose_b=True)),
+        ("mbk,bkn->bmn", jax.vmap(jg.matmul, (1, 0))),
+        ("mk,bkn->bmn", jg.matmul),
+    ],
+)
+def test_the_check_tells_right_results_from_wrong(subscripts, fn):
+    sizes = {"b": 3, "m": 5, "n": 6, "k": 7}
+    shapes = [[sizes[label] for label in labels] for labels in subscripts.split("->")[0].split(",")]
+    a, b = (integers(shape, jnp.bfloat16) for shape in shapes)
+    with jg.options(target="h100"):
+        ((*_, use),) = lower_dry(fn, (a, b), {})
+    operands = (b, a) if use.arrangement.swapped else (a, b)
+    is_right = trial._checker(use.arrangement.problem, *(jnp.ravel(x) for x in operands))
+    out = jnp.einsum(subscripts, a, b).ravel()
+    assert is_right(out)
+    assert not is_right(out.at[-1].add(1))
+    assert not is_right(out.at[0].set(np.nan))
+
+
+@pytest.mark.gpu
+def test_winners_are_saved_and_used(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("JAXGEMM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("jaxgemm.transform.autotune._CANDIDATES", 5)
+
+    def twice(a, b):
+        return jg.matmul(a, b), jg.matmul(-a, b), jg.matmul(a, a, transpose_a=True)
+
+    a, b = integers((96, 1001), jnp.bfloat16), integers((1001, 72), jnp.bfloat16)
+    with jg.options(fallback="error"):
+        report = jg.autotune(twice, a, b)
+        ((*_, use), *_) = lower_dry(twice, (a, b), {})
+        results = jax.jit(twice)(a, b)
+
+    assert "[2/2]" in capsys.readouterr().err
+    saved = tuned._read(tuned.path(use.target), use.target.name)
+    assert len(saved) == 2
+    assert {record.config for record in report} == set(saved.values())
+    a, b = a.astype(np.float32), b.astype(np.float32)
+    assert_identical(results, tuple(jnp.asarray(x, jnp.bfloat16) for x in (a @ b, -a @ b, a.T @ a)))

@@ -1,0 +1,67 @@
+"""The cost model's choices: that they are valid everywhere, and sensible where that is plain."""
+
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxgemm import target as targets
+from jaxgemm.kernels import plan
+from jaxgemm.select.choose import choose, ranked
+from tests.support import problem
+
+H100 = targets.named("h100")
+PAIRS = [
+    (card, family)
+    for card in targets.TARGETS.values()
+    for family in card.families
+    if card.default_family
+]
+SIZES = st.one_of(st.integers(1, 300), st.integers(1, 70000), st.sampled_from([64, 4096, 50257]))
+PROBLEMS = st.builds(
+    problem,
+    SIZES,
+    SIZES,
+    SIZES,
+    st.sampled_from(["NN", "NT", "TN", "TT"]),
+    st.sampled_from([jnp.bfloat16, jnp.float32]),
+)
+
+
+@settings(max_examples=300)
+@given(PROBLEMS, st.sampled_from(PAIRS), st.booleans())
+def test_candidates_fit_the_card_and_the_scratch_budget(problem, pair, batch_invariant):
+    card, family = pair
+    copies = sum(plan.padded(x).span_bytes for x in (problem.a, problem.b) if not x.aligned)
+    for config, us in itertools.islice(ranked(problem, card, family, batch_invariant), 3):
+        assert 0 < us < np.inf
+        assert plan.refusal(problem, config, card, batch_invariant) is None
+        built = plan.build(problem, config, card)
+        assert built.gemm.shared_bytes <= card.shared_bytes
+        assert sum(built.scratch_bytes) <= copies + plan.MAX_PARTIAL_BYTES * (config.splits > 1)
+
+
+def test_an_rtx4090_has_99_kib():
+    assert targets.named("rtx4090").shared_bytes == 99 * 1024
+
+
+@pytest.mark.parametrize("family", ["sm80", "sm90"])
+def test_k_is_split_for_a_small_result_unless_bits_must_not_vary(family):
+    deep = problem(128, 128, 65536, "TN")
+    assert choose(deep, H100, family, False).splits > 8
+    assert choose(deep, H100, family, True).splits == 1
+
+
+@pytest.mark.parametrize("family", ["sm80", "sm90"])
+def test_an_unaligned_operand_is_repacked_only_if_it_is_read_often(family):
+    square = choose(problem(4095, 4095, 4095), H100, family, False)
+    assert square.repack_a and square.repack_b
+    assert not choose(problem(8, 9001, 7001), H100, family, False).repack_b
+
+
+def test_few_rows_take_the_narrow_side_of_wgmma():
+    config = choose(problem(8, 14336, 4096), H100, "sm90", False)
+    assert config.transposed and config.tile_n <= 32
