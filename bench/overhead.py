@@ -8,16 +8,21 @@ import os
 import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 
 import jaxgemm
 from bench import machine, tables
+from bench.fit.problems import problem_of
 from bench.gemm import Gemm, Product, cube
+from jaxgemm import target as targets
+from jaxgemm.select.choose import favourite
 
 _FIRST_CALLS = (cube(4096), Gemm(127, 255, 63))
 _TINY = cube(64)
@@ -93,11 +98,23 @@ def dispatch(rounds: int = 100, calls: int = 50) -> tables.Table:
     return tables.Table(f"Dispatch of {_TINY}", ("", "jnp.dot µs", "ours µs", "ours / jnp"), rows)
 
 
+def choice() -> tables.Table:
+    """The cost model alone, past its memo. Its tables are built by the first call for a layout."""
+    target = targets.of_device(jax.devices()[0])
+    rows = []
+    for gemm in (*_FIRST_CALLS, Gemm(301, 517, 4191)):
+        choose = partial(favourite.__wrapped__, problem_of(gemm), target, "sm90", False)
+        seconds = statistics.median(timeit.repeat(choose, number=1, repeat=200))
+        rows.append((str(gemm), f"{seconds * 1e3:.2f}"))
+    return tables.Table("Choosing a config", ("MxNxK", "ms"), rows)
+
+
 def main() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Several processes share the card.
     machine.require_gpu()
     print(tables.facts_line(machine.describe()), flush=True)
     tables.show(dispatch())
+    tables.show(choice())
     tables.show(first_calls(_FIRST_CALLS))
 
 

@@ -95,7 +95,6 @@ def _config(m: int, n: int, k: int, warps_m: int, warps_n: int, stages: int) -> 
 CONFIGS = (
     _config(128, 256, 64, 2, 4, 3),
     _config(128, 256, 32, 2, 4, 4),
-    _config(128, 128, 64, 2, 2, 3),
     _config(128, 128, 32, 2, 2, 3),
     _config(128, 64, 64, 2, 2, 3),
     _config(64, 128, 64, 2, 2, 3),

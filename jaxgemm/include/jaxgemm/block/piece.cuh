@@ -31,6 +31,8 @@ struct Piece {
   static JAXGEMM_DEVICE void write(SharedAddress tile, const float* values, int width) {
     const int lane = ptx::thread_index() % kWarpSize;
     const int row = ptx::thread_index() % kThreads / kWarpSize * kStripRows;
+    // Otherwise every address below is computed once a kernel, and holds a register for good.
+    const uint32_t first_pair = ptx::opaque(offset(row + lane / 4, lane % 4 * 2));
 #pragma unroll
     for (int column = 0; column < kWidth; column += 16) {
       if (column >= width) continue;
@@ -39,8 +41,7 @@ struct Piece {
       } else {
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair) {
-          const uint32_t start = offset(row + lane / 4, lane % 4 * 2);
-          write_pair(tile, start, values + column / 2 + 2 * pair, pair % 2 * 8,
+          write_pair(tile, first_pair, values + column / 2 + 2 * pair, pair % 2 * 8,
                      column + pair / 2 * 8);
         }
       }

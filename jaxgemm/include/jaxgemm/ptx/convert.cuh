@@ -20,6 +20,12 @@ JAXGEMM_DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
+// The same value, of which the optimiser then knows nothing.
+JAXGEMM_DEVICE uint32_t opaque(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // The low word of high:low shifted right by `bits` modulo 32.
 JAXGEMM_DEVICE uint32_t funnel_shift_right(uint32_t low, uint32_t high, int bits) {
   return __funnelshift_r(low, high, bits);

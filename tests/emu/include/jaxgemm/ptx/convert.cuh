@@ -18,4 +18,6 @@ inline uint32_t funnel_shift_right(uint32_t low, uint32_t high, int bits) {
   return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> (bits & 31));
 }
 
+inline uint32_t opaque(uint32_t value) { return value; }
+
 }  // namespace jaxgemm::ptx
