@@ -32,11 +32,11 @@ class Target:
     def clusters(self, size: int) -> int:
         """How many clusters of this many SMs surely run at once. SMs come in pairs, in groups whose
         sizes vary from chip to chip, and a cluster cannot span two groups."""
-        stranded = {1: 0, 2: 0, 4: 12, 8: 20}[size]
+        stranded = {1: 0, 2: 0, 4: 12}[size]
         return max((self.sm_count - stranded) // size, 1)
 
     def shared_bytes_each(self, blocks: int) -> int:
-        """The same, where several blocks share an SM. The driver takes 1 KiB for each."""
+        """The most for each of several blocks on an SM. The driver takes 1 KiB for each."""
         return (self.shared_bytes + KIB) // blocks - KIB
 
     @property

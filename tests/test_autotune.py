@@ -54,7 +54,7 @@ def test_winners_are_saved_and_used(tmp_path, monkeypatch, capsys):
         return jg.matmul(a, b), jg.matmul(-a, b), jg.matmul(a, a, transpose_a=True)
 
     a, b = integers((96, 1001), jnp.bfloat16), integers((1001, 72), jnp.bfloat16)
-    with jg.options(fallback="error"):
+    with jg.options(fallback="error"), jax.set_mesh(jax.make_mesh((1,), ("x",))):
         report = jg.autotune(twice, a, b)
         ((*_, use), *_) = lower_dry(twice, (a, b), {})
         results = jax.jit(twice)(a, b)

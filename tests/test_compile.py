@@ -51,6 +51,7 @@ def assert_compiles_well(launch):
         *cases("a100", sm80.CONFIGS),
         *cases("rtx3090", sm80.CONFIGS),
         *cases("rtx4090", sm80.CONFIGS[::-1]),
+        *cases("rtx5090", sm80.CONFIGS if SCALE > 1 else sm80.CONFIGS[1::3]),
     ],
 )
 def test_gemm(card, config, size, dtype, layout):

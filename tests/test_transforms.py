@@ -172,3 +172,11 @@ def test_a_named_product_is_saved_by_remat():
         return len(jg.explain(jax.value_and_grad(jax.checkpoint(layer, policy=policy)), A, B))
 
     assert count(jax.checkpoint_policies.save_only_these_names("product")) == count(None) - 1
+
+
+def test_a_bfloat16_cotangent_of_float16_operands_keeps_its_range():
+    def loss(a, b):
+        return 1e5 * jg.matmul(a, b, preferred_element_type=jnp.bfloat16).astype(jnp.float32).sum()
+
+    gradient = jax.grad(loss)(jnp.ones((2, 4), jnp.float16), jnp.full((4, 4), 1e-3, jnp.float16))
+    np.testing.assert_allclose(gradient.astype(np.float32), 400, rtol=0.02)

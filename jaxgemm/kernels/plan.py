@@ -1,5 +1,6 @@
 """A whole call: repack the operands, multiply, add up the splits. Only the middle is compulsory."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +13,8 @@ from jaxgemm.target import MIB, Target
 
 MAX_PARTIAL_BYTES = 64 * MIB
 # Kernels count rows, tiles and chunks in 32 bits, with room to step past the end.
-MAX_COUNT = 2**30
+_MAX_COUNT = 2**30
+_SMALLEST_TILE = 16
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,26 @@ class Plan:
     launches: tuple[Launch, ...]
     scratch_bytes: tuple[int, ...]
     gemm: Launch  # The one of them that multiplies.
+
+
+def too_large(problem: Problem) -> bool:
+    smallest_tiles = (
+        problem.batch * ceil_div(problem.m, _SMALLEST_TILE) * ceil_div(problem.n, _SMALLEST_TILE)
+    )
+    chunks = [
+        math.prod(x.stack) * x.outer * ceil_div(x.inner * x.dtype.itemsize, CHUNK_BYTES)
+        for x in (problem.a, problem.b)
+        if not x.aligned
+    ]
+    counts = (
+        problem.m,
+        problem.n,
+        problem.k,
+        problem.k_blocks(_SMALLEST_TILE),
+        smallest_tiles,
+        *chunks,
+    )
+    return max(counts) > _MAX_COUNT
 
 
 def refusal(problem: Problem, config: Config, target: Target, batch_invariant: bool) -> str | None:
@@ -66,7 +88,10 @@ def _partials(problem: Problem, config: Config) -> Matrix | None:
     splits = ceil_div(blocks, ceil_div(blocks, config.splits))  # So that none is empty.
     if splits == 1:
         return None
-    out = problem.out
+    return partial_sums(problem.out, splits)
+
+
+def partial_sums(out: Matrix, splits: int) -> Matrix:
     return padded(replace(out, dtype=np.dtype(np.float32), stack=(splits, *out.stack[1:])))
 
 

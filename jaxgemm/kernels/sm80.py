@@ -36,7 +36,7 @@ class Sm80Config(Config):
 
     def blocks_per_sm(self, target: Target) -> int:
         accumulators = self.tile_m * self.tile_n // self.threads
-        registers = 256 if accumulators > 64 else 168 if accumulators > 32 else 128
+        registers = 256 if accumulators > 32 else 128
         by_registers = _REGISTERS_PER_SM // (registers * self.threads)
         fits = range(1, by_registers + 1)
         return sum(self.shared_bytes <= target.shared_bytes_each(blocks) for blocks in fits)

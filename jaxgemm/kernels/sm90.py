@@ -143,13 +143,13 @@ class Sm90Config(Config):
 
     def _definitions(self, problem: Problem, memory: Memory) -> str:
         a, b, out = problem.a, problem.b, problem.out
-        registers, batch = self.register_budget
+        registers, chunks = self.register_budget
         depth, panel = self.tile_k, self._b_panel(b)
         return f"""\
 using A = OperandTile<{cuda_type(a)}, {self.tile_m}, {depth}, {cuda_bool(a.column_major)}, {PANEL}>;
 using B = OperandTile<{cuda_type(b)}, {self.tile_n}, {depth}, {cuda_bool(b.column_major)}, {panel}>;
 using Blocks = Cluster<{self.cluster_m}, {self.cluster_n}>;
-using Producer = TmaProducer<A, B, Blocks, {memory.stages}, {batch}>;
+using Producer = TmaProducer<A, B, Blocks, {memory.stages}, {chunks}>;
 using OutputPiece = Piece<{cuda_type(out)}, B::kRows, {cuda_bool(out.column_major)}, true>;
 using Store = TmaStore<OutputPiece, {memory.staging_buffers}>;
 using Kernel = Sm90Gemm<

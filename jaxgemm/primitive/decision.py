@@ -15,7 +15,7 @@ from jaxgemm.kernels.arguments import CUDA_TYPES
 from jaxgemm.kernels.config import Config
 from jaxgemm.primitive.core import contraction_of
 from jaxgemm.primitive.layout import Arrangement, arrange
-from jaxgemm.problem import CHUNK_BYTES, Problem, ceil_div
+from jaxgemm.problem import Problem
 from jaxgemm.select.choose import choose
 from jaxgemm.settings import Options
 from jaxgemm.target import Target
@@ -71,9 +71,11 @@ def decide(
     contraction = contraction_of(lhs.ndim, rhs.ndim, params)
     sizes = dict(zip(contraction.lhs + contraction.rhs, lhs.shape + rhs.shape, strict=True))
     orders = [*operand_orders, range(out.ndim)]
-    arrangement = arrange(contraction, sizes, [aval.dtype for aval in avals], orders)
+    arrangement = arrange(
+        contraction, sizes, [x.dtype for x in avals], orders, options.batch_invariant
+    )
     problem = arrangement.problem
-    if _too_large(problem):
+    if plans.too_large(problem):
         return UseXla("an axis, or the number of tiles or of 16-byte chunks, exceeds 2^30")
 
     config = params["config"] or choose(problem, target, family, options.batch_invariant)
@@ -88,7 +90,9 @@ def decide(
 def _uncovered_types(lhs: Any, rhs: Any, out: Any, precision: Any) -> str | None:
     algorithm = _ALGORITHMS.get(lhs.dtype.name)
     if algorithm is None or lhs.dtype != rhs.dtype or out.dtype.name not in CUDA_TYPES:
-        return f"no kernel covers {lhs.dtype} x {rhs.dtype} -> {out.dtype}"
+        aside = " (a backward pass multiplies in the dtype of the forward result)"
+        mixed = lhs.dtype != rhs.dtype
+        return f"no kernel covers {lhs.dtype} x {rhs.dtype} -> {out.dtype}{aside if mixed else ''}"
     is_algorithm = isinstance(precision, lax.DotAlgorithmPreset | lax.DotAlgorithm)
     if is_algorithm and precision not in (algorithm, lax.DotAlgorithmPreset.DEFAULT):
         return f"no kernel covers the algorithm {precision} for {lhs.dtype}"
@@ -131,17 +135,6 @@ def _family(target: Target, options: Options, config: Config | None) -> str | No
             "Leave `family` out of jaxgemm.options."
         )
     return config.family if config else options.family or target.default_family
-
-
-def _too_large(problem: Problem) -> bool:
-    smallest_tiles = problem.batch * ceil_div(problem.m, 16) * ceil_div(problem.n, 16)
-    chunks = [
-        math.prod(x.stack) * x.outer * ceil_div(x.inner * x.dtype.itemsize, CHUNK_BYTES)
-        for x in (problem.a, problem.b)
-        if not x.aligned
-    ]
-    counts = (problem.m, problem.n, problem.k, problem.k_blocks(32), smallest_tiles, *chunks)
-    return max(counts) > plans.MAX_COUNT
 
 
 def _unfit(config: Config, problem: Problem, target: Target, options: Options) -> str | None:

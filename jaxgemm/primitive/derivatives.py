@@ -44,8 +44,9 @@ def transpose(cotangents: Sequence[Any], lhs: Any, rhs: Any, **params: Any) -> l
 def _pull_back(
     contraction: Contraction, cotangent: Any, other: Any, wanted: Any, params: dict[str, Any]
 ) -> Any:
-    if wanted.dtype == other.dtype and wanted.dtype.itemsize == cotangent.dtype.itemsize == 2:
-        cotangent = cotangent.astype(wanted.dtype)  # Keeps a 16-bit product on the tensor cores.
+    # This keeps the product on the tensor cores. The other way round, it could overflow.
+    if wanted.dtype == other.dtype == jnp.bfloat16 and cotangent.dtype == jnp.float16:
+        cotangent = cotangent.astype(wanted.dtype)
     is_explicit = bool(wanted.sharding.mesh.explicit_axes)
     stays_weak = wanted.weak_type and not jnp.iscomplexobj(cotangent)  # A cast would undo it.
     changes = {

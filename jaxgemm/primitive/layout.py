@@ -21,6 +21,7 @@ _LHS, _RHS, _OUT = range(3)
 # A kind of axis is known by the arrays that have it.
 Kind = tuple[int, ...]
 _M, _N, _K, _BATCH = (_LHS, _OUT), (_RHS, _OUT), (_LHS, _RHS), (_LHS, _RHS, _OUT)
+_KINDS: tuple[Kind, ...] = (_BATCH, _M, _N, _K)
 
 # Tiles are about this wide, so a thinner mode wastes most of each. Once a call does enough padded
 # multiplications to outlast a copy's launch, merging such a mode with its siblings pays.
@@ -50,18 +51,29 @@ def arrange(
     sizes: Mapping[int, int],
     dtypes: Sequence[np.dtype],
     axis_orders: Sequence[Sequence[int]],
+    fixed_sum: bool = False,
 ) -> Arrangement:
-    """`sizes` is by label. `axis_orders` says how lhs, rhs and out are stored at no cost."""
+    """`sizes` is by label. `axis_orders` says how lhs, rhs and out are stored at no cost.
+
+    With `fixed_sum`, several summed axes become one K in an order that no size affects.
+    """
     arrays = (contraction.lhs, contraction.rhs, contraction.out)
     stored = [
         tuple(labels[axis] for axis in order)
         for labels, order in zip(arrays, axis_orders, strict=True)
     ]
     nbytes = [math.prod(map(sizes.__getitem__, arrays[i])) * dtypes[i].itemsize for i in range(3)]
+    summed = [label for label in contraction.lhs if _kind(label, stored) == _K and sizes[label] > 1]
     subsets = [moved for count in range(4) for moved in itertools.combinations(range(3), count)]
     for moved in sorted(subsets, key=lambda moved: sum(nbytes[i] for i in moved)):
-        orders = [_grouped(i, stored, moved) if i in moved else stored[i] for i in range(3)]
-        if found := _express(_modes(orders, sizes), dtypes):
+        # A moved array follows one that stays, in the order of each kind's axes.
+        models = {kind: stored[min(kind, key=moved.__contains__)] for kind in _KINDS}
+        if fixed_sum:
+            models[_K] = contraction.lhs
+        orders = [_grouped(i, stored, models) if i in moved else stored[i] for i in range(3)]
+        found = _express(_modes(orders, sizes), dtypes)
+        in_order = [label for label in orders[_LHS] if label in summed] == summed
+        if found and (not fixed_sum or (in_order and found[0].layers == 1)):
             axes = tuple(tuple(map(arrays[i].index, orders[i])) for i in range(3))
             return Arrangement(*found, axes)
     raise AssertionError("with every array reordered, each kind of axis merges into one mode")
@@ -71,16 +83,16 @@ def _kind(label: int, orders: Sequence[Labels]) -> Kind:
     return tuple(i for i in range(3) if label in orders[i])
 
 
-def _grouped(array: int, stored: Sequence[Labels], moved: Sequence[int]) -> Labels:
-    """The array's labels kind by kind, each kind in the order of an array that stays."""
-    kinds: list[Kind] = [_BATCH, _M, _N, _K]
+def _grouped(array: int, stored: Sequence[Labels], models: Mapping[Kind, Labels]) -> Labels:
+    """The array's labels kind by kind, each kind in the order of its model."""
+    kinds = list(_KINDS)
     if stored[array] and (last := _kind(stored[array][-1], stored)) != _BATCH:
         kinds.sort(key=lambda kind: kind == last)  # A copy that keeps its lines whole is cheaper.
     return tuple(
         label
         for kind in kinds
         if array in kind
-        for label in stored[min(kind, key=lambda i: i in moved)]
+        for label in models[kind]
         if _kind(label, stored) == kind
     )
 

@@ -24,7 +24,10 @@ _locks: dict[tuple[str, str], threading.Lock] = {}
 def directory() -> Path:
     if chosen := os.environ.get("JAXGEMM_CACHE_DIR"):
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jaxgemm"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxgemm"
+    except RuntimeError as error:
+        raise RuntimeError(f"{error} Set JAXGEMM_CACHE_DIR to a folder for kernels.") from None
 
 
 def cubins(kernels: Sequence[tuple[str, str]]) -> list[bytes]:

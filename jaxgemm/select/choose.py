@@ -42,6 +42,6 @@ def ranked(
 def _estimate(
     problem: Problem, target: Target, family: str, batch_invariant: bool
 ) -> tuple[workload.Candidates, np.ndarray]:
-    # Every config adds the steps of K in order, so only a split changes a result's bits.
+    # Every config adds the steps of K in order, so only one that splits changes the bits.
     candidates = workload.candidates(problem, target, family, may_split=not batch_invariant)
     return candidates, cost.estimate_us(candidates.workload, cost.fitted(family)).ravel()

@@ -17,6 +17,7 @@ from jaxgemm.runtime import direct, timing
 from jaxgemm.target import Target
 
 _FINALISTS = 4
+_DECODE_ROWS = 128
 _WORTHWHILE = 0.995  # Less than this is noise, and no reason to leave the first config.
 _UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 
@@ -29,13 +30,17 @@ def fastest(
     with ThreadPoolExecutor() as pool:
         programs = list(pool.map(lambda config: _compile(problem, target, config), configs))
     operands = _random_operands(problem)
+    operand_sets = [
+        operands,
+        *([x.copy() for x in operands] for _ in range(_copies(problem, target))),
+    ]
     is_right = _checker(problem, *operands)
 
     report("checking and timing them")
     calls = {}
     for config, program in zip(configs, programs, strict=True):
         if is_right(program(*operands)):
-            calls[config] = timing.Call(program, operands)
+            calls[config] = timing.Call(program, *operand_sets)
         else:
             warnings.warn(f"{config} is wrong for {problem}. Please report this.", stacklevel=1)
     if not calls:
@@ -49,6 +54,13 @@ def fastest(
     times = timing.compare_us([calls[config] for config in finalists], rounds=4, calls=5)
     best = int(np.argmin(times)) if min(times) < _WORTHWHILE * times[0] else 0
     return finalists[best], times[best], times[0]
+
+
+def _copies(problem: Problem, target: Target) -> int:
+    """When decoding, other layers push a layer's weights out of L2. Copies do the same."""
+    nbytes = problem.a.nbytes + problem.b.nbytes
+    is_decoding = min(problem.m, problem.n) <= _DECODE_ROWS and nbytes > target.l2_bytes // 16
+    return 2 * target.l2_bytes // nbytes if is_decoding else 0
 
 
 def _flat(matrix: Matrix) -> jax.ShapeDtypeStruct:

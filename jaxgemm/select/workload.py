@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgemm.kernels.config import Config
-from jaxgemm.kernels.plan import MAX_PARTIAL_BYTES, padded
+from jaxgemm.kernels.plan import MAX_PARTIAL_BYTES, padded, partial_sums
 from jaxgemm.problem import LINE_BYTES, SECTOR_BYTES, Matrix, Problem
 from jaxgemm.select.table import Side, table
 from jaxgemm.target import Target
@@ -73,7 +73,7 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
     clusters = np.ceil(problem.m / configs.a.span) * np.ceil(problem.n / configs.b.span)
     whole_tiles = clusters * configs.cluster * problem.batch
     all_blocks = problem.layers * np.ceil(problem.k / configs.tile_k)
-    partial_bytes = padded(replace(out, dtype=np.dtype(np.float32))).span_bytes
+    partial_bytes = partial_sums(out, 1).span_bytes
     most_splits = max(MAX_PARTIAL_BYTES // partial_bytes, 1) if may_split else 1
     waves = _WAVES_TO_FILL if most_splits > 1 else _WAVES_TO_FILL[:1]
     wanted = np.floor(waves * (configs.sms * configs.blocks_per_sm) / whole_tiles)

@@ -10,7 +10,7 @@ import jax
 from jaxgemm import settings
 from jaxgemm.primitive.decision import UseKernel
 from jaxgemm.select import trial, tuned
-from jaxgemm.select.choose import ranked
+from jaxgemm.select.choose import choose, ranked
 from jaxgemm.transform.explain import Report, explain, lower_dry
 
 _CANDIDATES = 24
@@ -54,9 +54,12 @@ def _tune(key: str, use: UseKernel, label: str) -> bool:
         print(f"jaxgemm.autotune {label}: {message}", file=sys.stderr, flush=True)
 
     problem = use.arrangement.problem
-    likely = ranked(problem, use.target, use.config.family, use.options.batch_invariant)
-    configs = [use.config, *(config for config, _ in itertools.islice(likely, _CANDIDATES))]
-    winner, us, before_us = trial.fastest(problem, use.target, list(dict.fromkeys(configs)), report)
+    situation = problem, use.target, use.config.family, use.options.batch_invariant
+    current = choose(*situation)
+    likely = [config for config, _ in itertools.islice(ranked(*situation), _CANDIDATES)]
+    configs = list(dict.fromkeys([current, *likely]))
+    with jax.set_mesh(None), jax.default_device(None):  # As in the threads that compile.
+        winner, us, before_us = trial.fastest(problem, use.target, configs, report)
     report(f"{before_us:.1f} us before, {us:.1f} us now")
     tuned.save(use.target, key, winner)
-    return winner != use.config
+    return winner != current

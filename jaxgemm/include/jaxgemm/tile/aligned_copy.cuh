@@ -1,6 +1,7 @@
 // Fills an operand's tiles with cp.async, block after block of K, from lines that start on chunks.
 #pragma once
 
+#include "jaxgemm/ptx/convert.cuh"
 #include "jaxgemm/ptx/cp_async.cuh"
 #include "jaxgemm/tile/chunk_walk.cuh"
 #include "jaxgemm/tile/global_tensor.cuh"
@@ -21,14 +22,16 @@ class AlignedCopy {
   // Issues one of `parts` equal shares, so that a mainloop can spread them among its MMAs.
   // Unless `wanted` it reads nothing, but may write zeros.
   JAXGEMM_DEVICE void issue(bool wanted, SharedAddress tile, int part, int parts) const {
+    // Otherwise each step's edge test is computed once a kernel, and holds a register for good.
+    Window<const T> source = source_;
+    if constexpr (kEdges) source.outer_left = ptx::opaque(wanted ? source.outer_left : 0);
 #pragma unroll
     for (int step = 0; step < Walk::kSteps; ++step) {
       if (step * parts / Walk::kSteps != part || !walk_.has(step)) continue;
-      const Window<const T> from = source_.moved(Walk::outer_of(step), Walk::inner_of(step));
+      const Window<const T> from = source.moved(Walk::outer_of(step), Walk::inner_of(step));
       if constexpr (kEdges) {
         const int bytes = clamp(from.inner_left, kChunkElements<T>) * sizeof(T);
-        ptx::cp_async(tile + walk_.offset(step), from.origin,
-                      wanted && from.outer_left > 0 ? bytes : 0);
+        ptx::cp_async(tile + walk_.offset(step), from.origin, from.outer_left > 0 ? bytes : 0);
       } else {
         ptx::cp_async_if(wanted, tile + walk_.offset(step), from.origin);
       }
