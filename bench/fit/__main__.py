@@ -1,4 +1,4 @@
-"""Refits the cost model: `measure` on an H100, then `solve` anywhere.
+"""Refits the cost model: `measure` on a GPU, then `solve` anywhere.
 
 Measuring again after a fit, and solving with all the files, corrects the model's new favourites.
 """
@@ -28,6 +28,7 @@ def main() -> None:
     measuring.set_defaults(command=_measure)
     solving = commands.add_parser("solve", help="fit the weights and save them in the package")
     solving.add_argument("files", type=Path, nargs="+")
+    solving.add_argument("--target", default="h100", help="the GPU that the files are from")
     solving.set_defaults(command=_solve)
     arguments = parser.parse_args()
     arguments.command(arguments)
@@ -50,7 +51,7 @@ def _solve(arguments: argparse.Namespace) -> None:
     records = [json.loads(line) for f in arguments.files for line in f.read_text().splitlines()]
     saved = json.loads(WEIGHTS_FILE.read_text())
     for family in sorted({record["family"] for record in records}):
-        data = solve.samples(records, targets.named("h100"), family)
+        data = solve.samples(records, targets.named(arguments.target), family)
         weights = solve.fit(data)
         saved[family] = weights._asdict()
         loss = data.us[solve.choices(data, weights)] / data.best_us() - 1
