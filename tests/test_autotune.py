@@ -8,7 +8,7 @@ import pytest
 import jaxgemm as jg
 from jaxgemm.select import trial, tuned
 from jaxgemm.transform.explain import lower_dry
-from tests.support import assert_identical, integers, spec
+from tests.support import integers, spec
 
 
 def test_a_named_target_cannot_be_measured():
@@ -64,4 +64,5 @@ def test_winners_are_saved_and_used(tmp_path, monkeypatch, capsys):
     assert len(saved) == 2
     assert {record.config for record in report} == set(saved.values())
     a, b = a.astype(np.float32), b.astype(np.float32)
-    assert_identical(results, tuple(jnp.asarray(x, jnp.bfloat16) for x in (a @ b, -a @ b, a.T @ a)))
+    for result, expected in zip(results, (a @ b, -a @ b, a.T @ a), strict=True):
+        np.testing.assert_array_equal(result, expected.astype(jnp.bfloat16))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxgemm import target as targets
-from jaxgemm.kernels import plan, sm80, sm90
+from jaxgemm.kernels import direct, plan, sm80, sm90
 from jaxgemm.runtime import nvrtc
 from tests.kernels.catalogue import SCALE
 from tests.support import problem
@@ -20,7 +20,7 @@ VARIANTS = list(itertools.product((520, 512), (jnp.bfloat16, jnp.float32), LAYOU
 
 def cases(card, configs):
     """Each config in one variant, or in more with JAXGEMM_TEST_SCALE. 16 gives all of them."""
-    variants = VARIANTS[:8] if configs[0].family == "sm90" else VARIANTS
+    variants = VARIANTS[:8] if not isinstance(configs[0], sm80.Sm80Config) else VARIANTS
     count = min(round(SCALE), len(variants))
     return [
         pytest.param(card, config, size, dtype, layout, id=f"{card}-{number}-{layout}-{step}")
@@ -48,6 +48,8 @@ def assert_compiles_well(launch):
     [
         *cases("h100", hopper_configs()),
         *cases("h100", sm80.CONFIGS if SCALE > 1 else sm80.CONFIGS[:1]),
+        *cases("h100", direct.CONFIGS["sm90"]),
+        *cases("rtx4090", direct.CONFIGS["sm80"][:: 1 if SCALE > 1 else 3]),
         *cases("a100", sm80.CONFIGS),
         *cases("rtx3090", sm80.CONFIGS),
         *cases("rtx4090", sm80.CONFIGS[::-1]),

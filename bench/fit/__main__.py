@@ -49,9 +49,10 @@ def _measure(arguments: argparse.Namespace) -> None:
 
 def _solve(arguments: argparse.Namespace) -> None:
     records = [json.loads(line) for f in arguments.files for line in f.read_text().splitlines()]
+    target = targets.named(arguments.target)
     saved = json.loads(WEIGHTS_FILE.read_text())
     for family in sorted({record["family"] for record in records}):
-        data = solve.samples(records, targets.named(arguments.target), family)
+        data = solve.samples(records, target, family)
         weights = solve.fit(data)
         saved[family] = weights._asdict()
         loss = data.us[solve.choices(data, weights)] / data.best_us() - 1
@@ -60,6 +61,7 @@ def _solve(arguments: argparse.Namespace) -> None:
             f"slower than the best by {loss.mean():.1%} on average, {np.quantile(loss, 0.9):.1%} "
             f"at the 90th percentile and {loss.max():.1%} at worst."
         )
+    saved["direct"] = solve.fit_direct(records, target) or saved["direct"]
     WEIGHTS_FILE.write_text(json.dumps(saved, indent=2) + "\n")
 
 

@@ -23,11 +23,12 @@ from jaxgemm.kernels import plan as plans
 from jaxgemm.kernels.config import Config
 from jaxgemm.runtime import cache, direct, timing
 from jaxgemm.select.choose import ranked
-from jaxgemm.target import MIB, Target
+from jaxgemm.target import Target
 
 _CALL_US = 1000  # Short enough that the card does not throttle.
 _SLOW_US = 150  # Problems that take longer get fewer configs.
 _REPEATS = 2
+_RUNS = 2  # In a row. The first clears the caches of what another config left there.
 
 
 class Trial(NamedTuple):
@@ -39,11 +40,6 @@ class Trial(NamedTuple):
 class Batch(NamedTuple):
     gemm: Gemm
     trials: list[Trial]
-
-    @property
-    def runs(self) -> int:
-        """Where L2 cannot hold everything, a config runs twice to clear what the last one left."""
-        return 2 if self.gemm.bytes_moved > 16 * MIB else 1
 
 
 def batches(gemm: Gemm, target: Target, family: str, count: int) -> Iterator[Batch]:
@@ -82,7 +78,7 @@ def measure(work: Sequence[Batch]) -> Iterator[dict[str, Any]]:
         )
         for trial in batch.trials:
             count = len(trial.plan.launches)
-            times = list(itertools.islice(kernel_us, count * batch.runs))[-count:]
+            times = list(itertools.islice(kernel_us, count * _RUNS))[-count:]
             yield {
                 "gemm": asdict(batch.gemm),
                 "family": trial.config.family,
@@ -95,7 +91,7 @@ def compile_batch(batch: Batch, operands: Sequence[Any]) -> Any:
     all_plans = [trial.plan for trial in batch.trials]
     scratch = itertools.zip_longest(*(plan.scratch_bytes for plan in all_plans), fillvalue=0)
     function = direct.as_function(
-        [launch for plan in all_plans for launch in plan.launches * batch.runs],
+        [launch for plan in all_plans for launch in plan.launches * _RUNS],
         jax.ShapeDtypeStruct((batch.gemm.result.size,), batch.gemm.dtype),
         scratch_bytes=list(map(max, scratch)),
     )

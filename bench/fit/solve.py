@@ -6,10 +6,12 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.optimize import least_squares
+from scipy.optimize import least_squares, nnls
 
 from bench.fit.problems import named_gemms, problem_of
 from bench.gemm import Gemm
+from jaxgemm.kernels import direct
+from jaxgemm.select import direct_cost
 from jaxgemm.select.cost import Weights, estimate_us
 from jaxgemm.select.workload import Workload, candidates
 from jaxgemm.target import Target
@@ -20,7 +22,8 @@ _REGRET_WEIGHT = 20
 _STAKES_AT_US, _STAKES = (5, 12, 60, 200), (0.4, 1, 1, 3)
 _NAMED_STAKE = 10
 _PRIOR_WEIGHT = 0.3  # Holds a weight that the data say nothing about where it started.
-_KNOWN, _KNOWN_WEIGHT = ("mma", "memory"), 30  # These follow from the datasheet.
+# These follow from the datasheet, or are smaller than the noise here and were measured apart.
+_KNOWN, _KNOWN_WEIGHT = ("mma", "memory", "transposed_line_power", "shallow_ring"), 30
 _NOISE = 0.03
 
 
@@ -40,7 +43,7 @@ class Samples(NamedTuple):
 def samples(records: Iterable[dict[str, Any]], target: Target, family: str) -> Samples:
     measured: dict[Gemm, dict[tuple[Any, ...], float]] = defaultdict(dict)
     for record in records:
-        if record["family"] == family:
+        if record["family"] == family and "staged" not in record["config"]:
             key = tuple(record["config"].values())
             measured[Gemm(**record["gemm"])][key] = sum(record["kernel_us"])
 
@@ -88,6 +91,28 @@ def fit(data: Samples) -> Weights:
         options = {"loss": "soft_l1", "f_scale": _NOISE, "max_nfev": 30}
         logs = least_squares(residuals, logs, args=(softness,), **options).x
     return Weights(*(float(f"{weight:.4g}") for weight in np.exp(logs)))
+
+
+def fit_direct(records: Iterable[dict[str, Any]], target: Target) -> dict[str, float]:
+    """Least squares on relative errors. Empty if no record is of a direct kernel."""
+    shapes = [asdict(config) for config in direct.CONFIGS["sm80"]]
+    times: dict[Gemm, dict[int, float]] = defaultdict(dict)
+    for record in records:
+        if record["config"] in shapes:
+            times[Gemm(**record["gemm"])][shapes.index(record["config"])] = sum(record["kernel_us"])
+    rows, importance = [], []
+    for gemm, by_shape in times.items():
+        counts, best_us = direct_cost.counts(problem_of(gemm), target), min(by_shape.values())
+        for shape, us in by_shape.items():
+            rows.append({name: x[shape] / us for name, x in counts.items()})
+            importance.append(
+                (best_us / us) ** 2 / best_us**0.5
+            )  # They matter where they are short.
+    if not rows:
+        return {}
+    matrix = np.array([list(row.values()) for row in rows]) * np.array(importance)[:, None]
+    weights, _ = nnls(matrix, importance)
+    return {name: float(f"{weight:.4g}") for name, weight in zip(rows[0], weights, strict=True)}
 
 
 def _least(problem: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -17,6 +17,10 @@ def cuda_bool(value: bool) -> str:
     return str(value).lower()
 
 
+# A `Divisor` whose quotient the compiler knows to be 0, so that it drops what depends on that.
+NO_DIVISOR: Argument = {"value": 0, "multiplier": 0, "shift": 0}
+
+
 def divisor(value: int) -> Argument:
     """A `Divisor`. The reciprocal errs by less than 2^-31 / value, too little to carry."""
     shift = 31 + (value - 1).bit_length()

@@ -30,6 +30,11 @@ class Config(ABC):
     repack_a: bool = False  # Whether to copy an unaligned operand into aligned scratch first.
     repack_b: bool = False
 
+    @property
+    def keeps_bits(self) -> bool:
+        """Whether it adds the steps of K in order, on its family's own instruction."""
+        return self.splits == 1
+
     def refusal(self, target: Target) -> str | None:
         """Why this config does not fit a GPU that can run its family, if it does not."""
         return None

@@ -50,8 +50,8 @@ def refusal(problem: Problem, config: Config, target: Target, batch_invariant: b
     """Why this config cannot compute the problem on this target, if it cannot."""
     if config.family not in target.families:
         return f"{target.name} ({target.arch}) cannot run the {config.family} kernels"
-    if batch_invariant and config.splits > 1:
-        return "it splits K, which `batch_invariant` forbids"
+    if batch_invariant and not config.keeps_bits:
+        return "it sums K in its own way, which `batch_invariant` forbids"
     partials = _partials(problem, config)
     if partials is not None and partials.span_bytes > MAX_PARTIAL_BYTES:
         return f"its partial sums would take more than {MAX_PARTIAL_BYTES // MIB} MiB"

@@ -3,88 +3,47 @@
 from dataclasses import dataclass
 
 from jaxgemm.kernels import arguments
-from jaxgemm.kernels.arguments import WARP_SIZE, cuda_bool, cuda_type
-from jaxgemm.kernels.config import Buffers, Config
-from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Problem, ceil_div
+from jaxgemm.kernels.arguments import cuda_bool
+from jaxgemm.kernels.config import Buffers
+from jaxgemm.kernels.mma import MmaConfig
+from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Problem
 from jaxgemm.runtime.launch import Launch
-from jaxgemm.target import KIB, Target
+from jaxgemm.target import Target
 
-SHARE_OF_HOPPER_PEAK = 0.62  # What mma.sync reaches there.
-_REGISTERS_PER_SM = 65536
 _UNALIGNED_CHUNKS_PER_THREAD = 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sm80Config(Config):
+class Sm80Config(MmaConfig):
     family = "sm80"
 
-    warps_m: int
-    warps_n: int
     stages: int
 
     @property
-    def threads(self) -> int:
-        return self.warps_m * self.warps_n * WARP_SIZE
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes
 
     @property
-    def shared_bytes(self) -> int:
-        return self.stages * (self.tile_m + self.tile_n) * self.tile_k * 2
+    def registers(self) -> int:
+        accumulators = self.tile_m * self.tile_n // self.threads
+        return 256 if accumulators > 32 else 128
 
     @property
     def unaligned_lines_per_pass(self) -> int:
         return self.threads * _UNALIGNED_CHUNKS_PER_THREAD * CHUNK_BYTES // LINE_BYTES
 
-    def blocks_per_sm(self, target: Target) -> int:
-        accumulators = self.tile_m * self.tile_n // self.threads
-        registers = 256 if accumulators > 32 else 128
-        by_registers = _REGISTERS_PER_SM // (registers * self.threads)
-        fits = range(1, by_registers + 1)
-        return sum(self.shared_bytes <= target.shared_bytes_each(blocks) for blocks in fits)
-
-    def refusal(self, target: Target) -> str | None:
-        if self.shared_bytes > target.shared_bytes:
-            return (
-                f"it needs {self.shared_bytes // KIB} KiB of shared memory, "
-                f"and {target.name} has {target.shared_bytes // KIB} KiB"
-            )
-        return None
-
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
-        a, b, out = problem.a, problem.b, problem.out
         tile = (self.tile_m, self.tile_n, self.tile_k)
-        edges = any(
-            size % step for size, step in zip((a.rows, b.rows, a.columns), tile, strict=True)
+        sizes = (problem.m, problem.n, problem.k)
+        edges = cuda_bool(any(size % step for size, step in zip(sizes, tile, strict=True)))
+        parts = (
+            "BandScheduler<A::kRows, B::kRows, Cluster<1, 1>>",
+            f"MultistageMainloop<Mma, {self.stages}, {edges}, {_UNALIGNED_CHUNKS_PER_THREAD}>",
+            f"Epilogue<VectorStore<OutputPiece, {edges}>>",
         )
-        blocks_per_sm = self.blocks_per_sm(target)
-        tiles, scheduler = arguments.schedule(problem, *tile, target.sm_count * blocks_per_sm)
-        definitions = f"""\
-using A = OperandTile<{cuda_type(a)}, {self.tile_m}, {self.tile_k}, {cuda_bool(a.column_major)}>;
-using B = OperandTile<{cuda_type(b)}, {self.tile_n}, {self.tile_k}, {cuda_bool(b.column_major)}>;
-using Mma = WarpMma<A, B, {self.warps_m}, {self.warps_n}>;
-constexpr bool kEdges = {cuda_bool(edges)};
-using Kernel = Sm80Gemm<
-    BandScheduler<A::kRows, B::kRows, Cluster<1, 1>>,
-    MultistageMainloop<Mma, {self.stages}, kEdges, {_UNALIGNED_CHUNKS_PER_THREAD}>,
-    Epilogue<VectorStore<Piece<{cuda_type(out)}, Mma::kColumns, false, false>, kEdges>>>;
-"""
-        return Launch(
-            entry=f"jaxgemm_sm80_{self.tile_m}x{self.tile_n}x{self.tile_k}",
-            arch=target.arch,
-            header="kernel/sm80_gemm.cuh",
-            definitions=definitions,
-            arguments={
-                "scheduler": scheduler,
-                "mainloop": {
-                    "a": arguments.tensor(a, buffers.a, const=True),
-                    "b": arguments.tensor(b, buffers.b, const=True),
-                    "blocks_per_layer": arguments.divisor(ceil_div(problem.k, self.tile_k)),
-                },
-                "out": arguments.tensor(out, buffers.out, const=False),
-            },
-            blocks=tiles,
-            threads=self.threads,
-            shared_bytes=self.shared_bytes,
-            blocks_per_sm=blocks_per_sm,
+        schedule = arguments.schedule(problem, *tile, target.sm_count * self.blocks_per_sm(target))
+        return self._compose(
+            problem, target, buffers, name="multistage", parts=parts, schedule=schedule
         )
 
 

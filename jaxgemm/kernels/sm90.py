@@ -199,7 +199,7 @@ CONFIGS = (
     *_tiles(64, (16, 32, 48, 64, 96, 128, 256), pingpong=True),
     *_tiles(128, (64, 128, 144, 160, 176, 192), pingpong=True),
     *_tiles(128, (48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)),
-    *_tiles(256, (96, 128, 144, 160, 176, 192)),
+    *_tiles(256, (96, 128, 144, 160, 176)),
     # Pairs of blocks share the larger operand.
     *_tiles(64, (64, 256), pingpong=True, cluster_m=2),
     *_tiles(128, (128, 160, 176, 192), pingpong=True, cluster_m=2),

@@ -42,8 +42,9 @@ class TensorMap:
 
 Parameter = Integer | Pointer | TensorMap
 
-# A mapping stands for a C++ struct, member by member, and a list for an array.
-Argument = Parameter | Mapping[str, "Argument"] | list["Argument"]
+# A mapping stands for a C++ struct, member by member, and a list for an array. A plain int is
+# no parameter: it is written into the source.
+Argument = int | Parameter | Mapping[str, "Argument"] | list["Argument"]
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class Launch:
 def _leaves(name: str, argument: Argument) -> Iterator[tuple[str, Parameter]]:
     if isinstance(argument, Parameter):
         yield name, argument
+    if isinstance(argument, int | Parameter):
         return
     children = enumerate(argument) if isinstance(argument, list) else argument.items()
     for key, child in children:
@@ -107,6 +109,8 @@ def _leaves(name: str, argument: Argument) -> Iterator[tuple[str, Parameter]]:
 
 
 def _initializer(name: str, argument: Argument) -> str:
+    if isinstance(argument, int):
+        return str(argument)
     if isinstance(argument, Parameter):
         return f"&{name}" if isinstance(argument, TensorMap) else name
     if isinstance(argument, list):

@@ -1,14 +1,14 @@
 """Which config computes a problem."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from jaxgemm.kernels import plan
+from jaxgemm.kernels import direct, plan
 from jaxgemm.kernels.config import Config
 from jaxgemm.problem import Problem
-from jaxgemm.select import cost, tuned, workload
+from jaxgemm.select import cost, direct_cost, tuned, workload
 from jaxgemm.target import Target
 
 
@@ -22,18 +22,18 @@ def choose(problem: Problem, target: Target, family: str, batch_invariant: bool)
 
 @functools.lru_cache(maxsize=4096)
 def favourite(problem: Problem, target: Target, family: str, batch_invariant: bool) -> Config:
-    candidates, times = _estimate(problem, target, family, batch_invariant)
-    return candidates.config(int(times.argmin()))
+    times, config_at = _estimate(problem, target, family, batch_invariant)
+    return config_at(int(times.argmin()))
 
 
 def ranked(
     problem: Problem, target: Target, family: str, batch_invariant: bool
 ) -> Iterator[tuple[Config, float]]:
     """Every candidate with its estimated microseconds, fastest first."""
-    candidates, times = _estimate(problem, target, family, batch_invariant)
+    times, config_at = _estimate(problem, target, family, batch_invariant)
     seen = set()
     for index in np.argsort(times, kind="stable"):
-        config = candidates.config(int(index))
+        config = config_at(int(index))
         if config not in seen:
             seen.add(config)
             yield config, float(times[index])
@@ -41,7 +41,14 @@ def ranked(
 
 def _estimate(
     problem: Problem, target: Target, family: str, batch_invariant: bool
-) -> tuple[workload.Candidates, np.ndarray]:
-    # Every config adds the steps of K in order, so only one that splits changes the bits.
+) -> tuple[np.ndarray, Callable[[int], Config]]:
     candidates = workload.candidates(problem, target, family, may_split=not batch_invariant)
-    return candidates, cost.estimate_us(candidates.workload, cost.fitted(family)).ravel()
+    times = cost.estimate_us(candidates.workload, cost.fitted(family)).ravel()
+    if batch_invariant or not direct_cost.applies(problem):
+        return times, candidates.config
+
+    def config_at(index: int) -> Config:
+        is_direct = index >= len(times)
+        return direct.CONFIGS[family][index - len(times)] if is_direct else candidates.config(index)
+
+    return np.concatenate([times, direct_cost.estimate_us(problem, target)]), config_at

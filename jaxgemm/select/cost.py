@@ -25,8 +25,9 @@ class Weights(NamedTuple):
     # A block of K, on the tensor cores. What draws power slows them, by lowering the clock.
     mma: float = 0.95
     mma_power: float = 0.1
-    transposed_line_power: float = 3e-6
+    transposed_line_power: float = 9e-6
     request_power: float = 4e-5
+    shallow_ring: float = 0.012
     read_line: float = 6e-4
     # A block of K, on its way in.
     line: float = 8e-4
@@ -40,12 +41,14 @@ class Weights(NamedTuple):
     unaligned_line: float = 2e-3
     unaligned_pass: float = 0.1
     # A tile.
+    tile: float = 0.2
     unaligned_tile: float = 0.2
     relaunch_line: float = 2e-3
     out_line: float = 1e-3
     transposed_out_line: float = 3e-4
     last_out_line: float = 1e-3
     store_request: float = 4e-4
+    transposed_store_request: float = 3e-4
     clipped_line: float = 3e-3
     idle_tile_saving: float = 0.2
     # Memory, and the other kernels.
@@ -73,8 +76,13 @@ class Weights(NamedTuple):
 
 
 @functools.cache
+def saved_weights(name: str) -> dict[str, float]:
+    return json.loads(WEIGHTS_FILE.read_text())[name]
+
+
+@functools.cache
 def fitted(family: str) -> Weights:
-    return Weights(**json.loads(WEIGHTS_FILE.read_text())[family])
+    return Weights(**saved_weights(family))
 
 
 def estimate_us(load: Workload, w: Weights) -> Any:
@@ -121,13 +129,15 @@ def _busiest_sm_us(load: Workload, w: Weights, storing: Any) -> Any:
     )
     block = _overlap(_multiply_us(load, w), np.maximum(_load_us(load, w), copying), w.show_loads)
     # Stores share the path to L2 with loads, so they delay a mainloop even when hidden behind it.
-    sending = w.store_request * load.store_requests + w.clipped_line * load.clipped_lines
+    per_request = w.store_request + w.transposed_store_request * load.transposed
+    sending = per_request * load.store_requests + w.clipped_line * load.clipped_lines
     # With SMs idle in the last wave, the others run faster.
     tiles = load.tiles - w.idle_tile_saving * load.idle_tiles * (load.tiles > 1)
     shared = tiles * (load.k_blocks * block + sending)
 
     mainloop = (
         load.k_blocks * _overlap(block, copying + w.block_latency, w.show_latency)
+        + w.tile
         + w.unaligned_tile * is_unaligned
         + w.relaunch_line * load.relaunches * load.out_lines
     )
@@ -143,7 +153,7 @@ def _busiest_sm_us(load: Workload, w: Weights, storing: Any) -> Any:
 
 def _multiply_us(load: Workload, w: Weights) -> Any:
     power = (
-        w.mma_power * load.mma_us
+        (w.mma_power + w.shallow_ring * load.shallow) * load.mma_us
         + w.transposed_line_power * load.transposed_lines
         + w.request_power * load.requests
     )

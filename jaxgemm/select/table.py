@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgemm.kernels import sm80, sm90
+from jaxgemm.kernels import mma, sm80, sm90
 from jaxgemm.kernels.config import Config
 from jaxgemm.problem import LINE_BYTES
 from jaxgemm.target import Target
@@ -39,6 +39,7 @@ class Table(NamedTuple):
     pingpong: np.ndarray
     transposed: np.ndarray
     persistent: np.ndarray
+    shallow: np.ndarray
     mma_us: np.ndarray
     read_lines: np.ndarray
     transposed_lines: np.ndarray
@@ -56,6 +57,7 @@ def table(family: str, target: Target, a_column_major: bool, b_column_major: boo
     tile_m, tile_n, tile_k = column("tile_m"), column("tile_n"), column("tile_k")
     cluster_m, cluster_n = column("cluster_m", 1), column("cluster_n", 1)
     transposed = column("transposed", False)
+    n_side_column_major = np.where(transposed, a_column_major, b_column_major)
     lines_per_row = tile_k * _ELEMENT_BYTES / LINE_BYTES
 
     def side(is_m: np.ndarray, column_major: bool) -> Side:
@@ -76,7 +78,7 @@ def table(family: str, target: Target, a_column_major: bool, b_column_major: boo
     b_reads = (column("warps_m") if family == "sm80" else tile_m // 64) * tile_n * lines_per_row
     flops_per_us = target.sm_flops_per_us
     if family == "sm80" and target.capability == 90:
-        flops_per_us *= sm80.SHARE_OF_HOPPER_PEAK
+        flops_per_us *= mma.SHARE_OF_HOPPER_PEAK
     return Table(
         configs=configs,
         a=side(~transposed, a_column_major),
@@ -89,8 +91,14 @@ def table(family: str, target: Target, a_column_major: bool, b_column_major: boo
         pingpong=column("pingpong", False),
         transposed=transposed,
         persistent=column("persistent", False),
+        shallow=np.array(
+            [
+                isinstance(config, sm90.Sm90Config) and config.memory(b_major, target).stages < 4
+                for config, b_major in zip(configs, n_side_column_major, strict=True)
+            ]
+        ),
         mma_us=2 * tile_m * tile_n * tile_k / flops_per_us,
         read_lines=column("warps_n", 1) * tile_m * lines_per_row + b_reads,
-        transposed_lines=b_reads * np.where(transposed, a_column_major, b_column_major),
+        transposed_lines=b_reads * n_side_column_major,
         requests_per_out_line=np.where(transposed, 1, sm90.PANEL / np.gcd(tile_n, sm90.PANEL)),
     )

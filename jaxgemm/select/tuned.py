@@ -3,7 +3,7 @@
     {"format": "jaxgemm-tuning", "version": 1, "gpu": <name>, "winners": {<key>: <config's fields>}}
 
 Users keep these files, so `key` is frozen, a config's new fields need defaults, and no config
-leaves a family's `CONFIGS`.
+leaves a `CONFIGS`.
 """
 
 import fcntl
@@ -11,10 +11,12 @@ import functools
 import json
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from jaxgemm.kernels import direct
 from jaxgemm.kernels.config import Config
 from jaxgemm.problem import Matrix, Problem
 from jaxgemm.runtime import cache, files
@@ -100,13 +102,15 @@ def _read(file: Path, gpu: str) -> Winners:
 
 def _config(name: str, fields: Any) -> Config:
     """Fields end up in CUDA source, so they only pick among the configs that jaxgemm ships."""
-    try:
-        shipped = CONFIGS[re.split("[ ;]", name)[0]]
-        stored = type(shipped[0])(**fields)
-        base = shipped[shipped.index(replace(stored, splits=1, repack_a=False, repack_b=False))]
-        choices = stored.splits, stored.repack_a, stored.repack_b
-        if tuple(map(type, choices)) == (int, bool, bool) and stored.splits > 0:
-            return replace(base, splits=choices[0], repack_a=choices[1], repack_b=choices[2])
-    except (KeyError, TypeError, ValueError):
-        pass
+    family = re.split("[ ;]", name)[0]
+    if family in CONFIGS and isinstance(fields, dict):
+        choices: dict[str, Any] = {
+            choice: fields.get(choice) for choice in ("splits", "repack_a", "repack_b")
+        }
+        fixed = {key: value for key, value in fields.items() if key not in choices}
+        if list(map(type, choices.values())) == [int, bool, bool] and fields["splits"] > 0:
+            for shipped in (*CONFIGS[family], *direct.CONFIGS[family]):
+                with suppress(TypeError):  # The fields are those of another class.
+                    if type(shipped)(**fixed) == shipped:
+                        return replace(shipped, **choices)
     raise ValueError(f"the config for '{name}' is not one that this jaxgemm has")

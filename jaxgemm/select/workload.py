@@ -29,6 +29,7 @@ class Workload(NamedTuple):
     blocks_per_sm: Any
     pingpong: Any
     transposed: Any
+    shallow: Any  # Whether its ring has too few stages to ride out a slow load.
     clustered: Any
     static: Any  # Whether many tiles are dealt out in advance.
     relaunches: Any  # Whether blocks exit to make room for others.
@@ -52,7 +53,7 @@ class Workload(NamedTuple):
     memory_us: Any  # If everything missed L2.
     misses: Any  # The share that does.
     write_share: Any
-    scatter: Any  # 1 where short-lived blocks write single lines far apart.
+    scatter: Any  # 1 where blocks that are out of step write single lines.
     repack_us: Any
     splits: Any
     partials_us: Any
@@ -98,6 +99,7 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
         blocks_per_sm=configs.blocks_per_sm,
         pingpong=configs.pingpong,
         transposed=configs.transposed,
+        shallow=configs.shallow,
         clustered=configs.cluster > 1,
         static=configs.persistent & (tiles > 8),
         relaunches=relaunches,
@@ -118,7 +120,9 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
         memory_us=nbytes / target.bytes_per_us,
         misses=misses,
         write_share=out.nbytes / nbytes,
-        scatter=relaunches * (configs.b.rows < problem.n) * np.square(64 / configs.b.rows),
+        scatter=(relaunches | (configs.blocks_per_sm > 1))
+        * (configs.b.rows < problem.n)
+        * np.square(64 / configs.b.rows),
         repack_us=repack_bytes * (1 + misses) / target.bytes_per_us,
         splits=splits,
         partials_us=is_split * splits * (partial_bytes / target.bytes_per_us),

@@ -9,6 +9,7 @@ import pytest
 
 import jaxgemm
 from jaxgemm.kernels.config import Config
+from jaxgemm.kernels.sm90 import Sm90Config
 from tests.kernels import reference
 from tests.kernels.backends import ALIGNED
 
@@ -36,13 +37,17 @@ class Kernel:
 
     @property
     def cluster(self):
-        return self.config.cluster_m * self.config.cluster_n if self.config.family == "sm90" else 1
+        return (
+            self.config.cluster_m * self.config.cluster_n
+            if isinstance(self.config, Sm90Config)
+            else 1
+        )
 
     @property
     def footprint(self):
         """The rows and columns of the result that one cluster computes at a time."""
         config = self.config
-        if config.family != "sm90":
+        if not isinstance(config, Sm90Config):
             return config.tile_m, config.tile_n
         sides = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
         return sides[::-1] if config.transposed else sides

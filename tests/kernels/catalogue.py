@@ -10,7 +10,7 @@ import os
 import random
 from dataclasses import replace
 
-from jaxgemm.kernels import sm80, sm90
+from jaxgemm.kernels import direct, sm80, sm90
 from jaxgemm.kernels.sm80 import Sm80Config
 from jaxgemm.kernels.sm90 import Sm90Config
 from tests.kernels.cases import LAYOUTS, Kernel
@@ -64,7 +64,9 @@ SMALL_SM90 = [
 SMALL = SMALL_SM80 + SMALL_SM90
 
 # What the selector chooses from.
-SHIPPED = rotate([*sm80.CONFIGS, *sample(sm90.CONFIGS, math.ceil(2 * SCALE))])
+SHIPPED = rotate(
+    [*sm80.CONFIGS, *direct.CONFIGS["sm80"], *sample(sm90.CONFIGS, math.ceil(2 * SCALE))]
+)
 
 # Every width of wgmma, and every cluster with both schedules and both orientations.
 SM90_RANGE = rotate(

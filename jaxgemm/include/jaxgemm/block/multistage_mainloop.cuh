@@ -14,19 +14,16 @@ struct MultistageMainloop {
   using Mma = Mma_;
   using A = typename Mma::A;
   using B = typename Mma::B;
-  using T = typename Mma::T;
   using Acc = typename Mma::Acc;
   using Memory = Stages<A, B, kStageCount>;
   static constexpr int kThreads = Mma::kThreads;
   static_assert(Mma::kSteps % 2 == 0, "the two sets of fragments must alternate across blocks");
 
-  GlobalTensor<const T> a;
-  GlobalTensor<const T> b;
-  Divisor blocks_per_layer;
+  GlobalOperands<A, B> operands;
 
   // Adds the work's product to `acc`. On return no thread uses `stages` any more.
   JAXGEMM_DEVICE void run(Acc& acc, const Work& work, const Mma& mma, Memory stages) const {
-    if (a.is_aligned() && b.is_aligned()) {
+    if (operands.is_aligned()) {
       run_aligned(acc, work, mma, stages);
     } else {
       run_unaligned(acc, work, mma, stages);
@@ -34,27 +31,20 @@ struct MultistageMainloop {
     ptx::sync_block();
   }
 
-  JAXGEMM_DEVICE Window<const T> a_block(const Work& work, int block) const {
-    return a.window(A::locate(work, work.row, blocks_per_layer.divide(block)));
-  }
-  JAXGEMM_DEVICE Window<const T> b_block(const Work& work, int block) const {
-    return b.window(B::locate(work, work.column, blocks_per_layer.divide(block)));
-  }
-
   JAXGEMM_DEVICE void run_aligned(Acc& acc, const Work& work, const Mma& mma, Memory stages) const {
     constexpr int kAhead = kStageCount - 1;
     constexpr int kLastStep = Mma::kSteps - 1;
-    AlignedCopy<A, kThreads, kEdges> copy_a(ptx::thread_index(), a_block(work, work.k_begin));
-    AlignedCopy<B, kThreads, kEdges> copy_b(ptx::thread_index(), b_block(work, work.k_begin));
+    AlignedCopy<A, kThreads, kEdges> copy_a(ptx::thread_index(), operands.a_block(work, work.k_begin));
+    AlignedCopy<B, kThreads, kEdges> copy_b(ptx::thread_index(), operands.b_block(work, work.k_begin));
     const auto fetch = [&](int block, int stage, int part, int parts) {
       copy_a.issue(block < work.k_end, stages.a(stage), part, parts);
       copy_b.issue(block < work.k_end, stages.b(stage), part, parts);
       if (part + 1 < parts) return;
       ptx::cp_async_commit();
-      const bool ends_layer = blocks_per_layer.divide(block + 1).remainder == 0;
-      const int blocks = ends_layer ? 1 - blocks_per_layer.value : 1;
-      copy_a.move(blocks, ends_layer ? a.stack_stride[0] : 0);
-      copy_b.move(blocks, ends_layer ? b.stack_stride[0] : 0);
+      const bool ends_layer = operands.blocks_per_layer.divide(block + 1).remainder == 0;
+      const int blocks = ends_layer ? 1 - operands.blocks_per_layer.value : 1;
+      copy_a.move(blocks, ends_layer ? operands.a.stack_stride[0] : 0);
+      copy_b.move(blocks, ends_layer ? operands.b.stack_stride[0] : 0);
     };
     // Groups are committed even when empty, so that this always means "the next block is here".
     const auto await_next_block = [] {
@@ -95,6 +85,7 @@ struct MultistageMainloop {
                                     Memory stages) const {
     constexpr int kCount = Memory::kUnalignedCount;
     constexpr int kAhead = kCount - 1;
+    static_assert(kAhead >= 1, "the pipeline needs more stages");
     const UnalignedCopy<typename A::Shared, kThreads, kBatch> copy_a(ptx::thread_index());
     const UnalignedCopy<typename B::Shared, kThreads, kBatch> copy_b(ptx::thread_index());
 
@@ -102,8 +93,8 @@ struct MultistageMainloop {
 #pragma unroll 1
     for (int block = work.k_begin - kAhead; block < work.k_end; ++block) {
       if (block + kAhead < work.k_end) {
-        copy_a.issue(stages.a(writing), stages.a_overhang(writing), a_block(work, block + kAhead));
-        copy_b.issue(stages.b(writing), stages.b_overhang(writing), b_block(work, block + kAhead));
+        copy_a.issue(stages.a(writing), stages.a_overhang(writing), operands.a_block(work, block + kAhead));
+        copy_b.issue(stages.b(writing), stages.b_overhang(writing), operands.b_block(work, block + kAhead));
       }
       ptx::cp_async_commit();
       writing = next_stage(writing, kCount);
@@ -111,10 +102,10 @@ struct MultistageMainloop {
 
       const int reading = writing;  // The oldest stage is the next to be written.
       ptx::cp_async_wait<kAhead>();
-      copy_a.settle(stages.a(reading), stages.a_overhang(reading), a_block(work, block));
-      copy_b.settle(stages.b(reading), stages.b_overhang(reading), b_block(work, block));
+      copy_a.settle(stages.a(reading), stages.a_overhang(reading), operands.a_block(work, block));
+      copy_b.settle(stages.b(reading), stages.b_overhang(reading), operands.b_block(work, block));
       ptx::sync_block();
-      mma.multiply(acc, stages.a(reading), stages.b(reading));
+      mma.template multiply<1>(acc, stages.a(reading), stages.b(reading));
       ptx::sync_block();
     }
   }

@@ -15,7 +15,6 @@ struct Stages {
   static constexpr int kOverhangBytesA = kOverhangBytes<typename A::Shared>;
   static constexpr int kStageOverhangBytes = kOverhangBytesA + kOverhangBytes<typename B::Shared>;
   static constexpr int kUnalignedCount = kBytes / (kStageBytes + kStageOverhangBytes);
-  static_assert(kUnalignedCount >= 2, "the pipeline needs more stages");
 
   SharedAddress start;
 

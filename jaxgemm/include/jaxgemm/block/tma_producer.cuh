@@ -74,6 +74,7 @@ struct TmaProducer {
   JAXGEMM_DEVICE void load_unaligned(const Work& work, Memory stages, Ring& ring) const {
     // A consumer frees a stage only after starting on the next, so two cannot be in flight.
     constexpr int kAhead = Memory::kUnalignedCount - 2;
+    static_assert(kAhead >= 0, "the pipeline needs more stages");
     const int thread = ptx::thread_index() % kWarpgroupSize;
     const UnalignedCopy<typename A::Shared, kWarpgroupSize, kBatch> copy_a(thread);
     const UnalignedCopy<typename B::Shared, kWarpgroupSize, kBatch> copy_b(thread);

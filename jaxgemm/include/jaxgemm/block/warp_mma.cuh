@@ -58,9 +58,10 @@ class WarpMma {
     }
   }
 
-  // acc += a b for whole tiles.
+  // acc += a b for whole tiles, with the code for kUnroll steps.
+  template <int kUnroll>
   JAXGEMM_DEVICE void multiply(Acc& acc, SharedAddress a, SharedAddress b) const {
-#pragma unroll 1
+#pragma unroll kUnroll
     for (int step = 0; step < kSteps; ++step) {
       Fragments fragments;
       load(fragments, a, b, step);

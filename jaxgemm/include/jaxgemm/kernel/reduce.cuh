@@ -5,6 +5,7 @@
 #include "jaxgemm/ptx/convert.cuh"
 #include "jaxgemm/ptx/memory.cuh"
 #include "jaxgemm/ptx/thread.cuh"
+#include "jaxgemm/tile/element.cuh"
 
 namespace jaxgemm {
 
@@ -54,12 +55,7 @@ class Reduce {
     }
 #pragma unroll
     for (int i = 0; i < kElements; ++i) {
-      if (i >= to.inner_left) continue;
-      if constexpr (sizeof(T) == 2) {
-        ptx::store_global(to.origin + i, static_cast<uint16_t>(ptx::pack<T>(sums[i], 0.0f)));
-      } else {
-        ptx::store_global(to.origin + i, ptx::float_to_bits(sums[i]));
-      }
+      if (i < to.inner_left) store_rounded(to.origin + i, sums[i]);
     }
   }
 };

@@ -51,4 +51,22 @@ struct BandScheduler {
   }
 };
 
+// Row after row, for problems that L2 holds whole. One block takes one tile, and all of K.
+template <int kTileRows, int kTileColumns>
+struct RowScheduler {
+  Divisor per_matrix;
+  Divisor columns;
+  Divisor first_batch_axis;
+  int k_blocks;
+
+  static JAXGEMM_DEVICE int first() { return ptx::block_index(); }
+
+  JAXGEMM_DEVICE Work work(int index) const {
+    const auto [entry, tile] = per_matrix.divide(index);
+    const auto [batch1, batch0] = first_batch_axis.divide(entry);
+    const auto [row, column] = columns.divide(tile);
+    return {row * kTileRows, column * kTileColumns, {batch0, batch1}, 0, 0, k_blocks};
+  }
+};
+
 }  // namespace jaxgemm

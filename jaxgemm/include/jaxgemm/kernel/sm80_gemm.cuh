@@ -1,6 +1,8 @@
-// The GEMM for Ampere and Ada: one block, one tile.
+// The GEMM on mma.sync, for Ampere and Ada and for small problems anywhere: one block, one tile.
 #pragma once
 
+#include "jaxgemm/block/direct_epilogue.cuh"
+#include "jaxgemm/block/direct_mainloop.cuh"
 #include "jaxgemm/block/epilogue.cuh"
 #include "jaxgemm/block/multistage_mainloop.cuh"
 #include "jaxgemm/block/vector_store.cuh"
@@ -12,8 +14,8 @@ template <class Scheduler, class Mainloop, class Epilogue>
 struct Sm80Gemm {
   static constexpr int kThreads = Mainloop::kThreads;
   // The epilogue reuses the pipeline's memory.
-  static constexpr int kSharedBytes = Mainloop::Memory::kBytes;
-  static_assert(kThreads / kWarpSize * Epilogue::kBytesPerWarp <= kSharedBytes);
+  static constexpr int kSharedBytes =
+      max_of(Mainloop::Memory::kBytes, kThreads / kWarpSize * Epilogue::kBytesPerWarp);
 
   static JAXGEMM_DEVICE void run(const Scheduler& scheduler, const Mainloop& mainloop,
                                  const typename Epilogue::Output& output) {

@@ -45,6 +45,9 @@ JAXGEMM_DEVICE void load_shared(Chunk& value, SharedAddress address) {
                : "memory");
 }
 
+JAXGEMM_DEVICE void store_shared(SharedAddress address, uint16_t value) {
+  asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(value) : "memory");
+}
 JAXGEMM_DEVICE void store_shared(SharedAddress address, uint32_t value) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }

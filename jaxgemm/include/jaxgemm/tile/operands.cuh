@@ -31,4 +31,23 @@ struct OperandTile {
   }
 };
 
+// Both operands in global memory, for threads to copy from.
+template <class A, class B>
+struct GlobalOperands {
+  using T = const typename A::Shared::Element;
+
+  GlobalTensor<T> a;
+  GlobalTensor<T> b;
+  Divisor blocks_per_layer;
+
+  JAXGEMM_DEVICE bool is_aligned() const { return a.is_aligned() & b.is_aligned(); }
+
+  JAXGEMM_DEVICE Window<T> a_block(const Work& work, int block) const {
+    return a.window(A::locate(work, work.row, blocks_per_layer.divide(block)));
+  }
+  JAXGEMM_DEVICE Window<T> b_block(const Work& work, int block) const {
+    return b.window(B::locate(work, work.column, blocks_per_layer.divide(block)));
+  }
+};
+
 }  // namespace jaxgemm

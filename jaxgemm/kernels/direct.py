@@ -1,0 +1,92 @@
+"""Kernels for problems so small that starting a pipeline would take longer than they do.
+
+They serve both families. On Hopper too, setting up TMA costs more than it saves here.
+"""
+
+from dataclasses import dataclass
+
+from jaxgemm.kernels import arguments
+from jaxgemm.kernels.arguments import cuda_type
+from jaxgemm.kernels.config import Buffers
+from jaxgemm.kernels.mma import MmaConfig
+from jaxgemm.problem import Problem, ceil_div
+from jaxgemm.runtime.launch import Argument, Integer, Launch
+from jaxgemm.target import KIB, Target
+
+_PIECE_BYTES = 2 * KIB
+
+
+@dataclass(frozen=True, kw_only=True)
+class DirectConfig(MmaConfig):
+    staged: bool = False  # Whether the output goes through shared memory.
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(self.stage_bytes, self.staged * self.warps_m * self.warps_n * _PIECE_BYTES)
+
+    @property
+    def registers(self) -> int:
+        return 168 if self.stage_bytes // self.threads > 128 else 128
+
+    @property
+    def unaligned_lines_per_pass(self) -> int:
+        return self.stage_bytes  # No limit: a block of K takes one pass.
+
+    @property
+    def keeps_bits(self) -> bool:
+        return False  # Nothing promises that mma.sync rounds as wgmma does.
+
+    def refusal(self, target: Target) -> str | None:
+        return "it cannot split K" if self.splits > 1 else super().refusal(target)
+
+    def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
+        rows, columns = ceil_div(problem.m, self.tile_m), ceil_div(problem.n, self.tile_n)
+        # Indexing the stack of matrices would be a third of the instructions.
+        stacked = problem.batch * problem.layers > 1
+        scheduler: Argument = {
+            "per_matrix": arguments.divisor(rows * columns) if stacked else arguments.NO_DIVISOR,
+            "columns": arguments.divisor(columns),
+            "first_batch_axis": arguments.divisor(problem.out.stack[1]),
+            "k_blocks": Integer(problem.k_blocks(self.tile_k)),
+        }
+        epilogue = f"DirectEpilogue<{cuda_type(problem.out)}>"
+        parts = (
+            "RowScheduler<A::kRows, B::kRows>",
+            "DirectMainloop<Mma>",
+            "Epilogue<VectorStore<OutputPiece, true>>" if self.staged else epilogue,
+        )
+        schedule = rows * columns * problem.batch, scheduler
+        return self._compose(
+            problem, target, buffers, name="direct", parts=parts, schedule=schedule, layered=stacked
+        )
+
+
+class Sm80DirectConfig(DirectConfig):
+    family = "sm80"
+
+
+class Sm90DirectConfig(DirectConfig):
+    family = "sm90"
+
+
+# Tile M, N and K, warps along M and N, and whether the output is staged.
+_SHAPES = (
+    (16, 32, 32, 1, 2, False),
+    (16, 32, 64, 1, 2, False),
+    (32, 32, 32, 2, 2, False),
+    (32, 32, 64, 2, 2, False),
+    (32, 32, 128, 2, 2, True),
+    (32, 64, 64, 2, 2, True),
+    (32, 64, 128, 2, 2, True),
+    (64, 64, 32, 4, 1, True),
+    (64, 64, 64, 4, 1, True),
+    (128, 128, 64, 4, 2, True),
+)
+
+CONFIGS = {
+    kind.family: tuple(
+        kind(tile_m=m, tile_n=n, tile_k=k, warps_m=warps_m, warps_n=warps_n, staged=staged)
+        for m, n, k, warps_m, warps_n, staged in _SHAPES
+    )
+    for kind in (Sm80DirectConfig, Sm90DirectConfig)
+}
