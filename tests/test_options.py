@@ -180,7 +180,7 @@ def test_an_unfit_config_names_cause_and_cure(target, options, reason):
 
 @pytest.mark.parametrize(
     ("changes", "options", "reason"),
-    [({"stages": 64}, {}, "shared memory"), ({"splits": 2}, {"batch_invariant": True}, "splits K")],
+    [({"stages": 64}, {}, "shared memory"), ({"splits": 2}, {"batch_invariant": True}, "sums K")],
 )
 def test_a_config_is_checked_against_card_and_options(changes, options, reason):
     fn = with_config(dataclasses.replace(record_for("a100").config, **changes))

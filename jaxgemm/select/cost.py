@@ -67,7 +67,7 @@ class Weights(NamedTuple):
     # How much of the shorter of two overlapping times shows, when they are equally long.
     show_reads: float = 0.05
     show_requests: float = 0.2
-    show_loads: float = 0.2
+    show_loads: float = 0.07
     show_latency: float = 0.4
     show_stores: float = 0.05
     show_memory: float = 0.1

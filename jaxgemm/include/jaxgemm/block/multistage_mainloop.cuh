@@ -34,8 +34,10 @@ struct MultistageMainloop {
   JAXGEMM_DEVICE void run_aligned(Acc& acc, const Work& work, const Mma& mma, Memory stages) const {
     constexpr int kAhead = kStageCount - 1;
     constexpr int kLastStep = Mma::kSteps - 1;
-    AlignedCopy<A, kThreads, kEdges> copy_a(ptx::thread_index(), operands.a_block(work, work.k_begin));
-    AlignedCopy<B, kThreads, kEdges> copy_b(ptx::thread_index(), operands.b_block(work, work.k_begin));
+    AlignedCopy<A, kThreads, kEdges> copy_a(ptx::thread_index(),
+                                            operands.a_block(work, work.k_begin));
+    AlignedCopy<B, kThreads, kEdges> copy_b(ptx::thread_index(),
+                                            operands.b_block(work, work.k_begin));
     const auto fetch = [&](int block, int stage, int part, int parts) {
       copy_a.issue(block < work.k_end, stages.a(stage), part, parts);
       copy_b.issue(block < work.k_end, stages.b(stage), part, parts);
@@ -93,8 +95,10 @@ struct MultistageMainloop {
 #pragma unroll 1
     for (int block = work.k_begin - kAhead; block < work.k_end; ++block) {
       if (block + kAhead < work.k_end) {
-        copy_a.issue(stages.a(writing), stages.a_overhang(writing), operands.a_block(work, block + kAhead));
-        copy_b.issue(stages.b(writing), stages.b_overhang(writing), operands.b_block(work, block + kAhead));
+        copy_a.issue(stages.a(writing), stages.a_overhang(writing),
+                     operands.a_block(work, block + kAhead));
+        copy_b.issue(stages.b(writing), stages.b_overhang(writing),
+                     operands.b_block(work, block + kAhead));
       }
       ptx::cp_async_commit();
       writing = next_stage(writing, kCount);
