@@ -23,7 +23,7 @@ _STAKES_AT_US, _STAKES = (5, 12, 60, 200), (0.4, 1, 1, 3)
 _NAMED_STAKE = 10
 _PRIOR_WEIGHT = 0.3  # Holds a weight that the data say nothing about where it started.
 # These follow from the datasheet, or are smaller than the noise here and were measured apart.
-_KNOWN, _KNOWN_WEIGHT = ("mma", "memory", "transposed_line_power", "shallow_ring", "show_loads"), 30
+_KNOWN, _KNOWN_WEIGHT = ("mma", "memory", "idle_tile_saving", "shallow_ring", "show_loads"), 30
 _NOISE = 0.03
 
 

@@ -13,6 +13,7 @@ from jaxgemm.target import KIB, Target
 
 _THREADS = 384
 _WARPGROUP_SIZE = 128
+_WGMMA_ROWS = 64
 PANEL = 64  # Elements in a line of an operand's shared tile: the 128 bytes of the swizzle.
 _BUFFER_BYTES = 16 * KIB  # One staging buffer for each of the eight consumer warps.
 _BARRIER_BYTES_PER_STAGE = 16
@@ -101,6 +102,9 @@ class Sm90Config(Config):
         tiles, scheduler = arguments.schedule(problem, span_m, span_n, self.tile_k, clusters)
         if not self.persistent:
             clusters = max(clusters, ceil_div(tiles, _TILES_PER_SHORT_LIVED_BLOCK))
+        elif not self.pingpong:
+            # No more blocks than the same number of waves needs. Equal waves stay in step in L2.
+            clusters = ceil_div(tiles, ceil_div(tiles, clusters))
         memory = self.memory(b.column_major, target)
         boxes = {
             "Producer::CopyA": (PANEL, self._lines(a, self.tile_m) // self.cluster_n),
@@ -166,7 +170,7 @@ using Kernel = Sm90Gemm<
     def _output_box(self, out: Matrix) -> tuple[int, int]:
         line = LINE_BYTES // out.dtype.itemsize
         grain = math.gcd(line, self.tile_n)
-        return (line, grain) if out.column_major else (grain, 16)
+        return (line, grain) if out.column_major else (grain, _WGMMA_ROWS)
 
 
 def _cache_policies(

@@ -25,7 +25,7 @@ class Weights(NamedTuple):
     # A block of K, on the tensor cores. What draws power slows them, by lowering the clock.
     mma: float = 0.95
     mma_power: float = 0.1
-    transposed_line_power: float = 9e-6
+    transposed_line_power: float = 3e-6
     request_power: float = 4e-5
     shallow_ring: float = 0.012
     read_line: float = 6e-4
@@ -50,7 +50,7 @@ class Weights(NamedTuple):
     store_request: float = 4e-4
     transposed_store_request: float = 3e-4
     clipped_line: float = 3e-3
-    idle_tile_saving: float = 0.2
+    idle_tile_saving: float = 0.3
     # Memory, and the other kernels.
     memory: float = 1.05
     memory_writes: float = 0.1
@@ -104,19 +104,15 @@ def estimate_us(load: Workload, w: Weights) -> Any:
         + w.show_memory_when_clipped * load.write_share * (load.clipped_lines > 0)
         + w.show_memory_at_full_power * tensor_share * tensor_share
     )
-    last_store = storing + w.last_out_line * load.out_lines
     launch = w.launch + w.cluster_launch * load.clustered + w.launch_on_every_sm * load.busy_share
-    gemm = launch + last_store
+    last_store = storing + w.last_out_line * load.out_lines
+    return launch + last_store + _other_kernels_us(load, w) + _overlap(computing, memory, showing)
 
+
+def _other_kernels_us(load: Workload, w: Weights) -> Any:
     repack = w.repack_launch * (load.repack_us > 0) + w.repack * load.repack_us
     reduce = (load.splits > 1) * (w.reduce_launch + w.reduce_split * load.splits)
-    return (
-        gemm
-        + reduce
-        + w.partials * load.partials_us
-        + repack
-        + _overlap(computing, memory, showing)
-    )
+    return reduce + w.partials * load.partials_us + repack
 
 
 def _busiest_sm_us(load: Workload, w: Weights, storing: Any) -> Any:

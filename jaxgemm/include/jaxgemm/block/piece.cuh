@@ -11,13 +11,13 @@
 
 namespace jaxgemm {
 
-// Up to kWidth columns of one strip. For a row-major output that is 16 lines of 128 bytes, and one
-// warp's own business. A column-major line takes the rows of a whole warpgroup to get as long.
-template <class T_, int kTileColumns, bool kColumnMajor_, bool kHasStmatrix>
+// Up to kWidth columns of one strip of each of kWarps warps. Hopper's pieces take a warpgroup: TMA
+// is faster with fewer boxes, and a column-major line then fills a cache line.
+template <class T_, int kTileColumns, bool kColumnMajor_, bool kHopper>
 struct Piece {
   using T = T_;
   static constexpr bool kColumnMajor = kColumnMajor_;
-  static constexpr int kWarps = kColumnMajor ? kWarpsPerGroup : 1;
+  static constexpr int kWarps = kHopper ? kWarpsPerGroup : 1;
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kRows = kWarps * kStripRows;
   static constexpr int kWidth = kBankRowBytes / sizeof(T);
@@ -25,23 +25,21 @@ struct Piece {
   static constexpr int kGrain = min_of(kWidth, kTileColumns & -kTileColumns);
   using Tile =
       Choose<kColumnMajor, SharedTile<T, kWidth, kRows>, SharedTile<T, kRows, kWidth, kGrain>>;
-  static_assert(kHasStmatrix || !kColumnMajor, "a column-major output needs stmatrix");
+  static_assert(kHopper || !kColumnMajor, "a column-major output needs Hopper");
 
   // Rounds this lane's values for `width` columns to T and writes them to the tile.
   static JAXGEMM_DEVICE void write(SharedAddress tile, const float* values, int width) {
-    const int lane = ptx::thread_index() % kWarpSize;
-    const int row = ptx::thread_index() % kThreads / kWarpSize * kStripRows;
     // Otherwise every address below is computed once a kernel, and holds a register for good.
-    const uint32_t first_pair = ptx::opaque(offset(row + lane / 4, lane % 4 * 2));
+    const uint32_t start = ptx::opaque(lane_offset());
 #pragma unroll
     for (int column = 0; column < kWidth; column += 16) {
       if (column >= width) continue;
-      if constexpr (sizeof(T) == 2 && kHasStmatrix) {
-        write_square(tile, values + column / 2, row, column, lane);
+      if constexpr (kUsesStmatrix) {
+        write_square(tile + moved(start, 0, column), values + column / 2);
       } else {
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair) {
-          write_pair(tile, first_pair, values + column / 2 + 2 * pair, pair % 2 * 8,
+          write_pair(tile, start, values + column / 2 + 2 * pair, pair % 2 * 8,
                      column + pair / 2 * 8);
         }
       }
@@ -49,6 +47,8 @@ struct Piece {
   }
 
  private:
+  static constexpr bool kUsesStmatrix = kHopper && sizeof(T) == 2;
+
   static JAXGEMM_CONSTEXPR uint32_t offset(int row, int column) {
     return kColumnMajor ? Tile::offset(column, row) : Tile::offset(row, column);
   }
@@ -56,17 +56,24 @@ struct Piece {
     return kColumnMajor ? Tile::moved(start, column, row) : Tile::moved(start, row, column);
   }
 
-  // 16 x 16 elements with one instruction. A lane points at one line of one of the four quarters.
-  static JAXGEMM_DEVICE void write_square(SharedAddress tile, const float* values, int row,
-                                          int column, int lane) {
+  // Where this lane writes in the first 16 columns: its own first pair, or for stmatrix one line of
+  // one of the four quarters.
+  static JAXGEMM_DEVICE uint32_t lane_offset() {
+    const int lane = ptx::thread_index() % kWarpSize;
+    const int row = ptx::thread_index() % kThreads / kWarpSize * kStripRows;
+    if (!kUsesStmatrix) return offset(row + lane / 4, lane % 4 * 2);
+    const int quarter_row = row + (lane & 8);
+    const int quarter_column = lane / 16 * 8;
+    return kColumnMajor ? offset(quarter_row, quarter_column + lane % 8)
+                        : offset(quarter_row + lane % 8, quarter_column);
+  }
+
+  // 16 x 16 elements with one instruction.
+  static JAXGEMM_DEVICE void write_square(SharedAddress line, const float* values) {
     uint32_t pairs[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) pairs[i] = ptx::pack<T>(values[2 * i], values[2 * i + 1]);
-    const int quarter_row = row + (lane & 8);
-    const int quarter_column = lane / 16 * 8;
-    const uint32_t start = kColumnMajor ? offset(quarter_row, quarter_column + lane % 8)
-                                        : offset(quarter_row + lane % 8, quarter_column);
-    ptx::stmatrix<kColumnMajor>(tile + moved(start, 0, column), pairs);
+    ptx::stmatrix<kColumnMajor>(line, pairs);
   }
 
   // Two neighbours in a row.

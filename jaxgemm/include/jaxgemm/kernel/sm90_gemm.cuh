@@ -109,7 +109,6 @@ class Sm90Gemm {
     Epilogue epilogue(output, ptx::shared_memory() + kEpilogueOffset, warp,
                       kEpilogueBarriers + group);
 
-    typename Consumer::Acc acc;
     int turn = 0;
     for (int index = scheduler.first(); index < scheduler.count;
          index += scheduler.stride(), turn ^= 1) {
@@ -122,6 +121,7 @@ class Sm90Gemm {
       const bool follows = kPingpong && index != scheduler.first();
       const bool is_followed = kPingpong && index + scheduler.stride() < scheduler.count;
       if (follows) ptx::barrier_sync(kTurnBarriers + group, kBoth);
+      typename Consumer::Acc acc;
       consumer.run(acc, work, stages, ring, [&] {
         if (is_followed) ptx::barrier_arrive(kTurnBarriers + (group ^ 1), kBoth);
       });
