@@ -1,11 +1,14 @@
 """The scripts in examples/."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
 
 import jaxgemm
 from examples import mlp
+from tests.support import ROOT
 
 
 def test_the_mlp_trains_like_its_twin(capsys):
@@ -39,3 +42,12 @@ def test_the_mlp_fails_on_bad_curves(monkeypatch, ours, twin, message):
     monkeypatch.setattr(mlp, "train", flat_curve)
     with pytest.raises(SystemExit, match=message):
         mlp.main()
+
+
+def test_the_readme_example_runs(capsys):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    (code,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    names = {}
+    exec(code, names)
+    assert names["gradient"].shape == names["embedding"].shape
+    assert "bfloat16[1001, 768]" in capsys.readouterr().out

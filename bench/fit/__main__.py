@@ -51,7 +51,7 @@ def _solve(arguments: argparse.Namespace) -> None:
     records = [json.loads(line) for f in arguments.files for line in f.read_text().splitlines()]
     target = targets.named(arguments.target)
     saved = json.loads(WEIGHTS_FILE.read_text())
-    for family in sorted({record["family"] for record in records}):
+    for family in sorted({record["family"] for record in records if not solve.is_direct(record)}):
         data = solve.samples(records, target, family)
         weights = solve.fit(data)
         saved[family] = weights._asdict()

@@ -40,10 +40,14 @@ class Samples(NamedTuple):
         return _least(self.problem, self.us)
 
 
+def is_direct(record: dict[str, Any]) -> bool:
+    return "staged" in record["config"]
+
+
 def samples(records: Iterable[dict[str, Any]], target: Target, family: str) -> Samples:
     measured: dict[Gemm, dict[tuple[Any, ...], float]] = defaultdict(dict)
     for record in records:
-        if record["family"] == family and "staged" not in record["config"]:
+        if record["family"] == family and not is_direct(record):
             key = tuple(record["config"].values())
             measured[Gemm(**record["gemm"])][key] = sum(record["kernel_us"])
 
