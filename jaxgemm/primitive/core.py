@@ -1,7 +1,6 @@
 """The primitive: `dot_general`, then a transpose that costs nothing.
 
-Its rules take a list of operands, of which the first two are multiplied, and give a list of
-results. Its parameters:
+It has two operands and gives a list of results. Its parameters:
 
     dimension_numbers, precision   as for `dot_general`
     permutation                    of the product's axes, as for `transpose`
