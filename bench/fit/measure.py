@@ -63,8 +63,8 @@ def measure(work: Sequence[Batch]) -> Iterator[dict[str, Any]]:
     keys = jax.random.split(jax.random.key(0))
     operands = [jax.random.normal(key, (size,)).astype(jnp.bfloat16) for key in keys]
     launches = (x for batch in work for trial in batch.trials for x in trial.plan.launches)
+    cache.cubins(list({(x.source, x.arch) for x in launches}))
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda key: cache.cubin(*key), {(x.source, x.arch) for x in launches}))
         programs = list(pool.map(lambda batch: compile_batch(batch, operands), work))
 
     for batch, program in zip(work, programs, strict=True):

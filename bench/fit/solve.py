@@ -22,7 +22,8 @@ _REGRET_WEIGHT = 20
 _STAKES_AT_US, _STAKES = (5, 12, 60, 200), (0.4, 1, 1, 3)
 _NAMED_STAKE = 10
 _PRIOR_WEIGHT = 0.3  # Holds a weight that the data say nothing about where it started.
-# These follow from the datasheet, or are smaller than the noise here and were measured apart.
+# Held near their defaults. The first two follow from the datasheet. The others are set, not fitted:
+# their values are ones with which the large shapes choose well.
 _KNOWN, _KNOWN_WEIGHT = ("mma", "memory", "idle_tile_saving", "shallow_ring", "show_loads"), 30
 _NOISE = 0.03
 
@@ -34,7 +35,6 @@ class Samples(NamedTuple):
     problem: np.ndarray  # An index into `gemms`, in ascending order.
     workload: Workload
     us: np.ndarray
-    configs: list[Any]
 
     def best_us(self) -> np.ndarray:
         return _least(self.problem, self.us)
@@ -58,10 +58,10 @@ def samples(records: Iterable[dict[str, Any]], target: Target, family: str) -> S
         for index, column in enumerate(columns.T):
             config = found.config(index)
             if us := times.pop(tuple(vars(config).values()), None):
-                rows.append((number, column, us, asdict(config)))
-    problem, counts, us_column, configs = zip(*rows, strict=True)
+                rows.append((number, column, us))
+    problem, counts, us_column = zip(*rows, strict=True)
     workload = Workload(*np.array(counts).T)
-    return Samples(list(measured), np.array(problem), workload, np.array(us_column), list(configs))
+    return Samples(list(measured), np.array(problem), workload, np.array(us_column))
 
 
 def fit(data: Samples) -> Weights:
@@ -73,9 +73,8 @@ def fit(data: Samples) -> Weights:
     stakes = np.interp(np.log(best_us), np.log(_STAKES_AT_US), _STAKES)
     stakes *= np.where([gemm in named for gemm in data.gemms], _NAMED_STAKE, 1)
     regrets = np.log(data.us / best_us[problem])
-    importance = np.minimum(stakes, 3)[problem] * np.exp(
-        -3 * regrets
-    )  # Slow configs only need to stay slow.
+    # Slow configs only need to stay slow.
+    importance = np.minimum(stakes, 3)[problem] * np.exp(-3 * regrets)
 
     def mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return np.bincount(problem, values * weights) / np.bincount(problem, weights)
@@ -109,9 +108,8 @@ def fit_direct(records: Iterable[dict[str, Any]], target: Target) -> dict[str, f
         counts, best_us = direct_cost.counts(problem_of(gemm), target), min(by_shape.values())
         for shape, us in by_shape.items():
             rows.append({name: x[shape] / us for name, x in counts.items()})
-            importance.append(
-                (best_us / us) ** 2 / best_us**0.5
-            )  # They matter where they are short.
+            # Direct kernels matter where they are short.
+            importance.append((best_us / us) ** 2 / best_us**0.5)
     if not rows:
         return {}
     matrix = np.array([list(row.values()) for row in rows]) * np.array(importance)[:, None]

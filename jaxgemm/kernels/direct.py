@@ -29,10 +29,6 @@ class DirectConfig(MmaConfig):
         return 168 if self.stage_bytes // self.threads > 128 else 128
 
     @property
-    def unaligned_lines_per_pass(self) -> int:
-        return self.stage_bytes  # No limit: a block of K takes one pass.
-
-    @property
     def keeps_bits(self) -> bool:
         return False  # Nothing promises that mma.sync rounds as wgmma does.
 
@@ -41,7 +37,7 @@ class DirectConfig(MmaConfig):
 
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
         rows, columns = ceil_div(problem.m, self.tile_m), ceil_div(problem.n, self.tile_n)
-        # Indexing the stack of matrices would be a third of the instructions.
+        # Indexing the stack of matrices would be a large share of the instructions.
         stacked = problem.batch * problem.layers > 1
         scheduler: Argument = {
             "per_matrix": arguments.divisor(rows * columns) if stacked else arguments.NO_DIVISOR,

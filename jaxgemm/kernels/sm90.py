@@ -13,7 +13,7 @@ from jaxgemm.target import KIB, Target
 
 _THREADS = 384
 _WARPGROUP_SIZE = 128
-_WGMMA_ROWS = 64
+WGMMA_ROWS = 64
 PANEL = 64  # Elements in a line of an operand's shared tile: the 128 bytes of the swizzle.
 _BUFFER_BYTES = 16 * KIB  # One staging buffer for each of the eight consumer warps.
 _BARRIER_BYTES_PER_STAGE = 16
@@ -170,7 +170,7 @@ using Kernel = Sm90Gemm<
     def _output_box(self, out: Matrix) -> tuple[int, int]:
         line = LINE_BYTES // out.dtype.itemsize
         grain = math.gcd(line, self.tile_n)
-        return (line, grain) if out.column_major else (grain, _WGMMA_ROWS)
+        return (line, grain) if out.column_major else (grain, WGMMA_ROWS)
 
 
 def _cache_policies(

@@ -75,7 +75,8 @@ def table(family: str, target: Target, a_column_major: bool, b_column_major: boo
         )
 
     # A warp reads all of its own rows and columns. With wgmma, 64 rows share one read of B.
-    b_reads = (column("warps_m") if family == "sm80" else tile_m // 64) * tile_n * lines_per_row
+    b_readers = column("warps_m") if family == "sm80" else tile_m // sm90.WGMMA_ROWS
+    b_reads = b_readers * tile_n * lines_per_row
     flops_per_us = target.sm_flops_per_us
     if family == "sm80" and target.capability == 90:
         flops_per_us *= mma.SHARE_OF_HOPPER_PEAK

@@ -90,21 +90,21 @@ def _checker(problem: Problem, a: jax.Array, b: jax.Array) -> Callable[[jax.Arra
     summation = math.sqrt(k) * (k + 256) * 2.0**-23
 
     def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
-        operands = unflatten(a, problem.a), unflatten(b, problem.b)
+        operands = _unflatten(a, problem.a), _unflatten(b, problem.b)
         return jnp.einsum(
             "lxymk,lxynk->xymn", *operands, precision="default", preferred_element_type=jnp.float32
         )
 
     @jax.jit
     def is_close(out: jax.Array, expected: jax.Array) -> jax.Array:
-        error = jnp.abs(unflatten(out, problem.out).astype(jnp.float32) - expected)
+        error = jnp.abs(_unflatten(out, problem.out).astype(jnp.float32) - expected)
         return jnp.all(error <= rounding * jnp.abs(expected) + summation)
 
     expected = jax.jit(multiply, compiler_options=_UNTUNED)(a, b)
     return lambda out: bool(is_close(out, expected))
 
 
-def unflatten(flat: jax.Array, matrix: Matrix) -> jax.Array:
+def _unflatten(flat: jax.Array, matrix: Matrix) -> jax.Array:
     """A dense buffer as an array of (layer, batch, batch, row, column)."""
     sizes = np.array([*matrix.stack, matrix.rows, matrix.columns])
     slowest_first = np.argsort(matrix.strides)[::-1]
