@@ -9,6 +9,20 @@ CHUNK_BYTES = 16  # The alignment that cp.async and TMA need.
 SECTOR_BYTES = 32  # The least that memory reads or writes.
 LINE_BYTES = 128  # Of L2, and of the widest swizzle.
 
+# The dtypes that a fusion may read and write, and their names in CUDA (math/number.cuh).
+ELEMENT_TYPES = {
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "float32": "float",
+    "bool": "bool",
+    "int8": "signed char",
+    "uint8": "uint8_t",
+    "int16": "short",
+    "uint16": "uint16_t",
+    "int32": "int",
+    "uint32": "uint32_t",
+}
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
@@ -84,12 +98,69 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class Functor:
+    """An elementwise function, in CUDA.
+
+    The source includes what it needs and defines `struct Function`. Its static `apply` takes one
+    element of each product and then of each input, and returns a `Tuple` with one of each result.
+    """
+
+    source: str
+    instructions: int  # About how many it takes for an element.
+
+
+@dataclass(frozen=True)
+class Input:
+    """An array that a functor reads. Its strides are by the result's axes, and 0 to broadcast."""
+
+    dtype: np.dtype
+    row_stride: int
+    column_stride: int
+    batch_strides: tuple[int, ...] = (0, 0)
+
+    def transposed(self) -> "Input":
+        return replace(self, row_stride=self.column_stride, column_stride=self.row_stride)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """What becomes of the product before it is stored."""
+
+    functor: Functor
+    inputs: tuple[Input, ...]
+    dtypes: tuple[np.dtype, ...]  # Of the results. All are laid out as `out`, which is the first.
+    products: int = 1  # With two, `a` meets two matrices that are both laid out as `b`.
+
+    def transposed(self) -> "Fusion":
+        assert self.products == 1, "only `b` can come in pairs"
+        return replace(self, inputs=tuple(x.transposed() for x in self.inputs))
+
+
+@dataclass(frozen=True)
 class Problem:
-    """out = sum over layers of a @ b.T: `a` is M x K and `b` is N x K. No extent is 0."""
+    """out = sum over layers of a @ b.T: `a` is M x K and `b` is N x K. No extent is 0.
+
+    Its buffers are numbered: a, each b, the fusion's inputs, then the results.
+    """
 
     a: Matrix
     b: Matrix
     out: Matrix
+    fusion: Fusion | None = None
+
+    @property
+    def products(self) -> int:
+        return self.fusion.products if self.fusion else 1
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return self.fusion.inputs if self.fusion else ()
+
+    @property
+    def results(self) -> tuple[Matrix, ...]:
+        if self.fusion is None:
+            return (self.out,)
+        return tuple(replace(self.out, dtype=dtype) for dtype in self.fusion.dtypes)
 
     @property
     def m(self) -> int:
@@ -117,7 +188,8 @@ class Problem:
 
     def transposed(self) -> "Problem":
         """The same work as out.T = b @ a.T."""
-        return Problem(self.b, self.a, self.out.transposed())
+        fusion = self.fusion and self.fusion.transposed()
+        return Problem(self.b, self.a, self.out.transposed(), fusion)
 
     def __str__(self) -> str:
         batch = f"{self.batch} of " if self.batch > 1 else ""

@@ -20,6 +20,12 @@ JAXGEMM_DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
+JAXGEMM_DEVICE float widen_f16(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
 // The same value, of which the optimiser then knows nothing.
 JAXGEMM_DEVICE uint32_t opaque(uint32_t value) {
   asm volatile("" : "+r"(value));

@@ -14,6 +14,8 @@ uint32_t pack(float low, float high) {
   return emu::narrow(emu::kFormat<T>, low) | uint32_t{emu::narrow(emu::kFormat<T>, high)} << 16;
 }
 
+inline float widen_f16(uint16_t bits) { return emu::values_of(emu::kFormat<f16>)[bits]; }
+
 inline uint32_t funnel_shift_right(uint32_t low, uint32_t high, int bits) {
   return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> (bits & 31));
 }
