@@ -1,0 +1,70 @@
+"""Identities that make an expression shorter, or keep it from cancelling."""
+
+import numpy as np
+
+from jaxgemm.epilogue.expression import FLOAT, Call, Literal, Node, call, literal
+from jaxgemm.epilogue.primitives import power
+
+_LARGEST_EXPANDED_POWER = 4  # Each product adds half an ulp of error.
+
+
+def simplify(node: Call) -> Node:
+    """The same function, given that the arguments are simplified."""
+    if node.dtype != FLOAT:
+        return node
+    match node:
+        case Call("add" | "mul" as operation, (x, Literal() as y)) if not isinstance(x, Literal):
+            return simplify(call(operation, y, x))
+        case Call("mul", (Literal(factor), x)):
+            return scale(factor, x)
+        case Call("mul", (Call("mul", (Literal(a), x)), Call("mul", (Literal(b), y)))) if (
+            a * b == 1
+        ):
+            return call("mul", x, y)
+        case Call("div", (x, Literal(divisor))) if _is_power_of_two(divisor):
+            return scale(1 / divisor, x)
+        case Call("pow", (x, Literal(y))) if y in range(_LARGEST_EXPANDED_POWER + 1):
+            return power(x, int(y))
+    return _without_cancellation(node)
+
+
+def _without_cancellation(node: Call) -> Node:
+    """A sigmoid's distance from its limit has a function of its own, which is right in the tail."""
+    match node:
+        case Call("add", (Literal(1), Call("tanh", (x,)))):
+            return scale(2, call("logistic", scale(2, x)))
+        case Call("sub", (Literal(1), Call("tanh", (x,)))):
+            return scale(2, call("logistic_complement", scale(2, x)))
+        case Call("add", (x, Call("mul", (y, Call("tanh") as tanh)))) if x == y:
+            return call("mul", x, _without_cancellation(call("add", literal(1), tanh)))
+        case Call("sub", (Literal(1), Call("logistic", (x,)))):
+            return call("logistic_complement", x)
+        case Call("add", (Literal(1), Call("erf", (x,)))):
+            return call("erfc", scale(-1, x))
+        case Call("sub", (Literal(1), Call("erf", (x,)))):
+            return call("erfc", x)
+    return node
+
+
+def scale(factor: float, x: Node) -> Node:
+    """factor * x, merged with a literal factor of x, as XLA does too."""
+    match x:
+        case Literal(value):
+            return literal(factor * value)
+        case Call("neg", (y,)):
+            return scale(-factor, y)
+        case Call("mul", (Literal(inner), y)) if is_normal(factor * inner):
+            return scale(factor * inner, y)
+    if abs(factor) == 1:
+        return x if factor == 1 else call("neg", x)
+    return call("mul", literal(factor), x)
+
+
+def is_normal(value: float) -> bool:
+    """Whether both it and its reciprocal have all the bits of a float32."""
+    smallest = float(np.finfo(FLOAT).smallest_normal)
+    return smallest <= abs(value) <= 1 / smallest
+
+
+def _is_power_of_two(value: float) -> bool:
+    return is_normal(value) and abs(np.frexp(value)[0]) == 0.5

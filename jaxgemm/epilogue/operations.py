@@ -1,0 +1,110 @@
+"""The table of device functions. A key is the name of a JAX primitive, where there is one."""
+
+from typing import NamedTuple
+
+FAST = "fast "  # Marks the variant of an operation that is accurate enough for 16-bit results.
+
+# NumPy's letters for kinds of dtype.
+_FLOATS = "f"
+_INTEGERS = "iu"
+_NUMBERS = _FLOATS + _INTEGERS
+_BITS = _INTEGERS + "b"
+_ANY = _NUMBERS + "b"
+
+
+class Operation(NamedTuple):
+    code: str  # {0}, {1} and {2} are the arguments, and {T} is a type.
+    instructions: int  # Roughly, on floats if it takes them.
+    kinds: str = _FLOATS  # Of its last argument.
+
+
+OPERATIONS = {
+    # math/arithmetic.cuh
+    "add": Operation("math::add({0}, {1})", 1, _NUMBERS),
+    "sub": Operation("math::sub({0}, {1})", 1, _NUMBERS),
+    "mul": Operation("math::mul({0}, {1})", 1, _NUMBERS),
+    "fma": Operation("math::fma({0}, {1}, {2})", 1),
+    "neg": Operation("math::neg({0})", 0, _NUMBERS),
+    "abs": Operation("math::abs({0})", 0, _NUMBERS),
+    "sign": Operation("math::sign({0})", 3, _NUMBERS),
+    "max": Operation("math::max({0}, {1})", 1, _ANY),
+    "min": Operation("math::min({0}, {1})", 1, _ANY),
+    "floor": Operation("math::floor({0})", 1),
+    "ceil": Operation("math::ceil({0})", 1),
+    "round_to_even": Operation("math::round_to_even({0})", 1),
+    "round_away": Operation("math::round_away({0})", 3),
+    "is_finite": Operation("math::is_finite({0})", 1),
+    "eq": Operation("{0} == {1}", 1, _ANY),
+    "ne": Operation("{0} != {1}", 1, _ANY),
+    "lt": Operation("{0} < {1}", 1, _ANY),
+    "le": Operation("{0} <= {1}", 1, _ANY),
+    "gt": Operation("{0} > {1}", 1, _ANY),
+    "ge": Operation("{0} >= {1}", 1, _ANY),
+    "select": Operation("{0} ? {1} : {2}", 1, _ANY),
+    # math/integer.cuh
+    "and": Operation("{0} & {1}", 1, _BITS),
+    "or": Operation("{0} | {1}", 1, _BITS),
+    "xor": Operation("{0} ^ {1}", 1, _BITS),
+    "not": Operation("math::invert({0})", 1, _BITS),
+    "shift_left": Operation("math::shift_left({0}, {1})", 2, _INTEGERS),
+    "shift_right_logical": Operation("math::shift_right_logical({0}, {1})", 2, _INTEGERS),
+    "shift_right_arithmetic": Operation("math::shift_right_arithmetic({0}, {1})", 2, _INTEGERS),
+    "population_count": Operation("math::population_count({0})", 1, _INTEGERS),
+    "clz": Operation("math::leading_zeros({0})", 2, _INTEGERS),
+    "rem": Operation("math::rem({0}, {1})", 25, _INTEGERS),
+    # math/cast.cuh
+    "convert": Operation("math::convert<{T}>({0})", 1, _ANY),
+    "narrow": Operation("math::narrow<{T}>({0})", 2),
+    "to_bits": Operation("to_bits<{T}>({0})", 0, _NUMBERS),
+    "from_bits": Operation("from_bits<{T}>({0})", 0, _INTEGERS),
+    # math/quotient.cuh
+    "div": Operation("math::div({0}, {1})", 13, _NUMBERS),
+    "fast div": Operation("math::fast::div({0}, {1})", 6),
+    "sqrt": Operation("math::sqrt({0})", 12),
+    "fast sqrt": Operation("math::fast::sqrt({0})", 4),
+    "rsqrt": Operation("math::rsqrt({0})", 4),
+    # math/exponential.cuh
+    "exp": Operation("math::exp({0})", 20),
+    "exp2": Operation("math::exp2({0})", 20),
+    "fast exp2": Operation("math::fast::exp2({0})", 1),
+    "expm1": Operation("math::expm1({0})", 20),
+    "fast expm1": Operation("math::fast::expm1({0})", 6),
+    # math/logarithm.cuh
+    "log": Operation("math::log({0})", 30),
+    "fast log": Operation("math::fast::log({0})", 9),
+    "log1p": Operation("math::log1p({0})", 36),
+    "fast log1p": Operation("math::fast::log1p({0})", 6),
+    # math/power.cuh
+    "pow": Operation("math::pow({0}, {1})", 75),
+    "fast pow": Operation("math::fast::pow({0}, {1})", 50),
+    "cbrt": Operation("math::cbrt({0})", 20),
+    # math/sigmoid.cuh
+    "logistic": Operation("math::logistic({0})", 27),
+    "logistic_complement": Operation("math::logistic(-{0})", 6),
+    "fast logistic2": Operation("math::fast::logistic2({0})", 3),
+    "fast logistic2_complement": Operation("math::fast::logistic2_complement({0})", 3),
+    "tanh": Operation("math::tanh({0})", 26),
+    "fast tanh": Operation("math::fast::tanh({0})", 6),
+    # math/error_function.cuh
+    "erf": Operation("math::erf({0})", 22),
+    "fast erf": Operation("math::fast::erf({0})", 11),
+    "erfc": Operation("math::erfc({0})", 50),
+    "fast erfc": Operation("math::fast::erfc({0})", 12),
+    # math/trigonometric.cuh
+    "sin": Operation("math::sin({0})", 50),
+    "fast sin": Operation("math::fast::sin({0})", 20),
+    "cos": Operation("math::cos({0})", 50),
+    "fast cos": Operation("math::fast::cos({0})", 20),
+    "tan": Operation("math::tan({0})", 60),
+    # math/inverse_trigonometric.cuh
+    "atan2": Operation("math::atan2({0}, {1})", 35),
+    "atan": Operation("math::atan({0})", 30),
+    "asin": Operation("math::asin({0})", 45),
+    "acos": Operation("math::acos({0})", 45),
+    # math/hyperbolic.cuh
+    "sinh": Operation("math::sinh({0})", 45),
+    "cosh": Operation("math::cosh({0})", 22),
+    "asinh": Operation("math::asinh({0})", 60),
+    "acosh": Operation("math::acosh({0})", 55),
+    "atanh": Operation("math::atanh({0})", 55),
+}

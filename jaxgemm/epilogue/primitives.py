@@ -1,0 +1,127 @@
+"""Elementwise JAX primitives as scalar operations.
+
+Most are a row of the table. Those here have parameters, or are written in terms of others.
+"""
+
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgemm.epilogue.dataflow import Step
+from jaxgemm.epilogue.expression import BOOL, Call, Literal, Node, call, literal, register_dtype
+from jaxgemm.epilogue.operations import OPERATIONS
+from jaxgemm.problem import ELEMENT_TYPES
+
+_WORD = np.dtype(np.uint32)
+_FLOAT_FORMATS = {
+    (jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant): np.dtype(dtype)
+    for dtype in (jnp.float32, jnp.bfloat16)  # With fewer exponent bits, it would flush to zero.
+}
+
+
+def has_translation(step: Step) -> bool:
+    if step.name == "reduce_precision":
+        return _reduced_dtype(step) is not None
+    if step.name == "bitcast_convert_type":
+        return step.inputs[0].aval.shape == step.outputs[0].aval.shape
+    if step.name in COMPOSITES:
+        return True
+    kind = register_dtype(step.inputs[0].aval.dtype).kind if step.inputs else ""
+    return step.name in OPERATIONS and kind in OPERATIONS[step.name].kinds
+
+
+def to_expression(step: Step, arguments: Sequence[Node]) -> Node:
+    if step.name in COMPOSITES:
+        return COMPOSITES[step.name](step, *arguments)
+    return Call(step.name, tuple(arguments), register_dtype(_result_dtype(step)))
+
+
+def convert(x: Node, dtype: np.dtype) -> Node:
+    register = register_dtype(dtype)
+    match x:
+        case Literal(value) if x.dtype.kind != "f" or register.kind in "fb":
+            return literal(value, dtype)
+        # With x64, `where` of Python scalars is 64 bits wide until it meets an array.
+        case Call("select", (condition, *cases)) if x.dtype.name not in ELEMENT_TYPES:
+            return call("select", condition, *(convert(case, dtype) for case in cases))
+    if x.dtype != register:
+        x = Call("convert", (x,), register)
+    return x if dtype == register else Call("narrow", (x,), register, dtype.name)
+
+
+def power(x: Node, exponent: int) -> Node:
+    """By squaring, and in the same order as JAX."""
+    if exponent < 0:
+        return call("div", literal(1, x.dtype), power(x, -exponent))
+    result: Node | None = None
+    while exponent:
+        if exponent & 1:
+            result = x if result is None else call("mul", result, x)
+        x, exponent = call("mul", x, x), exponent >> 1
+    return literal(1, x.dtype) if result is None else result
+
+
+def _result_dtype(step: Step) -> np.dtype:
+    return step.outputs[0].aval.dtype
+
+
+def _reduced_dtype(step: Step) -> np.dtype | None:
+    """The dtype to which `reduce_precision` rounds. `jax.checkpoint` names the array's own."""
+    own = jnp.finfo(_result_dtype(step))
+    formats = _FLOAT_FORMATS | {(own.nexp, own.nmant): own.dtype}
+    return formats.get((step.params["exponent_bits"], step.params["mantissa_bits"]))
+
+
+def _reduce_precision(step: Step, x: Node) -> Node:
+    dtype = _reduced_dtype(step)
+    assert dtype is not None
+    return convert(x, dtype)
+
+
+def _bitcast(step: Step, x: Node) -> Node:
+    bits = Call("to_bits", (x,), _WORD, step.inputs[0].aval.dtype.name)
+    dtype = _result_dtype(step)
+    return Call("from_bits", (bits,), register_dtype(dtype), dtype.name)
+
+
+def _mul(step: Step, *factors: Node) -> Node:
+    """Its result may be wider than its factors."""
+    return call("mul", *(convert(x, register_dtype(_result_dtype(step))) for x in factors))
+
+
+def _round(step: Step, x: Node) -> Node:
+    to_even = step.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
+    return call("round_to_even" if to_even else "round_away", x)
+
+
+def _select(_: Step, which: Node, *cases: Node) -> Node:
+    if which.dtype == BOOL:
+        return call("select", which, cases[-1], cases[0])
+    result = cases[0]
+    for index, case in enumerate(cases[1:], 1):
+        reached = Call("ge", (which, literal(index, which.dtype)), BOOL)
+        result = call("select", reached, case, result)
+    return result
+
+
+def _one_minus_square(_: Step, x: Node) -> Node:
+    one = literal(1, x.dtype)
+    return call("mul", call("add", one, x), call("sub", one, x))
+
+
+COMPOSITES: dict[str, Callable[..., Node]] = {
+    "add_any": lambda _, x, y: call("add", x, y),
+    "bitcast_convert_type": _bitcast,
+    "clamp": lambda _, low, x, high: call("min", call("max", low, x), high),
+    "convert_element_type": lambda step, x: convert(x, _result_dtype(step)),
+    "integer_pow": lambda step, x: power(x, step.params["y"]),
+    "mul": _mul,
+    "one_minus_square": _one_minus_square,
+    "pow": lambda _, x, y: call("pow", x, convert(y, x.dtype)),  # y may be an integer.
+    "reduce_precision": _reduce_precision,
+    "round": _round,
+    "select_n": _select,
+    "square": lambda _, x: call("mul", x, x),
+}

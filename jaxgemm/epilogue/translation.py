@@ -1,0 +1,60 @@
+"""The stages of a translation, in order."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.extend.core import ClosedJaxpr
+
+from jaxgemm.epilogue import dataflow, source, views
+from jaxgemm.epilogue.dataflow import Array
+from jaxgemm.epilogue.expression import FLOAT, Element, in_order
+from jaxgemm.epilogue.optimize import optimize
+from jaxgemm.epilogue.split import Iota, split
+from jaxgemm.epilogue.views import View
+from jaxgemm.problem import Functor
+
+
+class Translation(NamedTuple):
+    functor: Functor
+    # Plain JAX, from the jaxpr's operands (without the products) to the functor's inputs. Each of
+    # those has the accumulator's rank, and along each axis its extent or 1.
+    prepare: Callable[..., list[jax.Array]]
+
+
+def translate(jaxpr: ClosedJaxpr, products: int) -> Translation:
+    """The first `products` inputs of the jaxpr are float32 accumulators. Raises `Unfusable`."""
+    arguments = [Array(aval, from_product=i < products) for i, aval in enumerate(jaxpr.in_avals)]
+    accumulators, operands = arguments[:products], arguments[products:]
+    shape = accumulators[0].aval.shape
+
+    results = dataflow.inline(jaxpr, arguments)
+    expressions = split(results, shape)
+    expressions = optimize(expressions, [result.aval.dtype for result in results])
+
+    names = {Element(View.aligned(x), FLOAT): f"p{i}" for i, x in enumerate(accumulators)}
+    inputs = [x for x in in_order(expressions) if isinstance(x, Element) and x not in names]
+    names |= {x: f"x{i}" for i, x in enumerate(inputs)}
+
+    def prepare(*values: Any) -> list[jax.Array]:
+        given = dict(zip(operands, values, strict=True))
+        return _inputs([x.origin for x in inputs], given, shape)
+
+    return Translation(source.write(expressions, names), prepare)
+
+
+def _inputs(
+    origins: Sequence[Hashable], operands: dict[Array, Any], shape: tuple[int, ...]
+) -> list[jax.Array]:
+    arrays = [origin.array for origin in origins if isinstance(origin, View)]
+    values = dict(zip(arrays, dataflow.evaluate(arrays, operands), strict=True))
+
+    def build(origin: Hashable) -> jax.Array:
+        if isinstance(origin, View):
+            return views.align(values[origin.array], origin, len(shape))
+        assert isinstance(origin, Iota)
+        extents = [size if axis == origin.axis else 1 for axis, size in enumerate(shape)]
+        return lax.broadcasted_iota(origin.dtype, extents, origin.axis)
+
+    return [build(origin) for origin in origins]

@@ -1,0 +1,65 @@
+"""How the elements of an array line up with those of the accumulator."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgemm.epilogue.dataflow import Array, Step
+
+# These keep the elements as they are, provided that they only add and remove axes of size 1.
+_RESHAPES = frozenset(
+    {"copy", "name", "pvary", "reduce_sum", "reshape", "slice", "squeeze", "stop_gradient"}
+)
+
+
+class View(NamedTuple):
+    """An array, and the accumulator's axis along which each of its own runs: None for size 1."""
+
+    array: Array
+    axes: tuple[int | None, ...]
+
+    @classmethod
+    def of(cls, array: Array, axes: Iterable[int | None]) -> "View":
+        """The array as it broadcasts against one with these axes. It may be a scalar."""
+        pairs = zip(array.aval.shape, axes, strict=False)
+        return cls(array, tuple(None if size == 1 else axis for size, axis in pairs))
+
+    @classmethod
+    def aligned(cls, array: Array) -> "View":
+        return cls.of(array, range(array.aval.ndim))
+
+    @property
+    def long_axes(self) -> list[int]:
+        return [axis for axis in self.axes if axis is not None]
+
+
+def only_rearranges(step: Step) -> bool:
+    if step.name in _RESHAPES:
+        transposes = step.name == "reshape" and step.params["dimensions"] is not None
+        return not transposes and _long_sizes(step.inputs[0]) == _long_sizes(step.outputs[0])
+    return step.name in ("broadcast_in_dim", "transpose")
+
+
+def look_through(step: Step, view: View) -> View:
+    """The input of a step that only rearranges it into this view."""
+    source = step.inputs[0]
+    if step.name == "broadcast_in_dim":
+        return View.of(source, (view.axes[i] for i in step.params["broadcast_dimensions"]))
+    if step.name == "transpose":
+        order = step.params["permutation"]
+        return View.of(source, (view.axes[order.index(i)] for i in range(len(order))))
+    axes = iter(view.long_axes)
+    return View(source, tuple(None if size == 1 else next(axes) for size in source.aval.shape))
+
+
+def align(value: jax.Array, view: View, rank: int) -> jax.Array:
+    """The value of a view's array, with its axes where the accumulator has them."""
+    axes = view.long_axes
+    ordered = jnp.transpose(jnp.squeeze(value), [axes.index(axis) for axis in sorted(axes)])
+    return jnp.expand_dims(ordered, [axis for axis in range(rank) if axis not in axes])
+
+
+def _long_sizes(array: Array) -> list[int]:
+    return [size for size in array.aval.shape if size != 1]

@@ -1,0 +1,78 @@
+// exp, exp2 and expm1.
+#pragma once
+
+#include "jaxgemm/math/arithmetic.cuh"
+
+namespace jaxgemm::math {
+
+constexpr float kLog2E = 1.442695f;
+constexpr float kLn2 = 0.6931472f;
+// ln 2 in two parts. The first is short enough for its product with any exponent to be exact.
+constexpr float kLn2High = 0x1.62e4p-1f;
+constexpr float kLn2Low = 1.4286068e-6f;
+
+// Beyond this, exp is 0 or infinite in float.
+constexpr float kExpLimit = 110;
+
+// For exponents of normal floats.
+JAXGEMM_DEVICE float power_of_two(int exponent) {
+  return ptx::bits_to_float(static_cast<uint32_t>(exponent + kExponentBias) << kFractionBits);
+}
+
+// The number 2^exponent * e^rest, with |rest| < 0.35.
+struct Exponential {
+  int exponent;
+  float rest;
+
+  // e^(x + correction), where the correction is of the order of x's last bit.
+  static JAXGEMM_DEVICE Exponential of(float x, float correction = 0) {
+    x = clip(x, -kExpLimit, kExpLimit);
+    const Whole n = nearest_whole(x, kLog2E);
+    return {n.integer, fma(n.value, -kLn2High, x) + fma(n.value, -kLn2Low, correction)};
+  }
+
+  // e^rest - 1, with a relative error of 2^-26.
+  JAXGEMM_DEVICE float fraction() const {
+    const float series =
+        polynomial(rest, 0.49999997f, 0.16666542f, 0.04166743f, 0.0083668735f, 0.0013871859f);
+    return fma(mul(rest, rest), series, rest);
+  }
+
+  // The power of two comes in halves, because it may be no normal float.
+  JAXGEMM_DEVICE float value() const {
+    const float half = power_of_two(exponent >> 1);
+    return mul(fma(fraction(), half, half), power_of_two(exponent - (exponent >> 1)));
+  }
+};
+
+JAXGEMM_DEVICE float exp(float x) { return Exponential::of(x).value(); }
+
+JAXGEMM_DEVICE float exp2(float x) {
+  constexpr float kLimit = kExpLimit * kLog2E;
+  x = clip(x, -kLimit, kLimit);
+  const Whole n = nearest_whole(x, 1);
+  return Exponential{n.integer, mul(x - n.value, kLn2)}.value();
+}
+
+JAXGEMM_DEVICE float expm1(float x) {
+  constexpr float kGivesMinusOne = -20, kOverflows = 89;
+  const Exponential e = Exponential::of(clip(x, kGivesMinusOne, kOverflows));
+  const float half = power_of_two(e.exponent - 1);  // 2^128 would be infinite.
+  const float result = mul(2.0f, fma(e.fraction(), half, half - 0.5f));
+  return with_sign(select(e.exponent == 0, e.fraction(), result), x);
+}
+
+namespace fast {
+
+// Next to their zero, expm1, log, tanh and erf cancel, which leaves an error of about 2^-22. Within
+// this distance of it, a term or two of their series are closer. Both are then good to 2^-15.
+constexpr float kNearZero = 0.009f;
+
+JAXGEMM_DEVICE float exp2(float x) { return ptx::approximate_exp2(x); }
+
+JAXGEMM_DEVICE float expm1(float x) {
+  return select(abs(x) < kNearZero, mul(x, fma(x, 0.5f, 1)), exp2(mul(x, kLog2E)) - 1);
+}
+
+}  // namespace fast
+}  // namespace jaxgemm::math
