@@ -3,9 +3,11 @@
 The names in `__all__` are the whole public interface. Every submodule is private.
 """
 
+from jaxgemm.ops.gated import gated_matmul
+from jaxgemm.ops.gemm import gemm
 from jaxgemm.ops.matmul import matmul
 from jaxgemm.settings import options
 from jaxgemm.transform.autotune import autotune
 from jaxgemm.transform.explain import explain
 
-__all__ = ["autotune", "explain", "matmul", "options"]
+__all__ = ["autotune", "explain", "gated_matmul", "gemm", "matmul", "options"]

@@ -1,36 +1,20 @@
 """`jaxgemm.matmul`."""
 
 import functools
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxgemm import settings
-from jaxgemm.kernels.config import Config
-from jaxgemm.primitive.contraction import Contraction
+from jaxgemm.ops.fused import Dtypes, fuse
+from jaxgemm.ops.product import INLINE, describe
 from jaxgemm.primitive.core import bind
 
-# Labels of the matrix axes. Batch axes count down from -1, as they line up from the right.
-_M, _N, _K = range(3)
-
-# Inlined while tracing, or lowering could not see the transpose in `matmul(x, w.T)`.
-_INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
-_STATIC = (
-    "transpose_a",
-    "transpose_b",
-    "precision",
-    "preferred_element_type",
-    "out_sharding",
-    "config",
-)
+_NO_ARGS = ()
 
 
-# Any Python in front of the jit would add a tenth to the cost of an eager call.
-@functools.partial(jax.jit, static_argnames=_STATIC, inline=_INLINE)
 def matmul(
     a: ArrayLike,
     b: ArrayLike,
@@ -38,11 +22,13 @@ def matmul(
     transpose_a: bool = False,
     transpose_b: bool = False,
     precision: lax.PrecisionLike = None,
-    preferred_element_type: DTypeLike | None = None,
+    preferred_element_type: DTypeLike | Dtypes | None = None,
     out_sharding: jax.NamedSharding | jax.P | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    epilogue_args: Sequence[Any] = _NO_ARGS,
     config: object | None = None,
-) -> jax.Array:
-    """`jnp.matmul`, on jaxgemm's kernels.
+) -> Any:
+    """`jnp.matmul`, on jaxgemm's kernels, with any elementwise function fused into it.
 
     Shapes, broadcasting, promotion and errors are those of `jnp.matmul`. On an NVIDIA GPU, two
     bfloat16 or two float16 operands run on the tensor cores and are summed in float32. Everything
@@ -54,86 +40,44 @@ def matmul(
       transpose_a: Whether `a` is given as `(..., K, M)`. Costs no copy; a vector ignores it.
       transpose_b: Whether `b` is given as `(..., N, K)`, likewise.
       precision: As in `jnp.matmul`.
-      preferred_element_type: The result's dtype. By default, that of the promoted operands.
-      out_sharding: The result's sharding, under explicit mesh axes.
+      preferred_element_type: The result's dtype. By default, that of the promoted operands. With an
+        epilogue, it may be a tuple with a dtype, or None, for each result.
+      out_sharding: The product's sharding, under explicit mesh axes.
+      epilogue: An elementwise JAX function, called as `epilogue(acc, *epilogue_args)` on the
+        unrounded product: float32, or int32 for integers. It may return a tuple. A result that has
+        the dtype of `acc` is cast to the result's dtype, and any other is kept.
+      epilogue_args: Arrays, scalars or pytrees of them. Like the arrays that the epilogue closes
+        over, they broadcast by NumPy's rules and receive gradients.
       config: A config from `explain`, to use instead of the default choice. It does not apply to
         derivatives.
 
     Returns:
-      The product, of shape `(..., M, N)`, less the axis that a vector lacks.
+      The product, of shape `(..., M, N)`, less the axis that a vector lacks. With an epilogue, what
+      that returns.
     """
-    if config is not None and not isinstance(config, Config):
+    # Each line on the way to this call adds to the cost of an eager one, and so would keywords.
+    if epilogue is None and (epilogue_args is _NO_ARGS or not jax.tree.leaves(epilogue_args)):
+        return _matmul(
+            a, b, transpose_a, transpose_b, precision, preferred_element_type, out_sharding, config
+        )
+
+    # No jit here: it would know the epilogue by its identity, and freeze what it closes over.
+    if not callable(epilogue):
         raise TypeError(
-            f"config must be the `.config` of a record from jaxgemm.explain, not {config!r}"
+            f"epilogue must be a function of the product and the epilogue_args, not {epilogue!r}"
         )
-    a, b = _as_array(a), _as_array(b)
-    lhs = _labels(a, (_K, _M) if transpose_a else (_M, _K))
-    rhs = _labels(b, (_N, _K) if transpose_b else (_K, _N))
-    if lhs and rhs and a.shape[lhs.index(_K)] != b.shape[rhs.index(_K)]:
+    if not isinstance(epilogue_args, tuple | list):
         raise TypeError(
-            f"matmul cannot contract shapes {a.shape} and {b.shape} with {transpose_a=} and "
-            f"{transpose_b=}: K is {a.shape[lhs.index(_K)]} in a but {b.shape[rhs.index(_K)]} in "
-            "b. Check the operands' order and the transpose flags."
+            f"epilogue_args must be a tuple, not this {type(epilogue_args).__name__}. For one "
+            "argument, write `epilogue_args=(x,)`."
         )
-
-    # jnp.matmul itself checks the rest, and settles the result's type and the precision.
-    def plain(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.matmul(
-            a.mT if transpose_a and a.ndim > 1 else a,
-            b.mT if transpose_b and b.ndim > 1 else b,
-            precision=precision,
-            preferred_element_type=preferred_element_type,
-            out_sharding=out_sharding,
-        )
-
-    traced = jax.make_jaxpr(plain)(jax.typeof(a), jax.typeof(b))
-    result: Any = traced.out_avals[0]
-
-    out = tuple(sorted({*lhs, *rhs} - {_K}))
-    sizes = dict(zip(out, result.shape, strict=True))
-    a, lhs = _drop_broadcast_axes(a, lhs, sizes)
-    b, rhs = _drop_broadcast_axes(b, rhs, sizes)
-    (product,) = bind(
-        Contraction(lhs, rhs, out),
-        a,
-        b,
-        precision=_precision_of(traced.jaxpr),
-        out_dtypes=(result.dtype,),
-        weak_type=result.weak_type,
-        out_sharding=None if out_sharding is None else result.sharding,
-        config=config,
-        options=settings.current(),
-    )
-    return product
+    dtypes = preferred_element_type if isinstance(preferred_element_type, tuple) else None
+    dtype: Any = preferred_element_type if dtypes is None else None
+    product = describe(a, b, transpose_a, transpose_b, precision, dtype, out_sharding, config)
+    return fuse([product], epilogue, epilogue_args, dtypes)
 
 
-def _as_array(x: Any) -> jax.Array:
-    """Unlike `jnp.asarray`, refuses sequences and whatever else can merely be iterated."""
-    if convert := getattr(x, "__jax_array__", None):
-        x = convert()
-    with suppress(TypeError):
-        if isinstance(jax.typeof(x), jax.core.ShapedArray):
-            return jnp.asarray(x)
-    raise TypeError(
-        f"matmul requires numeric arrays, not this {type(x).__name__}. Convert it to one first."
-    )
-
-
-def _labels(x: jax.Array, matrix: tuple[int, int]) -> tuple[int, ...]:
-    return (_K,) * x.ndim if x.ndim < 2 else (*range(2 - x.ndim, 0), *matrix)
-
-
-def _drop_broadcast_axes(
-    x: jax.Array, labels: tuple[int, ...], sizes: dict[int, int]
-) -> tuple[jax.Array, tuple[int, ...]]:
-    """An operand that lacks an axis is shared along it."""
-    axes = [
-        axis for axis, label in enumerate(labels) if label < 0 and x.shape[axis] != sizes[label]
-    ]
-    return lax.squeeze(x, axes), tuple(label for i, label in enumerate(labels) if i not in axes)
-
-
-def _precision_of(jaxpr: Any) -> Any:
-    """The precision of the one `dot_general` in a jaxpr, or in the one `jit` that it calls."""
-    eqn = next(eqn for eqn in jaxpr.eqns if "precision" in eqn.params or "jaxpr" in eqn.params)
-    return _precision_of(eqn.params["jaxpr"]) if "jaxpr" in eqn.params else eqn.params["precision"]
+@functools.partial(jax.jit, static_argnums=range(2, 8), inline=INLINE)
+def _matmul(a: ArrayLike, b: ArrayLike, *statics: Any) -> jax.Array:
+    contraction, lhs, rhs, params = describe(a, b, *statics)
+    return bind(contraction, lhs, rhs, **params)

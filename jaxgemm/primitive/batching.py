@@ -3,22 +3,66 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
-from jaxgemm.primitive.core import bind, contraction_of, matmul_p
+from jaxgemm.primitive.core import bind, bind_fused, contraction_of, matmul_p
+from jaxgemm.primitive.epilogue import Epilogue, Operands
+
+Axis = int | None
 
 
 def batch(
-    axis_data: Any, operands: Sequence[Any], axes: Sequence[int | None], **params: Any
-) -> tuple[Any, Any]:
-    count = len(params["out_dtypes"])
-    if all(axis is None for axis in axes):
-        return matmul_p.bind(*operands, **params), [None] * count
-    lhs_ndim, rhs_ndim = (
-        jnp.ndim(x) - (axis is not None) for x, axis in zip(operands, axes, strict=True)
-    )
-    contraction = contraction_of(lhs_ndim, rhs_ndim, params).batched(*axes)
-    if (sharding := params["out_sharding"]) is not None:
-        partitions = (axis_data.explicit_mesh_axis, *sharding.spec.partitions)
-        params["out_sharding"] = sharding.update(spec=sharding.spec.update(partitions=partitions))
-    return bind(contraction, *operands, **params), [0] * count
+    axis_data: Any, flat: Sequence[Any], flat_axes: Sequence[Axis], **params: Any
+) -> tuple[list[Any], list[Axis]]:
+    epilogue: Epilogue | None = params["epilogue"]
+    # An epilogue that names the axis, as `axis_index` does, has an effect.
+    if all(axis is None for axis in flat_axes) and not (epilogue and epilogue.jaxpr.effects):
+        results = matmul_p.bind(*flat, **params)
+        return results, [None] * len(results)
+
+    del params["epilogue"]
+    (lhs, rhs, extra), axes = Operands.of(flat, epilogue), Operands.of(flat_axes, epilogue)
+    rhs, rhs_axis = _mapped_alike(axis_data, rhs, axes.rhs)
+    contraction = contraction_of(_ndim(lhs, axes.lhs), _ndim(rhs[0], rhs_axis), params)
+    product_axis = None if axes.lhs is None and rhs_axis is None else 0
+    if product_axis is not None:
+        contraction = contraction.batched(axes.lhs, rhs_axis)
+        params["out_sharding"] = _with_leading_axis(axis_data, params["out_sharding"])
+    if epilogue is None:
+        return [bind(contraction, lhs, *rhs, **params)], [0]
+
+    # With every mapped axis in front, an elementwise function only gains broadcasts.
+    extra = [
+        x if not axis else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(extra, axes.extra, strict=True)
+    ]
+    in_axes = [product_axis] * len(rhs) + [None if axis is None else 0 for axis in axes.extra]
+    mapped = _vmap(axis_data, epilogue, in_axes)
+    operands = Operands(lhs, rhs, extra)
+    results = bind_fused(contraction, operands, mapped, in_place=epilogue.in_place, **params)
+    return results, [0] * len(results)
+
+
+def _ndim(x: Any, axis: Axis) -> int:
+    return jnp.ndim(x) - (axis is not None)
+
+
+def _vmap(axis_data: Any, function: Any, in_axes: Sequence[Axis], out_axis: int = 0) -> Any:
+    names = {"axis_name": axis_data.name, "spmd_axis_name": axis_data.spmd_name}
+    return jax.vmap(function, tuple(in_axes), out_axis, axis_size=axis_data.size, **names)
+
+
+def _mapped_alike(axis_data: Any, rhs: list[Any], axes: list[Axis]) -> tuple[list[Any], Axis]:
+    """The right-hand operands of two products need one layout, even if that takes a copy."""
+    if len(set(axes)) == 1:
+        return rhs, axes[0]
+    common = next(axis for axis in axes if axis is not None)
+    return _vmap(axis_data, lambda *xs: [*xs], axes, common)(*rhs), common
+
+
+def _with_leading_axis(axis_data: Any, sharding: Any) -> Any:
+    if sharding is None:
+        return None
+    partitions = (axis_data.explicit_mesh_axis, *sharding.spec.partitions)
+    return sharding.update(spec=sharding.spec.update(partitions=partitions))

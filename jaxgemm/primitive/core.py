@@ -1,64 +1,115 @@
-"""The primitive: `dot_general`, then a transpose that costs nothing.
+"""The primitive: `dot_general`, a transpose that costs nothing, and optionally an epilogue.
 
-It has two operands and gives a list of results. Its parameters:
+Its operands are lhs, rhs and, with an epilogue, perhaps a second rhs and the epilogue's own. It
+gives a list of results. Its parameters:
 
     dimension_numbers, precision   as for `dot_general`
     permutation                    of the product's axes, as for `transpose`
-    out_dtypes, weak_type          of the results
-    out_sharding                   of the results, or None
+    dtype, weak_type               of the product: the result, or what the epilogue receives
+    out_sharding                   of the product, or None
+    epilogue                       an `Epilogue`, or None
     config                         the user's choice of kernel, or None
     options                        the `Options` of the call
 """
 
 import functools
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, no_effects
 
+from jaxgemm.primitive import jaxprs
 from jaxgemm.primitive.contraction import Contraction
+from jaxgemm.primitive.epilogue import Epilogue, Operands
 from jaxgemm.primitive.reference import check_fallback, reference
 
 matmul_p = Primitive("jaxgemm_matmul")
 matmul_p.multiple_results = True
 
 
-def bind(contraction: Contraction, *operands: Any, **params: Any) -> list[Any]:
-    """Binds the primitive. `contraction` replaces `dimension_numbers` and `permutation`."""
-    params |= contraction.params()
-    if params["out_sharding"] is not None and params["out_sharding"].spec.unreduced:
-        # From 0.12, JAX rewrites such results before lowering, and only for its own primitives.
-        if params["options"].target or jax.default_backend() == "gpu":
-            check_fallback(params["options"], "its result is unreduced")
-        return reference(*operands, **params)
+def bind(contraction: Contraction, lhs: Any, rhs: Any, **params: Any) -> Any:
+    """A plain product. `contraction` replaces `dimension_numbers` and `permutation`."""
+    params |= contraction.params() | {"epilogue": None}
+    (product,) = _bind(*_varying_alike(lhs, rhs), **params)
+    return product
 
-    # Inside shard_map, the casts are what gives an unvarying operand's gradient its psum.
-    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
-    union = frozenset().union(*varying)
-    widened = [
-        lax.pcast(x, tuple(union - axes), to="varying") if axes != union else x
-        for x, axes in zip(operands, varying, strict=True)
-    ]
-    return matmul_p.bind(*widened, **params)
+
+def bind_fused(
+    contraction: Contraction,
+    operands: Operands,
+    function: jaxprs.Function,
+    *,
+    in_place: bool,
+    **params: Any,
+) -> list[Any]:
+    """`function(*products, *operands.extra)`. What it closes over becomes operands too."""
+    params |= contraction.params()
+    lhs, *rhs = _varying_alike(operands.lhs, *operands.rhs)
+    products = [_product_type(jax.typeof(lhs), jax.typeof(x), **params) for x in rhs]
+    jaxpr, closure = jaxprs.trace(function, [*products, *map(jax.typeof, operands.extra)])
+    epilogue = Epilogue(jaxpr, len(products), in_place)
+    return _bind(lhs, *rhs, *operands.extra, *closure, epilogue=epilogue, **params)
 
 
 def contraction_of(lhs_ndim: int, rhs_ndim: int, params: dict[str, Any]) -> Contraction:
     return Contraction.of(lhs_ndim, rhs_ndim, params["dimension_numbers"], params["permutation"])
 
 
-@matmul_p.def_abstract_eval
-def _abstract_eval(*avals: Any, **params: Any) -> list[Any]:
-    results: Any = jax.make_jaxpr(functools.partial(reference, **params))(*avals).out_avals
-    return [aval.update(weak_type=params["weak_type"]) for aval in results]
+def _bind(*operands: Any, **params: Any) -> list[Any]:
+    if params["out_sharding"] is not None and params["out_sharding"].spec.unreduced:
+        # From 0.12, JAX rewrites such results before lowering, and only for its own primitives.
+        if params["options"].target or jax.default_backend() == "gpu":
+            check_fallback(params["options"], "its result is unreduced")
+        return reference(*operands, **params)
+    return matmul_p.bind(*operands, **params)
 
 
-@matmul_p.def_impl
-def _run_eagerly(*operands: Any, **params: Any) -> list[Any]:
-    with jax.disable_jit(False):
-        return _jitted(**params)(*operands)
+def _varying_alike(*factors: Any) -> list[Any]:
+    """Inside shard_map, the casts are what gives an unvarying operand's gradient its psum."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in factors]
+    union = frozenset().union(*varying)
+    return [
+        lax.pcast(x, tuple(union - axes), to="varying") if axes != union else x
+        for x, axes in zip(factors, varying, strict=True)
+    ]
+
+
+def _product_type(lhs: Any, rhs: Any, **params: Any) -> Any:
+    traced: Any = jax.make_jaxpr(_plain_reference(**params))(lhs, rhs)
+    return traced.out_avals[0].update(weak_type=params["weak_type"])
 
 
 @functools.lru_cache(maxsize=1024)
-def _jitted(**params: Any) -> Any:
-    return jax.jit(functools.partial(matmul_p.bind, **params))
+def _plain_reference(**params: Any) -> Any:
+    """The same function each time, whose traces JAX therefore caches."""
+    return functools.partial(reference, epilogue=None, **params)
+
+
+@matmul_p.def_effectful_abstract_eval
+def _abstract_eval(*avals: Any, epilogue: Epilogue | None, **params: Any) -> tuple[list[Any], Any]:
+    if epilogue is None:
+        return [_product_type(*avals, **params)], no_effects
+    return epilogue.jaxpr.out_avals, epilogue.jaxpr.effects
+
+
+@dataclass(frozen=True)
+class _ByValue:
+    """Makes epilogues that compute the same share an executable. Nothing differentiates that."""
+
+    epilogue: Epilogue | None = field(compare=False)
+    fingerprint: Hashable
+
+
+@matmul_p.def_impl
+def _run_eagerly(*operands: Any, epilogue: Epilogue | None, **params: Any) -> list[Any]:
+    fingerprint = epilogue and (epilogue.products, jaxprs.fingerprint(epilogue.jaxpr))
+    with jax.disable_jit(False):
+        return _jitted(_ByValue(epilogue, fingerprint), **params)(*operands)
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(key: _ByValue, **params: Any) -> Any:
+    return jax.jit(functools.partial(matmul_p.bind, epilogue=key.epilogue, **params))

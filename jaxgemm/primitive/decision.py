@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.interpreters import mlir
 
@@ -13,7 +14,9 @@ from jaxgemm import target as targets
 from jaxgemm.kernels import plan as plans
 from jaxgemm.kernels.arguments import CUDA_TYPES
 from jaxgemm.kernels.config import Config
+from jaxgemm.primitive import fusion
 from jaxgemm.primitive.core import contraction_of
+from jaxgemm.primitive.fusion import Fused, Unfused
 from jaxgemm.primitive.layout import Arrangement, arrange
 from jaxgemm.problem import Problem
 from jaxgemm.select.choose import choose
@@ -35,6 +38,8 @@ class UseKernel:
     options: Options
     config: Config
     plan: plans.Plan
+    # With an unfused epilogue, the plan computes one float32 product, and runs once for each.
+    epilogue: Fused | Unfused | None
 
 
 @dataclass(frozen=True)
@@ -53,13 +58,16 @@ Decision = UseKernel | UseXla | UseZeros
 def decide(
     ctx: mlir.LoweringRuleContext, operand_orders: Sequence[Sequence[int]], params: dict[str, Any]
 ) -> Decision:
-    avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
-    lhs, rhs, out = avals
-    if any(jax.export.is_symbolic_dim(size) for size in lhs.shape + rhs.shape):
+    """`operand_orders` says how lhs and rhs are stored at no cost."""
+    avals: list[Any] = [*ctx.avals_in]
+    lhs, rhs, *_ = avals
+    if any(jax.export.is_symbolic_dim(size) for x in avals for size in x.shape):
         return UseXla("its shapes are symbolic")
     if lhs.size == 0 or rhs.size == 0:
         return UseZeros()
-    if reason := _uncovered_types(lhs, rhs, out, params["precision"]) or _partitioned(ctx):
+    if reason := _uncovered_types(lhs, rhs, params["dtype"], params["precision"]) or _partitioned(
+        ctx
+    ):
         return UseXla(reason)
 
     options: Options = params["options"]
@@ -68,12 +76,8 @@ def decide(
     if family is None:
         return UseXla(f"no kernel family is meant for {target.name} ({target.arch})")
 
-    contraction = contraction_of(lhs.ndim, rhs.ndim, params)
-    sizes = dict(zip(contraction.lhs + contraction.rhs, lhs.shape + rhs.shape, strict=True))
-    orders = [*operand_orders, range(out.ndim)]
-    arrangement = arrange(
-        contraction, sizes, [x.dtype for x in avals], orders, options.batch_invariant
-    )
+    epilogue = params["epilogue"] and fusion.attempt(params["epilogue"])
+    arrangement = _arrange(lhs, rhs, operand_orders, epilogue, params)
     problem = arrangement.problem
     if plans.too_large(problem):
         return UseXla("an axis, or the number of tiles or of 16-byte chunks, exceeds 2^30")
@@ -84,15 +88,35 @@ def decide(
             f"jaxgemm cannot use this config for {problem}: {reason}. Leave `config` out, or take "
             "one that `explain` gives for this problem and target."
         )
-    return UseKernel(arrangement, target, options, config, plans.build(problem, config, target))
+    plan = plans.build(problem, config, target)
+    return UseKernel(arrangement, target, options, config, plan, epilogue)
 
 
-def _uncovered_types(lhs: Any, rhs: Any, out: Any, precision: Any) -> str | None:
+def _arrange(
+    lhs: Any,
+    rhs: Any,
+    operand_orders: Sequence[Sequence[int]],
+    epilogue: Fused | Unfused | None,
+    params: dict[str, Any],
+) -> Arrangement:
+    contraction = contraction_of(lhs.ndim, rhs.ndim, params)
+    fused = epilogue if isinstance(epilogue, Fused) else None
+    return arrange(
+        contraction,
+        dict(zip(contraction.lhs + contraction.rhs, lhs.shape + rhs.shape, strict=True)),
+        [lhs.dtype, rhs.dtype, fused.dtypes[0] if fused else params["dtype"]],
+        [*operand_orders, range(len(contraction.out))],
+        params["options"].batch_invariant,
+        fused,
+    )
+
+
+def _uncovered_types(lhs: Any, rhs: Any, out: np.dtype, precision: Any) -> str | None:
     algorithm = _ALGORITHMS.get(lhs.dtype.name)
-    if algorithm is None or lhs.dtype != rhs.dtype or out.dtype.name not in CUDA_TYPES:
+    if algorithm is None or lhs.dtype != rhs.dtype or out.name not in CUDA_TYPES:
         aside = " (a backward pass multiplies in the dtype of the forward result)"
         mixed = lhs.dtype != rhs.dtype
-        return f"no kernel covers {lhs.dtype} x {rhs.dtype} -> {out.dtype}{aside if mixed else ''}"
+        return f"no kernel covers {lhs.dtype} x {rhs.dtype} -> {out}{aside if mixed else ''}"
     is_algorithm = isinstance(precision, lax.DotAlgorithmPreset | lax.DotAlgorithm)
     if is_algorithm and precision not in (algorithm, lax.DotAlgorithmPreset.DEFAULT):
         return f"no kernel covers the algorithm {precision} for {lhs.dtype}"

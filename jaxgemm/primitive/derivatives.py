@@ -1,61 +1,133 @@
-"""Forward and reverse derivatives. Both are matmuls again, so they nest to any order."""
+"""Forward and reverse derivatives: JAX's own of the epilogue, over those of plain products."""
 
-import functools
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import ad
 
-from jaxgemm.primitive.contraction import Contraction
-from jaxgemm.primitive.core import bind, contraction_of
+from jaxgemm.primitive import bilinear, jaxprs
+from jaxgemm.primitive.core import bind_fused, contraction_of, matmul_p
+from jaxgemm.primitive.epilogue import Epilogue, Operands
 
 
-def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    (lhs, rhs), (lhs_dot, rhs_dot) = primals, tangents
-    contraction = contraction_of(jnp.ndim(lhs), jnp.ndim(rhs), params)
-    (out,) = bind(contraction, lhs, rhs, **params)
-    if not jnp.issubdtype(out.dtype, jnp.inexact):
-        return [out], [ad.Zero(jax.typeof(out).to_tangent_aval())]
-    terms = [
-        bind(contraction, *pair, **params | {"config": None})[0]
-        for pair in ((lhs_dot, rhs), (lhs, rhs_dot))
-        if not any(isinstance(x, ad.Zero) for x in pair)
+def jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, epilogue: Epilogue | None, **params: Any
+) -> tuple[list[Any], list[Any]]:
+    if epilogue is None:
+        out = bilinear.product(*primals, **params)
+        return [out], [
+            bilinear.tangent(*primals, *tangents, **params) if _is_inexact(out) else _zero(out)
+        ]
+    if not any(map(_is_inexact, epilogue.jaxpr.out_avals)):
+        results = matmul_p.bind(*primals, epilogue=epilogue, **params)
+        return results, [*map(_zero, results)]
+    return _fused_jvp(
+        Operands.of(primals, epilogue), Operands.of(tangents, epilogue), epilogue, params
+    )
+
+
+def _fused_jvp(
+    primals: Operands, tangents: Operands, epilogue: Epilogue, params: dict[str, Any]
+) -> tuple[list[Any], list[Any]]:
+    dtype = _working_dtype(primals.lhs, primals.rhs[0], epilogue, params)
+    product_dots = [
+        bilinear.tangent(primals.lhs, rhs, tangents.lhs, rhs_dot, **params | {"dtype": dtype})
+        for rhs, rhs_dot in zip(primals.rhs, tangents.rhs, strict=True)
     ]
-    return [out], [functools.reduce(lax.add, terms)]
+    all_dots = [*product_dots, *(None if isinstance(x, ad.Zero) else x for x in tangents.extra)]
+    dots = {i: x for i, x in enumerate(all_dots) if x is not None and _is_inexact(x)}
+
+    derivative, closure = _derivative(epilogue, dtype, dots)
+    derivative, used = jaxprs.prune(derivative, [True] * len(derivative.out_avals))
+    results, saved = _also_saving(primals, epilogue, used[: epilogue.products], dtype, params)
+    others = compress([*primals.extra, *dots.values(), *closure], used[epilogue.products :])
+    # Otherwise, reverse mode would keep the derivative's float32 intermediates for the way back.
+    result_dots = iter(jax.checkpoint(jaxpr_as_fun(derivative), prevent_cse=False)(*saved, *others))
+    return results, [next(result_dots) if _is_inexact(x) else _zero(x) for x in results]
 
 
-def transpose(cotangents: Sequence[Any], lhs: Any, rhs: Any, **params: Any) -> list[Any]:
-    (cotangent,) = cotangents
-    if isinstance(cotangent, ad.Zero):
-        return [None, None]
-    # The wanted operand and the result trade places. No axis moves, so nothing is copied.
-    if ad.is_undefined_primal(lhs):
-        forward = contraction_of(lhs.aval.ndim, jnp.ndim(rhs), params)
-        backward = Contraction(forward.out, forward.rhs, forward.lhs)
-        return [_pull_back(backward, cotangent, rhs, lhs.aval, params), None]
-    forward = contraction_of(jnp.ndim(lhs), rhs.aval.ndim, params)
-    backward = Contraction(forward.out, forward.lhs, forward.rhs)
-    return [None, _pull_back(backward, cotangent, lhs, rhs.aval, params)]
+def _derivative(
+    epilogue: Epilogue, dtype: np.dtype, dots: dict[int, Any]
+) -> tuple[ClosedJaxpr, list[Any]]:
+    """From the epilogue's inputs, then the tangents in `dots`, to the inexact results' tangents.
+
+    The products and their tangents come in `dtype`.
+    """
+    avals: list[Any] = epilogue.jaxpr.in_avals
+
+    def push_forward(*flat: Any) -> list[Any]:
+        def widened(index: int, x: Any) -> Any:
+            return x.astype(avals[index].dtype) if index < epilogue.products else x
+
+        inputs = {i: widened(i, x) for i, x in enumerate(flat[: len(avals)])}
+        input_dots = {i: widened(i, x) for i, x in zip(dots, flat[len(avals) :], strict=True)}
+
+        def of_moving(moving: dict[int, Any]) -> list[Any]:
+            return [*filter(_is_inexact, epilogue(*(inputs | moving).values()))]
+
+        return jax.jvp(of_moving, [{i: inputs[i] for i in dots}], [input_dots])[1]
+
+    rounded = [x.update(dtype=dtype) if i < epilogue.products else x for i, x in enumerate(avals)]
+    return jaxprs.trace(push_forward, [*rounded, *map(jax.typeof, dots.values())])
 
 
-def _pull_back(
-    contraction: Contraction, cotangent: Any, other: Any, wanted: Any, params: dict[str, Any]
-) -> Any:
-    # This keeps the product on the tensor cores. The other way round, it could overflow.
-    if wanted.dtype == other.dtype == jnp.bfloat16 and cotangent.dtype == jnp.float16:
-        cotangent = cotangent.astype(wanted.dtype)
-    is_explicit = bool(wanted.sharding.mesh.explicit_axes)
-    stays_weak = wanted.weak_type and not jnp.iscomplexobj(cotangent)  # A cast would undo it.
-    changes = {
-        "out_dtypes": (wanted.dtype if stays_weak else cotangent.dtype,),
-        "weak_type": wanted.weak_type,
-        "out_sharding": wanted.sharding if is_explicit else None,
-        "config": None,
-    }
-    (gradient,) = bind(contraction, cotangent, other, **params | changes)
-    if jnp.iscomplexobj(gradient) and not jnp.issubdtype(wanted.dtype, jnp.complexfloating):
-        gradient = gradient.real
-    return gradient if gradient.dtype == wanted.dtype else gradient.astype(wanted.dtype)
+def _also_saving(
+    operands: Operands,
+    epilogue: Epilogue,
+    wanted: Sequence[bool],
+    dtype: np.dtype,
+    params: dict[str, Any],
+) -> tuple[list[Any], list[Any]]:
+    """The results, and the wanted products in `dtype`, all from one kernel."""
+
+    def extended(*inputs: Any) -> list[Any]:
+        return [*epilogue(*inputs), *(x.astype(dtype) for x in compress(inputs, wanted))]
+
+    contraction = contraction_of(jnp.ndim(operands.lhs), jnp.ndim(operands.rhs[0]), params)
+    results = bind_fused(contraction, operands, extended, in_place=epilogue.in_place, **params)
+    count = len(epilogue.jaxpr.out_avals)
+    return results[:count], results[count:]
+
+
+def transpose(
+    cotangents: Sequence[Any], *flat: Any, epilogue: Epilogue | None, **params: Any
+) -> list[Any]:
+    if all(isinstance(x, ad.Zero) for x in cotangents):
+        return [None] * len(flat)
+    if epilogue is None:
+        return bilinear.transpose(*cotangents, *flat, **params)
+
+    # Only a linear epilogue gets here, such as `gemm`'s: `jvp` leaves none among the tangents.
+    linear = {i: x.aval for i, x in enumerate(flat) if ad.is_undefined_primal(x)}
+    nonzero = [not isinstance(x, ad.Zero) and _is_inexact(x) for x in cotangents]
+
+    def unfused(given: dict[int, Any]) -> list[Any]:
+        lhs, rhs, extra = Operands.of([given.get(i, x) for i, x in enumerate(flat)], epilogue)
+        plain = params | {"dtype": _working_dtype(lhs, rhs[0], epilogue, params), "config": None}
+        products = [bilinear.product(lhs, x, **plain).astype(params["dtype"]) for x in rhs]
+        return [*compress(epilogue(*products, *extra), nonzero)]
+
+    (gradients,) = jax.linear_transpose(unfused, linear)([*compress(cotangents, nonzero)])
+    return [gradients.get(i) for i in range(len(flat))]
+
+
+def _working_dtype(lhs: Any, rhs: Any, epilogue: Epilogue, params: dict[str, Any]) -> np.dtype:
+    """What a derivative rounds products to. With 16 bits, its own products are 16-bit too."""
+    results: list[Any] = [*filter(_is_inexact, epilogue.jaxpr.out_avals)]
+    narrow = all(x.dtype.itemsize <= 2 for x in results)
+    if narrow and lhs.dtype == rhs.dtype and lhs.dtype in (jnp.bfloat16, jnp.float16):
+        return lhs.dtype
+    return params["dtype"]
+
+
+def _is_inexact(x: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(x), jnp.inexact)
+
+
+def _zero(x: Any) -> ad.Zero:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())

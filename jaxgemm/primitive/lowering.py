@@ -7,17 +7,20 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax.extend.mlir import ir
+from jax.extend.core import no_effects
 from jax.interpreters import mlir
 
+from jaxgemm.primitive import calls
 from jaxgemm.primitive.decision import Decision, UseKernel, UseXla, UseZeros, decide
+from jaxgemm.primitive.epilogue import Epilogue, Operands
+from jaxgemm.primitive.fusion import Unfused
 from jaxgemm.primitive.platforms import lower_by_platform
+from jaxgemm.primitive.producers import axis_order
 from jaxgemm.primitive.reference import check_fallback, reference
-from jaxgemm.runtime import custom_call
 
 
 class Lowered(NamedTuple):
-    operands: Sequence[Any]  # Abstract values.
+    operands: Operands  # Abstract values.
     results: Sequence[Any]
     decision: Decision
 
@@ -38,75 +41,61 @@ def dry_run() -> Iterator[list[Lowered]]:
 
 
 def lower(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    epilogue: Epilogue | None = params["epilogue"]
     return lower_by_platform(
         ctx,
         operands,
-        cuda=partial(lower_on_cuda, producers=operands, **params),
-        default=partial(lower_elsewhere, **params),
+        cuda=partial(_lower_on_cuda, producers=operands, **params),
+        default=partial(_lower_elsewhere, **params),
+        effects=epilogue.jaxpr.effects if epilogue else no_effects,
     )
 
 
-def lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+def _lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     platform = "/".join(ctx.platforms or ctx.module_context.platforms)
-    _observe(ctx, UseXla(f"the platform is {platform}, not CUDA"))
+    _observe(ctx, params["epilogue"], UseXla(f"the platform is {platform}, not CUDA"))
     return _lower_to_xla(ctx, *operands, **params)
 
 
-def lower_on_cuda(
-    ctx: mlir.LoweringRuleContext, *operands: Any, producers: Sequence[Any] = (), **params: Any
+def _lower_on_cuda(
+    ctx: mlir.LoweringRuleContext, *operands: Any, producers: Sequence[Any], **params: Any
 ) -> Any:
     """If the operands are a function's arguments, `producers` are the values it is called on."""
-    decision = decide(ctx, [_axis_order(value) for value in producers or operands], params)
-    if _observe(ctx, decision):
+    epilogue: Epilogue | None = params["epilogue"]
+    decision = decide(ctx, [axis_order(value) for value in producers[:2]], params)
+    if _observe(ctx, epilogue, decision):
         return _lower_to_xla(ctx, *operands, **params)
-    if isinstance(decision, UseKernel):
-        return _lower_to_kernel(ctx, operands, decision)
     if isinstance(decision, UseZeros):
-        results: Any = ctx.avals_out
-        zeros = mlir.lower_fun(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in results])
-        return zeros(ctx, *operands)
-    check_fallback(params["options"], decision.reason)
-    return _lower_to_xla(ctx, *operands, **params)
+        return mlir.lower_fun(partial(_of_empty_sums, ctx.avals_out, epilogue))(ctx, *operands)
+    if isinstance(decision, UseXla):
+        check_fallback(params["options"], decision.reason)
+        return _lower_to_xla(ctx, *operands, **params)
+
+    if epilogue is None:
+        return calls.plain(ctx, operands, decision)
+    if isinstance(decision.epilogue, Unfused):
+        _check_unfused(decision, decision.epilogue)
+        return calls.unfused(ctx, operands, decision, epilogue)
+    return calls.fused(ctx, operands, decision, epilogue, producers)
 
 
-def _observe(ctx: mlir.LoweringRuleContext, decision: Decision) -> bool:
+def _observe(ctx: mlir.LoweringRuleContext, epilogue: Epilogue | None, decision: Decision) -> bool:
     observed = _observed.get()
     if observed is not None:
-        observed.append(Lowered(ctx.avals_in, ctx.avals_out, decision))
+        observed.append(Lowered(Operands.of(ctx.avals_in, epilogue), ctx.avals_out, decision))
     return observed is not None
 
 
-def _axis_order(operand: Any) -> list[int]:
-    """How an operand is stored for free: `w.T` is `w` itself, if the call takes it column-major."""
-    producer, shape = operand.owner, _shape(operand)
-    name = None if isinstance(producer, ir.Block) else producer.operation.name
-    if name == "stablehlo.transpose":
-        permutation = list(ir.DenseI64ArrayAttr(producer.attributes["permutation"]))
-        return [permutation.index(axis) for axis in _axis_order(producer.operands[0])]
-
-    order = list(range(len(shape)))
-    if name == "stablehlo.reshape":  # Broadcast axes are dropped this way, which moves nothing.
-        source = producer.operands[0]
-        before = [axis for axis, size in enumerate(_shape(source)) if size != 1]
-        after = [axis for axis, size in enumerate(shape) if size != 1]
-        if [_shape(source)[axis] for axis in before] == [shape[axis] for axis in after]:
-            stored = [axis for axis in _axis_order(source) if axis in before]
-            for place, axis in zip(after, stored, strict=True):
-                order[place] = after[before.index(axis)]
-    return order
+def _of_empty_sums(results: Sequence[Any], epilogue: Epilogue | None, *operands: Any) -> list[Any]:
+    if epilogue is None:
+        return [jnp.zeros_like(x) for x in results]
+    products: list[Any] = epilogue.jaxpr.in_avals[: epilogue.products]
+    return epilogue(*map(jnp.zeros_like, products), *Operands.of(operands, epilogue).extra)
 
 
-def _shape(value: Any) -> list[int]:
-    return ir.RankedTensorType(value.type).shape
-
-
-def _lower_to_kernel(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], use: UseKernel) -> Any:
-    *operand_orders, result_order = use.arrangement.axis_orders
-    step = -1 if use.arrangement.swapped else 1
-    return custom_call.emit(
-        ctx.replace(avals_in=ctx.avals_in[::step]),
-        operands[::step],
-        use.plan.launches,
-        axis_orders=[*operand_orders[::step], result_order],
-        scratch_bytes=use.plan.scratch_bytes,
-    )
+def _check_unfused(use: UseKernel, unfused: Unfused) -> None:
+    if use.options.fallback == "error" and not unfused.is_best:
+        raise NotImplementedError(
+            f"jaxgemm would leave this matmul's epilogue to XLA, because {unfused.reason}. "
+            'Change the epilogue, or lift fallback="error" around it.'
+        )

@@ -7,23 +7,27 @@ import numpy as np
 from jax import lax
 
 from jaxgemm.primitive.contraction import DimensionNumbers, Labels
+from jaxgemm.primitive.epilogue import Epilogue, Operands
 from jaxgemm.settings import Options
 
 
-def reference(
+def reference(*flat: jax.Array, epilogue: Epilogue | None, **params: Any) -> list[jax.Array]:
+    lhs, rhs, extra = Operands.of(flat, epilogue)
+    products = [_product(lhs, x, **params) for x in rhs]
+    return epilogue(*products, *extra) if epilogue else products
+
+
+def _product(
     lhs: jax.Array,
     rhs: jax.Array,
     *,
     dimension_numbers: DimensionNumbers,
     permutation: Labels,
     precision: Any,
-    out_dtypes: tuple[np.dtype, ...],
+    dtype: np.dtype,
     out_sharding: jax.NamedSharding | None,
     **_: Any,
-) -> list[jax.Array]:
-    if out_sharding is not None:
-        out_sharding = _before(permutation, out_sharding)
-    (dtype,) = out_dtypes
+) -> jax.Array:
     product = lax.dot_general(
         lhs,
         rhs,
@@ -31,9 +35,9 @@ def reference(
         # None would mean the default of now, not of when the matmul was traced.
         precision=precision or lax.Precision.DEFAULT,
         preferred_element_type=dtype,
-        out_sharding=out_sharding,
+        out_sharding=None if out_sharding is None else _before(permutation, out_sharding),
     )
-    return [lax.transpose(product, permutation)]
+    return lax.transpose(product, permutation)
 
 
 def check_fallback(options: Options, reason: str) -> None:

@@ -1,6 +1,6 @@
 """Registers the handler with XLA, and emits calls to it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -31,11 +31,13 @@ def emit(
     *,
     axis_orders: Sequence[Sequence[int]],
     scratch_bytes: Sequence[int] = (),
+    aliases: Mapping[int, int] | None = None,
 ) -> Sequence[Any]:
     """Lowers to one custom call that makes these launches, and returns its results.
 
     `axis_orders` says how each operand and then each result is stored, slowest axis first.
     Scratch buffers are extra results, because XLA's run-time allocator does not work in graphs.
+    `aliases` maps an operand to the result that takes over its buffer.
     """
     cubins = cache.cubins([(launch.source, launch.arch) for launch in launches])
     descriptions = map(attributes.describe, launches, cubins)
@@ -46,6 +48,7 @@ def emit(
         attributes.TARGET,
         operand_layouts=layouts[: len(operands)],
         result_layouts=layouts[len(operands) :],
+        operand_output_aliases=aliases,
     )
     results = rule(
         ctx.replace(avals_out=[*ctx.avals_out, *scratch]),

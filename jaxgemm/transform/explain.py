@@ -10,6 +10,7 @@ import numpy as np
 from jaxgemm import settings
 from jaxgemm.primitive import lowering
 from jaxgemm.primitive.decision import UseKernel
+from jaxgemm.primitive.fusion import Unfused
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Record:
     config: object | None = None
     source: str | None = field(default=None, repr=False)
     reason: str | None = None
+    unfused: str | None = None  # Why XLA applies the epilogue to the kernel's product, if it does.
     _details: tuple[str, ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:
@@ -42,8 +44,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     Returns:
       A printable tuple of records, one for each matmul in the lowered program. A record has
       `kernel` (its name in a profile), `config` (for `matmul`'s argument) and `source` (CUDA), or
-      else the `reason` why no kernel runs. A matmul whose result is unused has no record, and one
-      in a loop, or in a jitted function that is called repeatedly, has a single one.
+      else the `reason` why no kernel runs. If a kernel runs but leaves an epilogue to XLA,
+      `unfused` says why. A matmul whose result is unused has no record, and one in a loop, or in a
+      jitted function that is called repeatedly, has a single one.
     """
     return Report(map(_record, lower_dry(fn, args, kwargs)))
 
@@ -70,8 +73,7 @@ def _is_array(leaf: object) -> bool:
 
 
 def _record(lowered: lowering.Lowered) -> Record:
-    signature = f"{_types(lowered.operands)} -> {_types(lowered.results)}"
-    use = lowered.decision
+    signature, use = _signature(lowered), lowered.decision
     if not isinstance(use, UseKernel):
         return Record(signature, reason=use.reason)
     details = [
@@ -79,11 +81,21 @@ def _record(lowered: lowering.Lowered) -> Record:
         f"kernels  {', '.join(launch.entry for launch in use.plan.launches)}",
         f"config   {use.config}",
     ]
+    unfused = use.epilogue.reason if isinstance(use.epilogue, Unfused) else None
+    if use.epilogue:
+        details.append(f"epilogue {f'XLA, because {unfused}' if unfused else 'fused'}")
     if use.plan.scratch_bytes:
         details.append(f"scratch  {sum(use.plan.scratch_bytes):,} bytes")
     gemm = use.plan.gemm
-    return Record(signature, gemm.entry, use.config, gemm.source, _details=tuple(details))
+    return Record(signature, gemm.entry, use.config, gemm.source, None, unfused, tuple(details))
+
+
+def _signature(lowered: lowering.Lowered) -> str:
+    lhs, rhs, extra = lowered.operands
+    factors = f"{_types([lhs])} @ {_types(rhs) if len(rhs) == 1 else f'({_types(rhs)})'}"
+    operands = f"{factors} with {_types(extra)}" if extra else factors
+    return f"{operands} -> {_types(lowered.results)}"
 
 
 def _types(avals: Iterable[Any]) -> str:
-    return " @ ".join(f"{aval.dtype}{list(aval.shape)}" for aval in avals)
+    return ", ".join(f"{aval.dtype}{list(aval.shape)}" for aval in avals)

@@ -4,7 +4,8 @@ The CUDA lowering rule does all that it does for a GPU. Only its last step diffe
 emit a custom call, this emits a callback that makes the same launches.
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
@@ -25,7 +26,8 @@ def run(
 ) -> Any:
     """`jax.jit(fn)(*args)`. Every matmul runs under each schedule, and must give the same bits.
 
-    `offsets` misaligns each matmul's operands and then its result, by that many elements.
+    `offsets` misaligns each kernel call's first buffers, operands then results, by that many
+    elements.
     """
     emulation = _Emulation(schedules, offsets)
     with jax.default_device(jax.devices("cpu")[0]):
@@ -39,7 +41,7 @@ def run(
 
 
 def _cuda_rule_on_cpu():
-    def choose(ctx, operands, *, cuda, default):
+    def choose(ctx, operands, *, cuda, **_):
         return cuda(ctx, *operands)
 
     return mock.patch.object(lowering, "lower_by_platform", choose)
@@ -51,9 +53,9 @@ class _Emulation:
     offsets: Sequence[int]
     errors: list[Exception] = field(default_factory=list)  # XLA would flatten these into text.
 
-    def emit(self, ctx, operands, launches, *, axis_orders, scratch_bytes=()):
+    def emit(self, ctx, operands, launches, *, axis_orders, scratch_bytes=(), aliases=None):
         results = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_out]
-        call = _Call(launches, axis_orders, results, scratch_bytes, self.offsets)
+        call = _Call(launches, axis_orders, results, scratch_bytes, aliases or {}, self.offsets)
 
         def callback(*arrays):
             try:
@@ -83,11 +85,12 @@ class _Call:
     axis_orders: Sequence[Sequence[int]]
     results: Sequence[jax.ShapeDtypeStruct]
     scratch_bytes: Sequence[int]
+    aliases: Mapping[int, int]
     offsets: Sequence[int]
 
     def run(self, operands: list[np.ndarray], schedule: Schedule) -> list[np.ndarray]:
         orders = iter(self.axis_orders)
-        offsets = iter(self.offsets or [0] * len(self.axis_orders))
+        offsets = itertools.chain(self.offsets, itertools.repeat(0))
         inputs = [
             driver.upload(x.transpose(next(orders)), next(offsets) * x.itemsize) for x in operands
         ]
@@ -95,6 +98,9 @@ class _Call:
             driver.allocate(x.size * x.dtype.itemsize, next(offsets) * x.dtype.itemsize)
             for x in self.results
         ]
+        for operand, result in self.aliases.items():
+            outputs[result][:] = inputs[operand]
+            inputs[operand] = outputs[result]
         buffers = [*inputs, *outputs, *map(driver.allocate, self.scratch_bytes)]
         for launch in self.launches:
             driver.run(launch, buffers, schedule)

@@ -1,0 +1,75 @@
+"""From a user's epilogue, with its pytrees and its casts, to the primitive's flat one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxgemm.ops.product import Product, as_array
+from jaxgemm.primitive.core import bind_fused
+from jaxgemm.primitive.epilogue import Operands
+
+Dtypes = tuple[DTypeLike | None, ...]
+
+
+def fuse(
+    products: Sequence[Product],
+    epilogue: Callable[..., Any],
+    args: Any,
+    dtypes: Dtypes | None = None,
+    in_place: bool = False,
+) -> Any:
+    """`epilogue(*accumulators, *args)`, for products that differ only in their `rhs`.
+
+    `dtypes` has one for each result. Where there is none, the products' dtype stands in for the
+    accumulator's.
+    """
+    contraction, lhs, rhs, params = products[0]
+    accumulator = _accumulator_dtype(jnp.result_type(lhs, rhs))
+    leaves, args_tree = jax.tree.flatten(args)
+    extra = [as_array(x, "epilogue_args") for x in leaves]
+    results_tree: Any = None
+
+    def flat(*inputs: jax.Array) -> list[jax.Array]:
+        nonlocal results_tree
+        count = len(products)
+        returned = epilogue(*inputs[:count], *jax.tree.unflatten(args_tree, inputs[count:]))
+        results, results_tree = jax.tree.flatten(returned)
+        return [
+            _cast(as_array(x, "an epilogue's result"), dtype, accumulator, params["dtype"])
+            for x, dtype in zip(results, _one_each(dtypes, results), strict=True)
+        ]
+
+    operands = Operands(lhs, [product.rhs for product in products], extra)
+    unrounded = params | {"dtype": accumulator, "weak_type": False}
+    results = bind_fused(contraction, operands, flat, in_place=in_place, **unrounded)
+    return jax.tree.unflatten(results_tree, results)
+
+
+def _accumulator_dtype(operands: np.dtype) -> np.dtype:
+    if operands.itemsize >= 4:
+        return operands
+    return np.dtype(np.float32 if jnp.issubdtype(operands, jnp.floating) else np.int32)
+
+
+def _one_each(dtypes: Dtypes | None, results: Sequence[Any]) -> Dtypes:
+    if not results:
+        raise TypeError("the epilogue returned no array. Does it lack a `return`?")
+    if dtypes is not None and len(dtypes) != len(results):
+        raise ValueError(
+            f"preferred_element_type has {len(dtypes)} dtypes, but the epilogue returns "
+            f"{len(results)} arrays. Give one dtype for each, or a single one for all."
+        )
+    return dtypes or (None,) * len(results)
+
+
+def _cast(x: jax.Array, dtype: DTypeLike | None, accumulator: np.dtype, default: np.dtype) -> Any:
+    if dtype is None:
+        # In 64-bit mode, `where(acc > 0, 1.0, 0.0)` is a weak float64.
+        yields = jax.typeof(x).weak_type and x.dtype.kind == accumulator.kind
+        dtype = default if yields or x.dtype == accumulator else x.dtype
+    return lax.convert_element_type(x, dtype)

@@ -1,0 +1,52 @@
+"""`jaxgemm.gated_matmul`."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxgemm.ops.fused import fuse
+from jaxgemm.ops.product import as_array, describe
+
+
+def gated_matmul(
+    x: ArrayLike,
+    w_gate: ArrayLike,
+    w_up: ArrayLike,
+    *,
+    activation: Callable[[jax.Array], jax.Array] = jax.nn.silu,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: jax.NamedSharding | jax.P | None = None,
+    config: object | None = None,
+) -> jax.Array:
+    """`activation(x @ w_gate) * (x @ w_up)`, as in SwiGLU and GeGLU, in one kernel.
+
+    Neither product is rounded, or written to memory unless a derivative needs it. Arguments that
+    are not listed here are those of `matmul`.
+
+    Args:
+      x: An array of shape `(..., M, K)` or `(K,)`.
+      w_gate: An array of shape `(..., K, N)` or `(K,)`.
+      w_up: Another of that shape.
+      activation: An elementwise JAX function. It is traced and fused as an epilogue is.
+      transpose_b: Whether both weights are given as `(..., N, K)`.
+    """
+    if not callable(activation):
+        raise TypeError(f"activation must be a function, such as jax.nn.gelu, not {activation!r}")
+    x, w_gate, w_up = (as_array(array, "gated_matmul") for array in (x, w_gate, w_up))
+    if w_gate.shape != w_up.shape:
+        raise ValueError(
+            f"gated_matmul needs weights of one shape, but w_gate has {w_gate.shape} and w_up has "
+            f"{w_up.shape}"
+        )
+    if w_gate.dtype != w_up.dtype:
+        dtype = jnp.result_type(w_gate, w_up)
+        w_gate, w_up = w_gate.astype(dtype), w_up.astype(dtype)
+    statics = transpose_a, transpose_b, precision, preferred_element_type, out_sharding, config
+    products = [describe(x, w, *statics) for w in (w_gate, w_up)]
+    return fuse(products, lambda gate, up: activation(gate) * up, ())

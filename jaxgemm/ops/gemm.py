@@ -1,0 +1,117 @@
+"""`jaxgemm.gemm`."""
+
+import functools
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxgemm.ops.fused import fuse
+from jaxgemm.ops.product import INLINE, as_array, describe
+from jaxgemm.primitive.core import bind
+
+
+def gemm(
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike | None = None,
+    *,
+    alpha: ArrayLike = 1.0,
+    beta: ArrayLike | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: jax.NamedSharding | jax.P | None = None,
+    config: object | None = None,
+) -> jax.Array:
+    """BLAS's `alpha * a @ b + beta * c`, in one kernel and with one rounding.
+
+    The result takes the place of `c` if that is donated and has the result's shape and dtype.
+    Arguments that are not listed here are those of `matmul`.
+
+    Args:
+      c: An array that broadcasts to the product's shape, or None.
+      alpha: A scalar, which may be traced.
+      beta: Likewise. By default, 1 if there is a `c`. Where it is 0, `c` is ignored, even NaN.
+      preferred_element_type: The result's dtype. By default, that of the promoted a, b and c.
+    """
+    if c is None and not (beta is None or _is_exactly(beta, 0)):
+        raise ValueError("gemm has a beta but no c for it to scale. Pass c, or leave beta out.")
+    statics = transpose_a, transpose_b, precision, preferred_element_type, out_sharding, config
+    # Other values are operands even if they are known, so that all of them share a kernel.
+    reads_c = c is not None and not _is_exactly(beta, 0)
+    alpha, beta = (None if _is_exactly(x, 1) else x for x in (alpha, beta))  # type: ignore[assignment]
+    return _gemm(a, b, c, alpha, beta, reads_c, statics)
+
+
+def _is_exactly(x: object, value: int) -> bool:
+    return isinstance(x, numbers.Number) and x == value
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6), inline=INLINE)
+def _gemm(
+    a: Any, b: Any, c: Any, alpha: Any, beta: Any, reads_c: bool, statics: tuple[Any, ...]
+) -> jax.Array:
+    """None stands for an alpha or a beta of 1."""
+    transpose_a, transpose_b, precision, dtype, out_sharding, config = statics
+    a, b, c = (None if x is None else as_array(x, "gemm") for x in (a, b, c))
+    product = describe(a, b, transpose_a, transpose_b, precision, dtype, out_sharding, config)
+    alpha, beta = _scalar(alpha, "alpha"), _scalar(beta, "beta")
+    if c is not None:
+        _check_broadcasts(c.shape, product.shape)
+        if dtype is None:
+            product.params["dtype"] = jnp.result_type(a, b, c)
+    if alpha is None and not reads_c:
+        return bind(product.contraction, product.lhs, product.rhs, **product.params)
+    args = (alpha, beta, c) if reads_c else (alpha, None, None)
+    return fuse([product], _scale_and_add, args, (dtype,), in_place=True)
+
+
+def _scalar(x: Any, name: str) -> jax.Array | None:
+    x = None if x is None else as_array(x, f"gemm's {name}")
+    if x is not None and x.ndim:
+        raise ValueError(
+            f"gemm's {name} must be a scalar, but has the shape {x.shape}. To scale rows or "
+            "columns, give matmul an epilogue."
+        )
+    return x
+
+
+def _check_broadcasts(shape: tuple[int, ...], product: tuple[int, ...]) -> None:
+    pairs = zip(reversed(shape), reversed(product), strict=False)
+    if len(shape) > len(product) or any(size not in (1, full) for size, full in pairs):
+        raise ValueError(f"gemm cannot broadcast c of shape {shape} to the product's {product}")
+
+
+def _scale_and_add(acc: jax.Array, alpha: Any, beta: Any, c: Any) -> jax.Array:
+    alpha, beta, c = (None if x is None else _widened(x, acc.dtype) for x in (alpha, beta, c))
+    scaled = acc if alpha is None else alpha * acc
+    if c is None:
+        return scaled
+    return scaled + (c if beta is None else _times_unless_zero(beta, c))
+
+
+def _widened(x: jax.Array, accumulator: np.dtype) -> jax.Array:
+    """So that `beta * c` is not rounded to the 16 bits of c."""
+    return x.astype(accumulator) if np.can_cast(x.dtype, accumulator) else x
+
+
+@jax.custom_jvp
+def _times_unless_zero(beta: jax.Array, c: jax.Array) -> jax.Array:
+    return jnp.where(beta == 0, 0, beta * c)
+
+
+@functools.partial(_times_unless_zero.defjvp, symbolic_zeros=True)
+def _as_for_a_product(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The derivative of `where` would give a beta that starts at 0 no gradient."""
+    (beta, c), (beta_dot, c_dot) = primals, tangents
+    terms = [] if isinstance(beta_dot, SymbolicZero) else [beta_dot * c]
+    if not isinstance(c_dot, SymbolicZero):
+        terms.append(_times_unless_zero(beta, c_dot))
+    return _times_unless_zero(beta, c), functools.reduce(jnp.add, terms)

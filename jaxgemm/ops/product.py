@@ -1,0 +1,138 @@
+"""What every operation starts with: the checks and the rules of `jnp.matmul`."""
+
+import functools
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxgemm import settings
+from jaxgemm.kernels.config import Config
+from jaxgemm.primitive.contraction import Contraction
+
+# Labels of the matrix axes. Batch axes count down from -1, as they line up from the right.
+_M, _N, _K = range(3)
+
+# For a jit around an operation, or lowering could not see the transpose in `matmul(x, w.T)`.
+INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
+
+class Product(NamedTuple):
+    """What the primitive is bound to."""
+
+    contraction: Contraction
+    lhs: jax.Array
+    rhs: jax.Array
+    params: dict[str, Any]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        labels = self.contraction.lhs + self.contraction.rhs
+        sizes = dict(zip(labels, self.lhs.shape + self.rhs.shape, strict=True))
+        return tuple(sizes[label] for label in self.contraction.out)
+
+
+def describe(
+    a: Any,
+    b: Any,
+    transpose_a: bool,
+    transpose_b: bool,
+    precision: lax.PrecisionLike,
+    preferred_element_type: DTypeLike | None,
+    out_sharding: jax.NamedSharding | jax.P | None,
+    config: object | None,
+) -> Product:
+    if config is not None and not isinstance(config, Config):
+        raise TypeError(
+            f"config must be the `.config` of a record from jaxgemm.explain, not {config!r}"
+        )
+    if isinstance(preferred_element_type, tuple):
+        raise TypeError("preferred_element_type can be a tuple only for an epilogue's results")
+    a, b = as_array(a, "matmul"), as_array(b, "matmul")
+    # jnp.matmul itself checks the rest, and settles the result's type and the precision.
+    statics = transpose_a, transpose_b, precision, preferred_element_type, out_sharding
+    traced = _with_jnp.trace(jax.typeof(a), jax.typeof(b), *statics).jaxpr
+    result: Any = traced.out_avals[0]
+
+    lhs, rhs = _labels(a, b, transpose_a, transpose_b)
+    out = tuple(sorted({*lhs, *rhs} - {_K}))
+    sizes = dict(zip(out, result.shape, strict=True))
+    a, lhs = _drop_broadcast_axes(a, lhs, sizes)
+    b, rhs = _drop_broadcast_axes(b, rhs, sizes)
+    params = {
+        "precision": _precision_of(traced.jaxpr),
+        "dtype": result.dtype,
+        "weak_type": result.weak_type,
+        "out_sharding": None if out_sharding is None else result.sharding,
+        "config": config,
+        "options": settings.current(),
+    }
+    return Product(Contraction(lhs, rhs, out), a, b, params)
+
+
+def as_array(x: Any, user: str) -> jax.Array:
+    """Unlike `jnp.asarray`, refuses sequences and whatever else can merely be iterated."""
+    if convert := getattr(x, "__jax_array__", None):
+        x = convert()
+    with suppress(TypeError):
+        if isinstance(jax.typeof(x), jax.core.ShapedArray):
+            return x if isinstance(x, jax.Array) else jnp.asarray(x)
+    raise TypeError(
+        f"{user} requires numeric arrays, not this {type(x).__name__}. Convert it to one first."
+    )
+
+
+@functools.partial(jax.jit, static_argnums=range(2, 7))
+def _with_jnp(
+    a: jax.Array,
+    b: jax.Array,
+    transpose_a: bool,
+    transpose_b: bool,
+    precision: lax.PrecisionLike,
+    preferred_element_type: DTypeLike | None,
+    out_sharding: jax.NamedSharding | jax.P | None,
+) -> jax.Array:
+    lhs, rhs = _labels(a, b, transpose_a, transpose_b)
+    if lhs and rhs and a.shape[lhs.index(_K)] != b.shape[rhs.index(_K)]:
+        raise TypeError(
+            f"matmul cannot contract shapes {a.shape} and {b.shape} with {transpose_a=} and "
+            f"{transpose_b=}: K is {a.shape[lhs.index(_K)]} in a but {b.shape[rhs.index(_K)]} in "
+            "b. Check the operands' order and the transpose flags."
+        )
+    return jnp.matmul(
+        a.mT if transpose_a and a.ndim > 1 else a,
+        b.mT if transpose_b and b.ndim > 1 else b,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+    )
+
+
+def _labels(
+    a: jax.Array, b: jax.Array, transpose_a: bool, transpose_b: bool
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def of(x: jax.Array, matrix: tuple[int, int]) -> tuple[int, ...]:
+        return (_K,) * x.ndim if x.ndim < 2 else (*range(2 - x.ndim, 0), *matrix)
+
+    return of(a, (_K, _M) if transpose_a else (_M, _K)), of(
+        b, (_N, _K) if transpose_b else (_K, _N)
+    )
+
+
+def _drop_broadcast_axes(
+    x: jax.Array, labels: tuple[int, ...], sizes: dict[int, int]
+) -> tuple[jax.Array, tuple[int, ...]]:
+    """An operand that lacks an axis is shared along it."""
+    axes = [
+        axis for axis, label in enumerate(labels) if label < 0 and x.shape[axis] != sizes[label]
+    ]
+    return lax.squeeze(x, axes), tuple(label for i, label in enumerate(labels) if i not in axes)
+
+
+def _precision_of(jaxpr: Any) -> Any:
+    """The precision of the one `dot_general` in a jaxpr, or in the one `jit` that it calls."""
+    eqn = next(eqn for eqn in jaxpr.eqns if "precision" in eqn.params or "jaxpr" in eqn.params)
+    return _precision_of(eqn.params["jaxpr"]) if "jaxpr" in eqn.params else eqn.params["precision"]

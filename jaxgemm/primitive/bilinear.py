@@ -1,0 +1,56 @@
+"""Derivatives of a plain product. They are plain products again, so they nest to any order."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad
+
+from jaxgemm.primitive.contraction import Contraction
+from jaxgemm.primitive.core import bind, contraction_of
+
+
+def product(lhs: Any, rhs: Any, **params: Any) -> Any:
+    return bind(contraction_of(jnp.ndim(lhs), jnp.ndim(rhs), params), lhs, rhs, **params)
+
+
+def tangent(lhs: Any, rhs: Any, lhs_dot: Any, rhs_dot: Any, **params: Any) -> Any:
+    """None if both operands' tangents are zero."""
+    terms = [
+        product(*pair, **params | {"config": None})
+        for pair in ((lhs_dot, rhs), (lhs, rhs_dot))
+        if not any(isinstance(x, ad.Zero) for x in pair)
+    ]
+    return functools.reduce(lax.add, terms) if terms else None
+
+
+def transpose(cotangent: Any, lhs: Any, rhs: Any, **params: Any) -> list[Any]:
+    # The wanted operand and the result trade places. No axis moves, so nothing is copied.
+    if ad.is_undefined_primal(lhs):
+        forward = contraction_of(lhs.aval.ndim, jnp.ndim(rhs), params)
+        backward = Contraction(forward.out, forward.rhs, forward.lhs)
+        return [_pull_back(backward, cotangent, rhs, lhs.aval, params), None]
+    forward = contraction_of(jnp.ndim(lhs), rhs.aval.ndim, params)
+    backward = Contraction(forward.out, forward.lhs, forward.rhs)
+    return [None, _pull_back(backward, cotangent, lhs, rhs.aval, params)]
+
+
+def _pull_back(
+    contraction: Contraction, cotangent: Any, other: Any, wanted: Any, params: dict[str, Any]
+) -> Any:
+    # This keeps the product on the tensor cores. The other way round, it could overflow.
+    if wanted.dtype == other.dtype == jnp.bfloat16 and cotangent.dtype == jnp.float16:
+        cotangent = cotangent.astype(wanted.dtype)
+    is_explicit = bool(wanted.sharding.mesh.explicit_axes)
+    stays_weak = wanted.weak_type and not jnp.iscomplexobj(cotangent)  # A cast would undo it.
+    changes = {
+        "dtype": wanted.dtype if stays_weak else cotangent.dtype,
+        "weak_type": wanted.weak_type,
+        "out_sharding": wanted.sharding if is_explicit else None,
+        "config": None,
+    }
+    gradient = bind(contraction, cotangent, other, **params | changes)
+    if jnp.iscomplexobj(gradient) and not jnp.issubdtype(wanted.dtype, jnp.complexfloating):
+        gradient = gradient.real
+    return gradient if gradient.dtype == wanted.dtype else gradient.astype(wanted.dtype)

@@ -1,0 +1,98 @@
+"""The custom calls of a matmul that runs on our kernels, and what XLA does around them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import mlir
+
+from jaxgemm.primitive.decision import UseKernel
+from jaxgemm.primitive.epilogue import Epilogue, Operands
+from jaxgemm.primitive.fusion import Fused
+from jaxgemm.primitive.producers import may_be_donated
+from jaxgemm.runtime import custom_call
+
+
+def plain(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], use: UseKernel) -> Sequence[Any]:
+    return _emit(ctx, operands, use)
+
+
+def unfused(
+    ctx: mlir.LoweringRuleContext, operands: Sequence[Any], use: UseKernel, epilogue: Epilogue
+) -> Sequence[Any]:
+    values, avals = Operands.of(operands, epilogue), Operands.of(ctx.avals_in, epilogue)
+    products: list[Any] = []
+    for rhs, rhs_aval, aval in zip(values.rhs, avals.rhs, epilogue.jaxpr.in_avals, strict=False):
+        product_ctx = ctx.replace(avals_in=[avals.lhs, rhs_aval], avals_out=[aval])
+        products += _emit(product_ctx, [values.lhs, rhs], use)
+    rest = ctx.replace(avals_in=epilogue.jaxpr.in_avals)
+    results = mlir.lower_fun(epilogue)(rest, *products, *values.extra)
+    if rest.tokens_out is not None:
+        ctx.set_tokens_out(rest.tokens_out)
+    return results
+
+
+def fused(
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[Any],
+    use: UseKernel,
+    epilogue: Epilogue,
+    producers: Sequence[Any],
+) -> Sequence[Any]:
+    end = 1 + epilogue.products
+    inputs, input_avals = _prepare(ctx.replace(avals_in=ctx.avals_in[end:]), operands[end:], use)
+    aliases = {}
+    if epilogue.in_place and _is_free_to_overwrite(ctx, producers, end):
+        aliases = {end + i: 0 for i in _like_the_result(ctx, input_avals)[:1]}
+    call_ctx = ctx.replace(avals_in=[*ctx.avals_in[:end], *input_avals])
+    return _emit(call_ctx, [*operands[:end], *inputs], use, aliases)
+
+
+def _prepare(
+    ctx: mlir.LoweringRuleContext, operands: Sequence[Any], use: UseKernel
+) -> tuple[Sequence[Any], list[Any]]:
+    """The functor's inputs and their types, from the epilogue's operands."""
+    assert isinstance(use.epilogue, Fused)
+    prepare, shapes = use.epilogue.prepare, use.arrangement.input_shapes
+
+    def inputs(*values: Any) -> list[jax.Array]:
+        return [*map(jnp.broadcast_to, prepare(*values), shapes)]
+
+    avals = jax.make_jaxpr(inputs)(*ctx.avals_in).out_avals
+    return mlir.lower_fun(inputs)(ctx.replace(avals_out=avals), *operands), avals
+
+
+def _is_free_to_overwrite(
+    ctx: mlir.LoweringRuleContext, producers: Sequence[Any], start: int
+) -> bool:
+    candidates = [producers[start + i] for i in _like_the_result(ctx, ctx.avals_in[start:])]
+    return any(may_be_donated(x, ctx.module_context.module) for x in candidates[:1])
+
+
+def _like_the_result(ctx: mlir.LoweringRuleContext, avals: Sequence[Any]) -> list[int]:
+    """Which have the shape and dtype of the result. None, if there are several results."""
+    results: Sequence[Any] = ctx.avals_out
+    types = [(x.shape, x.dtype) for x in results]
+    return [i for i, x in enumerate(avals) if [(x.shape, x.dtype)] == types]
+
+
+def _emit(
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[Any],
+    use: UseKernel,
+    aliases: dict[int, int] | None = None,
+) -> Sequence[Any]:
+    """The operands are lhs, each rhs, and the functor's inputs."""
+    lhs_order, rhs_order, out_order = use.arrangement.axis_orders
+    problem = use.arrangement.problem
+    orders = [lhs_order, *[rhs_order] * problem.products, *[out_order] * len(problem.inputs)]
+    buffers = [1, 0, *range(2, len(operands))] if use.arrangement.swapped else range(len(operands))
+    return custom_call.emit(
+        ctx.replace(avals_in=[ctx.avals_in[i] for i in buffers]),
+        [operands[i] for i in buffers],
+        use.plan.launches,
+        axis_orders=[*(orders[i] for i in buffers), *[out_order] * len(problem.results)],
+        scratch_bytes=use.plan.scratch_bytes,
+        aliases=aliases,
+    )

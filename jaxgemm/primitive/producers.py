@@ -1,0 +1,47 @@
+"""What lowering can learn from the StableHLO that produces an operand."""
+
+from typing import Any
+
+from jax.extend.mlir import ir
+
+_DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
+
+
+def axis_order(operand: Any) -> list[int]:
+    """How an operand is stored for free: `w.T` is `w` itself, if the call takes it column-major."""
+    producer, shape = operand.owner, _shape(operand)
+    name = None if isinstance(producer, ir.Block) else producer.operation.name
+    if name == "stablehlo.transpose":
+        permutation = list(ir.DenseI64ArrayAttr(producer.attributes["permutation"]))
+        return [permutation.index(axis) for axis in axis_order(producer.operands[0])]
+
+    order = list(range(len(shape)))
+    if name == "stablehlo.reshape":  # Broadcast axes are dropped this way, which moves nothing.
+        source = producer.operands[0]
+        before = [axis for axis, size in enumerate(_shape(source)) if size != 1]
+        after = [axis for axis, size in enumerate(shape) if size != 1]
+        if [_shape(source)[axis] for axis in before] == [shape[axis] for axis in after]:
+            stored = [axis for axis in axis_order(source) if axis in before]
+            for place, axis in zip(after, stored, strict=True):
+                order[place] = after[before.index(axis)]
+    return order
+
+
+def may_be_donated(operand: Any, module: Any) -> bool:
+    """Whether its buffer may be free to overwrite. XLA first copies one that is not."""
+    main: Any = ir.SymbolTable(module.operation)["main"]
+    marks = main.arg_attrs if "arg_attrs" in main.attributes else []
+    donated = [
+        argument
+        for argument, attributes in zip(main.arguments, marks, strict=False)
+        if any(mark in attributes for mark in _DONATION_MARKS)
+    ]
+    if operand in list(main.arguments):
+        return operand in donated
+    # The callers of an inner function are not lowered yet. It may be the body of a loop.
+    is_parameter = isinstance(operand.owner, ir.Block)
+    return is_parameter or any(argument.type == operand.type for argument in donated)
+
+
+def _shape(value: Any) -> list[int]:
+    return ir.RankedTensorType(value.type).shape

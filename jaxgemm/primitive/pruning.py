@@ -1,0 +1,29 @@
+"""Dead code: a kernel neither writes a result that is unused, nor reads what only that needs."""
+
+from dataclasses import replace
+from itertools import compress
+
+from jax.extend.core import JaxprEqn
+
+from jaxgemm.primitive import jaxprs
+from jaxgemm.primitive.epilogue import Epilogue
+
+
+def prune(wanted: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """Which operands the wanted results need, and the equation that gives only those results."""
+    epilogue: Epilogue | None = eqn.params["epilogue"]
+    if not any(wanted) and not eqn.effects:
+        return [False] * len(eqn.invars), None
+    if epilogue is None:
+        return [True] * len(eqn.invars), eqn
+
+    jaxpr, used = jaxprs.prune(epilogue.jaxpr, wanted)
+    if not any(used[: epilogue.products]):  # The primitive has at least one product.
+        jaxpr, used = jaxprs.prune(epilogue.jaxpr, wanted, keep=[True, *used[1:]])
+    pruned = replace(epilogue, jaxpr=jaxpr, products=sum(used[: epilogue.products]))
+    needed = [True, *used]
+    return needed, eqn.replace(
+        invars=[*compress(eqn.invars, needed)],
+        outvars=[*compress(eqn.outvars, wanted)],
+        params=eqn.params | {"epilogue": pruned},
+    )
