@@ -1,11 +1,15 @@
 """`autotune`. Its file is tested apart."""
 
+import functools
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxgemm as jg
+from jaxgemm import target as targets
 from jaxgemm.select import trial, tuned
 from jaxgemm.transform.explain import lower_dry
 from tests.support import integers, spec
@@ -40,9 +44,28 @@ def test_the_check_tells_right_results_from_wrong(subscripts, fn):
     operands = (b, a) if use.arrangement.swapped else (a, b)
     is_right = trial._checker(use.arrangement.problem, *(jnp.ravel(x) for x in operands))
     out = jnp.einsum(subscripts, a, b).ravel()
-    assert is_right(out)
-    assert not is_right(out.at[-1].add(1))
-    assert not is_right(out.at[0].set(np.nan))
+    assert is_right(lambda *_: [out])
+    assert not is_right(lambda *_: [out.at[-1].add(1)])
+    assert not is_right(lambda *_: [out.at[0].set(np.nan)])
+
+
+def gate(x, w_gate, w_up, scale):
+    return jg.gated_matmul(x, w_gate, w_up, activation=lambda acc: jnp.tanh(acc) * scale)
+
+
+def test_a_fused_problem_is_checked_against_the_config_in_use():
+    with jg.options(target="h100"):
+        ((*_, use),) = lower_dry(gate, (spec(2, 5, 7), spec(7, 6), spec(7, 6), spec(2, 1, 6)), {})
+
+    def program(*flat, error=0):
+        shapes = (2, 5, 7), (7, 6), (7, 6), (2, 1, 6)
+        out = gate(*map(jnp.reshape, flat, shapes)).ravel()
+        return [out.at[0].set(np.nan).at[-1].add(error), out > 0]
+
+    is_right = trial._fused_checker(use.arrangement.problem, program)
+    assert is_right(program)
+    assert not is_right(functools.partial(program, error=1))
+    assert not is_right(lambda *flat: [program(*flat)[0], ~program(*flat)[1]])
 
 
 @pytest.mark.gpu
@@ -66,3 +89,22 @@ def test_winners_are_saved_and_used(tmp_path, monkeypatch, capsys):
     a, b = a.astype(np.float32), b.astype(np.float32)
     for result, expected in zip(results, (a @ b, -a @ b, a.T @ a), strict=True):
         np.testing.assert_array_equal(result, expected.astype(jnp.bfloat16))
+
+
+@pytest.mark.gpu
+def test_fused_problems_have_winners_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXGEMM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("jaxgemm.transform.autotune._CANDIDATES", 3)
+
+    def layers(x, w, scale):
+        pair = jg.matmul(x, w, epilogue=lambda acc: (jax.nn.gelu(acc), acc > scale))
+        return jg.matmul(x, w), pair, gate(x, w, -w, scale)
+
+    with jg.options(fallback="error"), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".* is wrong for ")
+        report = jg.autotune(layers, spec(2, 96, 520), spec(520, 72), spec(2, 1, 72))
+
+    target = targets.of_device(jax.devices()[0])
+    saved = tuned._read(tuned.path(target), target.name)
+    assert len(saved) == 3
+    assert {record.config for record in report} == set(saved.values())

@@ -29,7 +29,7 @@ def fuse(
     accumulator's.
     """
     contraction, lhs, rhs, params = products[0]
-    accumulator = _accumulator_dtype(jnp.result_type(lhs, rhs))
+    accumulator = accumulator_dtype(jnp.result_type(lhs, rhs))
     leaves, args_tree = jax.tree.flatten(args)
     extra = [as_array(x, "epilogue_args") for x in leaves]
     results_tree: Any = None
@@ -50,7 +50,7 @@ def fuse(
     return jax.tree.unflatten(results_tree, results)
 
 
-def _accumulator_dtype(operands: np.dtype) -> np.dtype:
+def accumulator_dtype(operands: np.dtype) -> np.dtype:
     if operands.itemsize >= 4:
         return operands
     return np.dtype(np.float32 if jnp.issubdtype(operands, jnp.floating) else np.int32)

@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm.ops.fused import fuse
-from jaxgemm.ops.product import as_array, describe
+from jaxgemm.ops.product import Keywords, as_array, describe
 
 
 def gated_matmul(
@@ -47,6 +47,8 @@ def gated_matmul(
     if w_gate.dtype != w_up.dtype:
         dtype = jnp.result_type(w_gate, w_up)
         w_gate, w_up = w_gate.astype(dtype), w_up.astype(dtype)
-    statics = transpose_a, transpose_b, precision, preferred_element_type, out_sharding, config
-    products = [describe(x, w, *statics) for w in (w_gate, w_up)]
+    keywords = Keywords(
+        transpose_a, transpose_b, precision, preferred_element_type, out_sharding, config
+    )
+    products = [describe(x, w, keywords) for w in (w_gate, w_up)]
     return fuse(products, lambda gate, up: activation(gate) * up, ())

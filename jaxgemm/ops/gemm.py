@@ -11,8 +11,8 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxgemm.ops.fused import fuse
-from jaxgemm.ops.product import INLINE, as_array, describe
+from jaxgemm.ops.fused import accumulator_dtype, fuse
+from jaxgemm.ops.product import INLINE, Keywords, as_array, describe
 from jaxgemm.primitive.core import bind
 
 
@@ -43,44 +43,60 @@ def gemm(
     """
     if c is None and not (beta is None or _is_exactly(beta, 0)):
         raise ValueError("gemm has a beta but no c for it to scale. Pass c, or leave beta out.")
-    statics = transpose_a, transpose_b, precision, preferred_element_type, out_sharding, config
-    # Other values are operands even if they are known, so that all of them share a kernel.
     reads_c = c is not None and not _is_exactly(beta, 0)
-    alpha, beta = (None if _is_exactly(x, 1) else x for x in (alpha, beta))  # type: ignore[assignment]
-    return _gemm(a, b, c, alpha, beta, reads_c, statics)
+    # Other values are operands even if they are known, so that all of them share a kernel.
+    scales = {
+        "alpha": None if _is_exactly(alpha, 1) else alpha,
+        "beta": None if _is_exactly(beta, 1) or not reads_c else beta,
+    }
+    keywords = Keywords(
+        transpose_a, transpose_b, precision, preferred_element_type, out_sharding, config
+    )
+    return _gemm(a, b, c, scales, reads_c, keywords)
 
 
 def _is_exactly(x: object, value: int) -> bool:
     return isinstance(x, numbers.Number) and x == value
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6), inline=INLINE)
+@functools.partial(jax.jit, static_argnames=("reads_c", "keywords"), inline=INLINE)
 def _gemm(
-    a: Any, b: Any, c: Any, alpha: Any, beta: Any, reads_c: bool, statics: tuple[Any, ...]
+    a: Any, b: Any, c: Any, scales: dict[str, Any], reads_c: bool, keywords: Keywords
 ) -> jax.Array:
-    """None stands for an alpha or a beta of 1."""
-    transpose_a, transpose_b, precision, dtype, out_sharding, config = statics
-    a, b, c = (None if x is None else as_array(x, "gemm") for x in (a, b, c))
-    product = describe(a, b, transpose_a, transpose_b, precision, dtype, out_sharding, config)
-    alpha, beta = _scalar(alpha, "alpha"), _scalar(beta, "beta")
+    """A scale of 1 is None."""
+    arrays = [as_array(x, "gemm") for x in ((a, b) if c is None else (a, b, c))]
+    product = describe(a, b, keywords)
     if c is not None:
-        _check_broadcasts(c.shape, product.shape)
-        if dtype is None:
-            product.params["dtype"] = jnp.result_type(a, b, c)
-    if alpha is None and not reads_c:
-        return bind(product.contraction, product.lhs, product.rhs, **product.params)
-    args = (alpha, beta, c) if reads_c else (alpha, None, None)
-    return fuse([product], _scale_and_add, args, (dtype,), in_place=True)
+        _check_broadcasts(arrays[2].shape, product.shape)
+    scalars = {name: _scalar(x, name) for name, x in scales.items() if x is not None}
+
+    # As Python's scalars do, alpha and beta can make a result float or complex, but not wider.
+    promoted = jnp.result_type(*arrays, *(np.zeros((), x.dtype).item() for x in scalars.values()))
+    dtype = promoted if keywords.preferred_element_type is None else product.params["dtype"]
+    if not scalars and not reads_c:
+        return bind(
+            product.contraction, product.lhs, product.rhs, **product.params | {"dtype": dtype}
+        )
+
+    def epilogue(acc: jax.Array, terms: dict[str, jax.Array]) -> jax.Array:
+        wide = {
+            name: x.astype(accumulator_dtype(promoted))
+            for name, x in (terms | {"acc": acc}).items()
+        }
+        return _scale_and_add(**wide)
+
+    terms = scalars | ({"c": arrays[2]} if reads_c else {})
+    return fuse([product], epilogue, [terms], (dtype,), in_place=True)
 
 
-def _scalar(x: Any, name: str) -> jax.Array | None:
-    x = None if x is None else as_array(x, f"gemm's {name}")
-    if x is not None and x.ndim:
+def _scalar(x: Any, name: str) -> jax.Array:
+    scalar = as_array(x, f"gemm's {name}")
+    if scalar.ndim:
         raise ValueError(
-            f"gemm's {name} must be a scalar, but has the shape {x.shape}. To scale rows or "
+            f"gemm's {name} must be a scalar, but has the shape {scalar.shape}. To scale rows or "
             "columns, give matmul an epilogue."
         )
-    return x
+    return scalar
 
 
 def _check_broadcasts(shape: tuple[int, ...], product: tuple[int, ...]) -> None:
@@ -89,17 +105,11 @@ def _check_broadcasts(shape: tuple[int, ...], product: tuple[int, ...]) -> None:
         raise ValueError(f"gemm cannot broadcast c of shape {shape} to the product's {product}")
 
 
-def _scale_and_add(acc: jax.Array, alpha: Any, beta: Any, c: Any) -> jax.Array:
-    alpha, beta, c = (None if x is None else _widened(x, acc.dtype) for x in (alpha, beta, c))
+def _scale_and_add(acc: jax.Array, alpha: Any = None, beta: Any = None, c: Any = None) -> jax.Array:
     scaled = acc if alpha is None else alpha * acc
     if c is None:
         return scaled
     return scaled + (c if beta is None else _times_unless_zero(beta, c))
-
-
-def _widened(x: jax.Array, accumulator: np.dtype) -> jax.Array:
-    """So that `beta * c` is not rounded to the 16 bits of c."""
-    return x.astype(accumulator) if np.can_cast(x.dtype, accumulator) else x
 
 
 @jax.custom_jvp

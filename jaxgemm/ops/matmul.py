@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm.ops.fused import Dtypes, fuse
-from jaxgemm.ops.product import INLINE, describe
+from jaxgemm.ops.product import INLINE, Keywords, describe
 from jaxgemm.primitive.core import bind
 
 _NO_ARGS = ()
@@ -72,12 +72,12 @@ def matmul(
             "argument, write `epilogue_args=(x,)`."
         )
     dtypes = preferred_element_type if isinstance(preferred_element_type, tuple) else None
-    dtype: Any = preferred_element_type if dtypes is None else None
-    product = describe(a, b, transpose_a, transpose_b, precision, dtype, out_sharding, config)
-    return fuse([product], epilogue, epilogue_args, dtypes)
+    dtype = preferred_element_type if dtypes is None else None
+    keywords = Keywords(transpose_a, transpose_b, precision, dtype, out_sharding, config)
+    return fuse([describe(a, b, keywords)], epilogue, epilogue_args, dtypes)
 
 
 @functools.partial(jax.jit, static_argnums=range(2, 8), inline=INLINE)
-def _matmul(a: ArrayLike, b: ArrayLike, *statics: Any) -> jax.Array:
-    contraction, lhs, rhs, params = describe(a, b, *statics)
+def _matmul(a: ArrayLike, b: ArrayLike, *keywords: Any) -> jax.Array:
+    contraction, lhs, rhs, params = describe(a, b, Keywords(*keywords))
     return bind(contraction, lhs, rhs, **params)

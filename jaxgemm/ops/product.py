@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 
 from jaxgemm import settings
 from jaxgemm.kernels.config import Config
@@ -18,6 +17,17 @@ _M, _N, _K = range(3)
 
 # For a jit around an operation, or lowering could not see the transpose in `matmul(x, w.T)`.
 INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
+
+class Keywords(NamedTuple):
+    """The static arguments that all operations share."""
+
+    transpose_a: bool
+    transpose_b: bool
+    precision: lax.PrecisionLike
+    preferred_element_type: Any
+    out_sharding: jax.NamedSharding | jax.P | None
+    config: object | None
 
 
 class Product(NamedTuple):
@@ -35,29 +45,20 @@ class Product(NamedTuple):
         return tuple(sizes[label] for label in self.contraction.out)
 
 
-def describe(
-    a: Any,
-    b: Any,
-    transpose_a: bool,
-    transpose_b: bool,
-    precision: lax.PrecisionLike,
-    preferred_element_type: DTypeLike | None,
-    out_sharding: jax.NamedSharding | jax.P | None,
-    config: object | None,
-) -> Product:
+def describe(a: Any, b: Any, keywords: Keywords) -> Product:
+    config = keywords.config
     if config is not None and not isinstance(config, Config):
         raise TypeError(
             f"config must be the `.config` of a record from jaxgemm.explain, not {config!r}"
         )
-    if isinstance(preferred_element_type, tuple):
+    if isinstance(keywords.preferred_element_type, tuple):
         raise TypeError("preferred_element_type can be a tuple only for an epilogue's results")
     a, b = as_array(a, "matmul"), as_array(b, "matmul")
     # jnp.matmul itself checks the rest, and settles the result's type and the precision.
-    statics = transpose_a, transpose_b, precision, preferred_element_type, out_sharding
-    traced = _with_jnp.trace(jax.typeof(a), jax.typeof(b), *statics).jaxpr
+    traced = _with_jnp.trace(jax.typeof(a), jax.typeof(b), keywords).jaxpr
     result: Any = traced.out_avals[0]
 
-    lhs, rhs = _labels(a, b, transpose_a, transpose_b)
+    lhs, rhs = _labels(a, b, keywords.transpose_a, keywords.transpose_b)
     out = tuple(sorted({*lhs, *rhs} - {_K}))
     sizes = dict(zip(out, result.shape, strict=True))
     a, lhs = _drop_broadcast_axes(a, lhs, sizes)
@@ -66,7 +67,7 @@ def describe(
         "precision": _precision_of(traced.jaxpr),
         "dtype": result.dtype,
         "weak_type": result.weak_type,
-        "out_sharding": None if out_sharding is None else result.sharding,
+        "out_sharding": None if keywords.out_sharding is None else result.sharding,
         "config": config,
         "options": settings.current(),
     }
@@ -85,16 +86,9 @@ def as_array(x: Any, user: str) -> jax.Array:
     )
 
 
-@functools.partial(jax.jit, static_argnums=range(2, 7))
-def _with_jnp(
-    a: jax.Array,
-    b: jax.Array,
-    transpose_a: bool,
-    transpose_b: bool,
-    precision: lax.PrecisionLike,
-    preferred_element_type: DTypeLike | None,
-    out_sharding: jax.NamedSharding | jax.P | None,
-) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="keywords")
+def _with_jnp(a: jax.Array, b: jax.Array, keywords: Keywords) -> jax.Array:
+    transpose_a, transpose_b, precision, preferred_element_type, out_sharding, _ = keywords
     lhs, rhs = _labels(a, b, transpose_a, transpose_b)
     if lhs and rhs and a.shape[lhs.index(_K)] != b.shape[rhs.index(_K)]:
         raise TypeError(

@@ -50,6 +50,8 @@ def bind_fused(
     lhs, *rhs = _varying_alike(operands.lhs, *operands.rhs)
     products = [_product_type(jax.typeof(lhs), jax.typeof(x), **params) for x in rhs]
     jaxpr, closure = jaxprs.trace(function, [*products, *map(jax.typeof, operands.extra)])
+    if not all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in closure):
+        raise TypeError("the epilogue closes over a Ref. Read it first, and use the array.")
     epilogue = Epilogue(jaxpr, len(products), in_place)
     return _bind(lhs, *rhs, *operands.extra, *closure, epilogue=epilogue, **params)
 

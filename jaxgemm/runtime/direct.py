@@ -10,22 +10,24 @@ from jax.interpreters import mlir
 from jaxgemm.runtime import custom_call
 from jaxgemm.runtime.launch import Launch
 
-# Launches are not hashable, so the parameters are the result's type and a closure that lowers.
+# Launches are not hashable, so the parameters are the results' types and a closure that lowers.
 _launch_p = Primitive("jaxgemm_launch")
-_launch_p.def_abstract_eval(lambda *_, result, lower: result)
-mlir.register_lowering(_launch_p, lambda ctx, *xs, result, lower: lower(ctx, xs), platform="cuda")
+_launch_p.multiple_results = True
+_launch_p.def_abstract_eval(lambda *_, results, lower: results)
+mlir.register_lowering(_launch_p, lambda ctx, *xs, results, lower: lower(ctx, xs), platform="cuda")
 
 
 def as_function(
-    launches: Sequence[Launch], result: jax.ShapeDtypeStruct, scratch_bytes: Sequence[int] = ()
-) -> Callable[..., jax.Array]:
-    """Call it under `jit`, with operands of one axis each."""
+    launches: Sequence[Launch], results: Any, scratch_bytes: Sequence[int] = ()
+) -> Callable[..., Any]:
+    """Call it under `jit`, with operands of one axis each. `results` is a pytree of such types."""
+    types, tree = jax.tree.flatten(results)
+    avals = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in types)
 
     def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any]) -> Any:
-        orders = [(0,)] * (len(operands) + 1)
+        orders = [(0,)] * (len(operands) + len(avals))
         return custom_call.emit(
             ctx, operands, launches, axis_orders=orders, scratch_bytes=scratch_bytes
         )
 
-    aval = jax.core.ShapedArray(result.shape, result.dtype)
-    return lambda *operands: _launch_p.bind(*operands, result=aval, lower=lower)
+    return lambda *xs: jax.tree.unflatten(tree, _launch_p.bind(*xs, results=avals, lower=lower))

@@ -12,14 +12,17 @@ import numpy as np
 
 from jaxgemm.kernels import plan as plans
 from jaxgemm.kernels.config import Config
-from jaxgemm.problem import Matrix, Problem
+from jaxgemm.problem import Input, Matrix, Problem
 from jaxgemm.runtime import direct, timing
 from jaxgemm.target import Target
 
 _FINALISTS = 4
 _DECODE_ROWS = 128
 _WORTHWHILE = 0.995  # Less than this is noise, and no reason to leave the first config.
+_CONTRACTION = 2.0**-16
 _UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
+
+Program = Callable[..., list[jax.Array]]  # From a problem's flat operands to its flat results.
 
 
 def fastest(
@@ -29,17 +32,20 @@ def fastest(
     report(f"compiling {len(configs)} configs")
     with ThreadPoolExecutor() as pool:
         programs = list(pool.map(lambda config: _compile(problem, target, config), configs))
-    operands = _random_operands(problem)
+    # Not zeros or small integers: the data decide how much power the tensor cores draw.
+    operands = _random(problem, jax.random.normal)
     operand_sets = [
         operands,
         *([x.copy() for x in operands] for _ in range(_copies(problem, target))),
     ]
-    is_right = _checker(problem, *operands)
+    is_right = (
+        _fused_checker(problem, programs[0]) if problem.fusion else _checker(problem, *operands)
+    )
 
     report("checking and timing them")
     calls = {}
     for config, program in zip(configs, programs, strict=True):
-        if is_right(program(*operands)):
+        if is_right(program):
             calls[config] = timing.Call(program, *operand_sets)
         else:
             warnings.warn(f"{config} is wrong for {problem}. Please report this.", stacklevel=1)
@@ -58,7 +64,7 @@ def fastest(
 
 def _copies(problem: Problem, target: Target) -> int:
     """When decoding, other layers push a layer's weights out of L2. Copies do the same."""
-    nbytes = problem.a.nbytes + problem.b.nbytes
+    nbytes = problem.a.nbytes + problem.products * problem.b.nbytes
     is_decoding = min(problem.m, problem.n) <= _DECODE_ROWS and nbytes > target.l2_bytes // 16
     return 2 * target.l2_bytes // nbytes if is_decoding else 0
 
@@ -67,23 +73,50 @@ def _flat(matrix: Matrix) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((matrix.nbytes // matrix.dtype.itemsize,), matrix.dtype)
 
 
-def _compile(problem: Problem, target: Target, config: Config) -> Callable[..., jax.Array]:
+def _flat_operands(problem: Problem) -> list[jax.ShapeDtypeStruct]:
+    def flat_input(x: Input) -> jax.ShapeDtypeStruct:
+        last = np.subtract((*problem.out.stack[1:], problem.m, problem.n), 1)
+        offset = last @ (*x.batch_strides, x.row_stride, x.column_stride)
+        return jax.ShapeDtypeStruct((int(offset) + 1,), x.dtype)
+
+    factors = [problem.a, *[problem.b] * problem.products]
+    return [*map(_flat, factors), *map(flat_input, problem.inputs)]
+
+
+def _compile(problem: Problem, target: Target, config: Config) -> Program:
     plan = plans.build(problem, config, target)
-    function = direct.as_function(plan.launches, _flat(problem.out), plan.scratch_bytes)
-    return jax.jit(function).lower(_flat(problem.a), _flat(problem.b)).compile()
+    function = direct.as_function(plan.launches, [*map(_flat, problem.results)], plan.scratch_bytes)
+    return jax.jit(function).lower(*_flat_operands(problem)).compile()
 
 
-def _random_operands(problem: Problem) -> list[jax.Array]:
-    """Not zeros or small integers: the data decide how much power the tensor cores draw."""
-    keys = jax.random.split(jax.random.key(0))
-    flats = map(_flat, (problem.a, problem.b))
-    return [
-        jax.random.normal(key, flat.shape, jnp.float32).astype(flat.dtype)
-        for key, flat in zip(keys, flats, strict=True)
-    ]
+def _random(problem: Problem, draw: Callable[[jax.Array, Any], jax.Array]) -> list[jax.Array]:
+    flats = _flat_operands(problem)
+    keys = jax.random.split(jax.random.key(0), len(flats))
+    return [draw(key, x.shape).astype(x.dtype) for key, x in zip(keys, flats, strict=True)]
 
 
-def _checker(problem: Problem, a: jax.Array, b: jax.Array) -> Callable[[jax.Array], bool]:
+def _fused_checker(problem: Problem, trusted: Program) -> Callable[[Program], bool]:
+    """A functor has no twin in JAX, so this compares with the config that is in use.
+
+    The products are exact in any order, or a step in the function could tell two orders apart. They
+    are also near 1, where no activation is flat.
+    """
+    a, *others = _random(problem, lambda key, shape: jax.random.randint(key, shape, -2, 3))
+    operands = [a * 2.0 ** -round(math.log2(4 * problem.k * problem.layers) / 2), *others]
+
+    @jax.jit
+    def is_close(x: jax.Array, y: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return jnp.array_equal(x, y)
+        # Two kernels may contract the functor's multiplications and additions differently.
+        rounding = max(float(jnp.finfo(x.dtype).eps), _CONTRACTION)
+        return jnp.allclose(x, y, rtol=rounding, atol=_CONTRACTION, equal_nan=True)
+
+    expected = trusted(*operands)
+    return lambda program: all(map(is_close, program(*operands), expected))
+
+
+def _checker(problem: Problem, a: jax.Array, b: jax.Array) -> Callable[[Program], bool]:
     """Compares each element with XLA's product, within one rounding and the error of the sums."""
     k = problem.k * problem.layers
     rounding = float(jnp.finfo(problem.out.dtype).eps)
@@ -101,7 +134,7 @@ def _checker(problem: Problem, a: jax.Array, b: jax.Array) -> Callable[[jax.Arra
         return jnp.all(error <= rounding * jnp.abs(expected) + summation)
 
     expected = jax.jit(multiply, compiler_options=_UNTUNED)(a, b)
-    return lambda out: bool(is_close(out, expected))
+    return lambda program: bool(is_close(*program(a, b), expected))
 
 
 def _unflatten(flat: jax.Array, matrix: Matrix) -> jax.Array:

@@ -8,6 +8,7 @@ leaves a `CONFIGS`.
 
 import fcntl
 import functools
+import hashlib
 import json
 import re
 import warnings
@@ -18,7 +19,7 @@ from typing import Any
 
 from jaxgemm.kernels import direct
 from jaxgemm.kernels.config import Config
-from jaxgemm.problem import Matrix, Problem
+from jaxgemm.problem import Fusion, Matrix, Problem
 from jaxgemm.runtime import cache, files
 from jaxgemm.select.table import CONFIGS
 from jaxgemm.target import Target
@@ -34,7 +35,17 @@ def key(problem: Problem, family: str, batch_invariant: bool) -> str:
         return f"{x.dtype} {sizes} by {','.join(map(str, x.strides))}"
 
     kind = f"{family} invariant" if batch_invariant else family
-    return "; ".join([kind, *map(describe, (problem.a, problem.b, problem.out))])
+    suffix = _describe_fusion(problem.fusion) if problem.fusion else []
+    return "; ".join([kind, *map(describe, (problem.a, problem.b, problem.out)), *suffix])
+
+
+def _describe_fusion(fusion: Fusion) -> list[str]:
+    digest = hashlib.sha256(fusion.functor.source.encode()).hexdigest()[:16]
+    inputs = [
+        f"{x.dtype} by {','.join(map(str, (*x.batch_strides, x.row_stride, x.column_stride)))}"
+        for x in fusion.inputs
+    ]
+    return [f"{digest} of {fusion.products} to {','.join(map(str, fusion.dtypes))}", *inputs]
 
 
 def path(target: Target) -> Path:
@@ -109,8 +120,16 @@ def _config(name: str, fields: Any) -> Config:
         }
         fixed = {key: value for key, value in fields.items() if key not in choices}
         if list(map(type, choices.values())) == [int, bool, bool] and fields["splits"] > 0:
-            for shipped in (*CONFIGS[family], *direct.CONFIGS[family]):
-                with suppress(TypeError):  # The fields are those of another class.
-                    if type(shipped)(**fixed) == shipped:
-                        return replace(shipped, **choices)
+            for kind, shipped in _shipped(family).items():
+                with suppress(TypeError, KeyError):  # Of another class, or not shipped.
+                    return replace(shipped[kind(**fixed)], **choices)
     raise ValueError(f"the config for '{name}' is not one that this jaxgemm has")
+
+
+@functools.cache
+def _shipped(family: str) -> dict[type[Config], dict[Config, Config]]:
+    """By class, and then by whatever equals them, as a config with 128.0 for 128 does."""
+    table: dict[type[Config], dict[Config, Config]] = {}
+    for config in (*CONFIGS[family], *direct.CONFIGS[family]):
+        table.setdefault(type(config), {})[config] = config
+    return table
