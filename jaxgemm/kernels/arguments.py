@@ -2,19 +2,27 @@
 
 import math
 
-from jaxgemm.problem import CHUNK_BYTES, Matrix, Problem, ceil_div
+from jaxgemm.kernels.config import Buffers
+from jaxgemm.problem import CHUNK_BYTES, ELEMENT_TYPES, Input, Matrix, Problem, ceil_div
 from jaxgemm.runtime.launch import Argument, Integer, Pointer, TensorMap
 
 CUDA_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "float"}
 WARP_SIZE = 32
 
 
-def cuda_type(matrix: Matrix) -> str:
-    return CUDA_TYPES[matrix.dtype.name]
+def cuda_type(array: Matrix | Input) -> str:
+    return ELEMENT_TYPES[array.dtype.name]
 
 
-def cuda_bool(value: bool) -> str:
-    return str(value).lower()
+def cuda_bool(value: object) -> str:
+    return "true" if value else "false"
+
+
+def operand_tile(matrix: Matrix, rows: int, depth: int, *panel: int, parts: int = 1) -> str:
+    """The C++ type of an operand's tile."""
+    parameters = (cuda_type(matrix), rows, depth, cuda_bool(matrix.column_major), *panel)
+    tile = f"OperandTile<{', '.join(map(str, parameters))}>"
+    return tile if parts == 1 else f"Twins<{tile}>"
 
 
 # A `Divisor` whose quotient the compiler knows to be 0, so that it drops what depends on that.
@@ -42,19 +50,41 @@ def tensor(matrix: Matrix, buffer: int, *, const: bool) -> Argument:
     }
 
 
-def mapped_tensor(
-    matrix: Matrix, buffer: int, box: tuple[int, int], policy: int, *, const: bool
+def operands(problem: Problem, buffers: Buffers, blocks_per_layer: Argument) -> Argument:
+    """`GlobalOperands`."""
+    b, *twins = buffers.b
+    return {
+        "a": tensor(problem.a, buffers.a, const=True),
+        "b": tensor(problem.b, b, const=True),
+        "blocks_per_layer": blocks_per_layer,
+        **{"twin": Pointer(x, f"const {cuda_type(problem.b)}*") for x in twins},
+    }
+
+
+def results(problem: Problem, buffers: Buffers) -> list[Argument]:
+    """A `GlobalTensor` for each result."""
+    pairs = zip(problem.results, buffers.results, strict=True)
+    return [tensor(matrix, buffer, const=False) for matrix, buffer in pairs]
+
+
+def tma_view(
+    matrix: Matrix, buffer: int, box: tuple[int, int], policy: int, *, edge: bool = False
 ) -> Argument:
-    """A `MappedTensor` whose boxes measure (inner, outer)."""
+    """A `TmaView` whose boxes measure (inner, outer). With `edge`, it has an edge map too."""
     size = matrix.dtype.itemsize
     # The driver forbids stride 0. Such an axis has the extent 1, so any other stride will do.
     strides = [stride * size or CHUNK_BYTES for stride in (matrix.stride, *matrix.stack_strides)]
     extents = (matrix.inner, matrix.outer, *matrix.stack)
-    return {
-        "tensor": tensor(matrix, buffer, const=const),
-        "map": TensorMap(buffer, size, extents, tuple(strides), (*box, 1, 1, 1)),
+    inner, outer = box
+
+    def tensor_map(lines: int) -> TensorMap:
+        return TensorMap(buffer, size, extents, tuple(strides), (inner, lines, 1, 1, 1))
+
+    view: dict[str, Argument] = {
+        "map": tensor_map(outer),
         "policy": Integer(policy, "unsigned long long"),
     }
+    return view | ({"edge_map": tensor_map(matrix.outer % outer or outer)} if edge else {})
 
 
 def schedule(

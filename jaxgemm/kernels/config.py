@@ -10,11 +10,16 @@ from jaxgemm.target import Target
 
 
 class Buffers(NamedTuple):
-    """Which of the custom call's buffers hold a problem's matrices."""
+    """Which of the custom call's buffers hold a problem's arrays."""
 
     a: int
-    b: int
-    out: int
+    b: tuple[int, ...]
+    inputs: tuple[int, ...]
+    results: tuple[int, ...]
+
+    def transposed(self) -> "Buffers":
+        (b,) = self.b
+        return self._replace(a=b, b=(self.a,))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +43,14 @@ class Config(ABC):
     def refusal(self, target: Target) -> str | None:
         """Why this config does not fit a GPU that can run its family, if it does not."""
         return None
+
+    def fusion_refusal(self, problem: Problem) -> str | None:
+        """Why it cannot compute these products or store these results, whatever their size."""
+        return None
+
+    def columns(self, problem: Problem) -> int:
+        """Of a tile of the result. Several products share the tile's width."""
+        return self.tile_n // problem.products
 
     @abstractmethod
     def blocks_per_sm(self, target: Target) -> int:

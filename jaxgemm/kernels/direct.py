@@ -6,7 +6,6 @@ They serve both families. On Hopper too, setting up TMA costs more than it saves
 from dataclasses import dataclass
 
 from jaxgemm.kernels import arguments
-from jaxgemm.kernels.arguments import cuda_type
 from jaxgemm.kernels.config import Buffers
 from jaxgemm.kernels.mma import MmaConfig
 from jaxgemm.problem import Problem, ceil_div
@@ -35,6 +34,9 @@ class DirectConfig(MmaConfig):
     def refusal(self, target: Target) -> str | None:
         return "it cannot split K" if self.splits > 1 else super().refusal(target)
 
+    def fusion_refusal(self, problem: Problem) -> str | None:
+        return "it computes only one product" if problem.products > 1 else None
+
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
         rows, columns = ceil_div(problem.m, self.tile_m), ceil_div(problem.n, self.tile_n)
         # Indexing the stack of matrices would be a large share of the instructions.
@@ -45,15 +47,15 @@ class DirectConfig(MmaConfig):
             "first_batch_axis": arguments.divisor(problem.out.stack[1]),
             "k_blocks": Integer(problem.k_blocks(self.tile_k)),
         }
-        epilogue = f"DirectEpilogue<{cuda_type(problem.out)}>"
-        parts = (
-            "RowScheduler<A::kRows, B::kRows>",
-            "DirectMainloop<Mma>",
-            "Epilogue<VectorStore<OutputPiece, true>>" if self.staged else epilogue,
-        )
-        schedule = rows * columns * problem.batch, scheduler
         return self._compose(
-            problem, target, buffers, name="direct", parts=parts, schedule=schedule, layered=stacked
+            problem,
+            target,
+            buffers,
+            name="direct",
+            parts=("RowScheduler<A::kRows, B::kRows>", "DirectMainloop<Mma>"),
+            schedule=(rows * columns * problem.batch, scheduler),
+            staged=self.staged,
+            layered=stacked,
         )
 
 

@@ -3,15 +3,17 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 
-from jaxgemm.kernels import arguments
-from jaxgemm.kernels.arguments import WARP_SIZE, cuda_bool, cuda_type
+from jaxgemm.kernels import arguments, fusion
+from jaxgemm.kernels.arguments import WARP_SIZE, cuda_bool, cuda_type, operand_tile
 from jaxgemm.kernels.config import Buffers, Config
-from jaxgemm.problem import Problem, ceil_div
+from jaxgemm.problem import Matrix, Problem, ceil_div
 from jaxgemm.runtime.launch import Argument, Launch
 from jaxgemm.target import KIB, Target
 
 SHARE_OF_HOPPER_PEAK = 0.62  # What mma.sync reaches there.
 _REGISTERS_PER_SM = 65536
+_FRAGMENT_COLUMNS = 16
+_CLIPPED_LINES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +50,11 @@ class MmaConfig(Config):
             )
         return None
 
+    def fusion_refusal(self, problem: Problem) -> str | None:
+        if self.columns(problem) < self.warps_n * _FRAGMENT_COLUMNS:
+            return "its tile is too narrow for two products"
+        return None
+
     def _compose(
         self,
         problem: Problem,
@@ -55,28 +62,37 @@ class MmaConfig(Config):
         buffers: Buffers,
         *,
         name: str,
-        parts: tuple[str, str, str],
+        parts: tuple[str, str],
         schedule: tuple[int, Argument],
+        staged: bool = True,
+        edges: bool = True,
         layered: bool = True,
     ) -> Launch:
-        """`parts` are the C++ types of the scheduler, the mainloop and the epilogue."""
-        a, b, out = problem.a, problem.b, problem.out
+        """`parts` are the C++ types of the scheduler and the mainloop."""
         tiles, scheduler = schedule
-        separator = ",\n    "
+        fused = fusion.fused(problem, buffers)
+        tensors = arguments.results(problem, buffers)
+        types = list(map(cuda_type, problem.results))
+        epilogue: dict[str, Argument] = {"fusion": fused.argument}
+        if staged:
+            types = [_store(problem, x, edges) for x in problem.results]
+            epilogue["stores"] = [{"tensor": tensor} for tensor in tensors]
+        else:
+            epilogue["tensors"] = tensors
         definitions = f"""\
-using A = OperandTile<{cuda_type(a)}, {self.tile_m}, {self.tile_k}, {cuda_bool(a.column_major)}>;
-using B = OperandTile<{cuda_type(b)}, {self.tile_n}, {self.tile_k}, {cuda_bool(b.column_major)}>;
+{fused.definitions}\
+using A = {operand_tile(problem.a, self.tile_m, self.tile_k)};
+using B = {operand_tile(problem.b, self.columns(problem), self.tile_k, parts=problem.products)};
 using Mma = WarpMma<A, B, {self.warps_m}, {self.warps_n}>;
-using OutputPiece = Piece<{cuda_type(out)}, Mma::kColumns, false, false>;
 using Kernel = Sm80Gemm<
-    {separator.join(parts)}>;
+    {parts[0]},
+    {parts[1]},
+    {"Epilogue" if staged else "DirectEpilogue"}<Fused, {", ".join(types)}>>;
 """
         blocks_per_layer = arguments.divisor(ceil_div(problem.k, self.tile_k))
-        operands = {
-            "a": arguments.tensor(a, buffers.a, const=True),
-            "b": arguments.tensor(b, buffers.b, const=True),
-            "blocks_per_layer": blocks_per_layer if layered else arguments.NO_DIVISOR,
-        }
+        operands = arguments.operands(
+            problem, buffers, blocks_per_layer if layered else arguments.NO_DIVISOR
+        )
         return Launch(
             entry=f"jaxgemm_{self.family}_{self.tile_m}x{self.tile_n}x{self.tile_k}_{name}",
             arch=target.arch,
@@ -85,10 +101,17 @@ using Kernel = Sm80Gemm<
             arguments={
                 "scheduler": scheduler,
                 "mainloop": {"operands": operands},
-                "out": arguments.tensor(out, buffers.out, const=False),
+                "epilogue": epilogue,
             },
             blocks=tiles,
             threads=self.threads,
             shared_bytes=self.shared_bytes,
             blocks_per_sm=self.blocks_per_sm(target),
         )
+
+
+def _store(problem: Problem, result: Matrix, edges: bool) -> str:
+    piece = f"Piece<{cuda_type(result)}, false, false, {fusion.piece_width(problem)}>"
+    if result.aligned:
+        return f"VectorStore<{piece}, {cuda_bool(edges)}>"
+    return f"ClippedStore<{piece}, {_CLIPPED_LINES}>"

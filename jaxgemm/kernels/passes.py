@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jaxgemm.kernels import arguments
+from jaxgemm.kernels import arguments, fusion
 from jaxgemm.kernels.arguments import cuda_type
-from jaxgemm.problem import SECTOR_BYTES, Matrix, ceil_div, round_up
+from jaxgemm.kernels.config import Buffers
+from jaxgemm.problem import SECTOR_BYTES, Matrix, Problem, ceil_div, round_up
 from jaxgemm.runtime.launch import Argument, Integer, Launch
 from jaxgemm.target import Target
 
@@ -50,23 +51,29 @@ def repack(copies: Sequence[tuple[Placed, Placed]], target: Target) -> Launch:
     )
 
 
-def reduce(partials: Placed, result: Placed, target: Target) -> Launch:
-    (parts, _), (out, _) = partials, result
-    one_layer = replace(parts, stack=out.stack)
-    chunks, grid = arguments.chunk_grid(one_layer, parts.inner)
+def reduce(
+    problem: Problem, buffers: Buffers, partials: Sequence[Placed], target: Target
+) -> Launch:
+    """Makes the problem's results from each product's partial sums."""
+    parts, _ = partials[0]
+    chunks, grid = arguments.chunk_grid(replace(parts, stack=problem.out.stack), parts.inner)
     splits = parts.stack[0]
-    # Few splits mean a large output, which needs many threads; many need many loads a thread.
+    # Few splits mean a large result, which needs many threads; many need many loads a thread.
     batch = 4 if splits <= 8 else 16
+    fused = fusion.fused(problem, buffers)
+    types = ", ".join(map(cuda_type, problem.results))
+    kernel = f"Reduce<{problem.products}, {_THREADS}, {batch}, Fused, {types}>"
     return Launch(
         entry="jaxgemm_reduce",
         arch=target.arch,
         header="kernel/reduce.cuh",
-        definitions=f"using Kernel = Reduce<{cuda_type(out)}, {_THREADS}, {batch}>;\n",
+        definitions=f"{fused.definitions}using Kernel = {kernel};\n",
         arguments={
             "grid": grid,
-            "partials": arguments.tensor(*partials, const=True),
+            "partials": [arguments.tensor(*placed, const=True) for placed in partials],
             "splits": Integer(splits),
-            "out": arguments.tensor(*result, const=False),
+            "fusion": fused.argument,
+            "results": arguments.results(problem, buffers),
         },
         blocks=ceil_div(chunks, _THREADS),
         threads=_THREADS,

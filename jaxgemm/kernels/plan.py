@@ -1,5 +1,6 @@
 """A whole call: repack the operands, multiply, add up the splits. Only the middle is compulsory."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,8 @@ import numpy as np
 
 from jaxgemm.kernels import passes
 from jaxgemm.kernels.config import Buffers, Config
-from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Matrix, Problem, ceil_div, round_up
+from jaxgemm.kernels.fusion import IDENTITY
+from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Fusion, Matrix, Problem, ceil_div, round_up
 from jaxgemm.runtime.launch import Launch
 from jaxgemm.target import MIB, Target
 
@@ -19,7 +21,7 @@ _SMALLEST_TILE = 16
 
 @dataclass(frozen=True)
 class Plan:
-    """Launches over the buffers a, b, out and then the scratch."""
+    """Launches over the problem's buffers and then the scratch."""
 
     launches: tuple[Launch, ...]
     scratch_bytes: tuple[int, ...]
@@ -52,46 +54,72 @@ def refusal(problem: Problem, config: Config, target: Target, batch_invariant: b
         return f"{target.name} ({target.arch}) cannot run the {config.family} kernels"
     if batch_invariant and not config.keeps_bits:
         return "it sums K in its own way, which `batch_invariant` forbids"
-    partials = _partials(problem, config)
-    if partials is not None and partials.span_bytes > MAX_PARTIAL_BYTES:
+    if _splits(problem, config) > most_splits(problem):
         return f"its partial sums would take more than {MAX_PARTIAL_BYTES // MIB} MiB"
-    return config.refusal(target)
+    return config.refusal(target) or config.fusion_refusal(problem)
 
 
 def build(problem: Problem, config: Config, target: Target) -> Plan:
-    matrices, buffers = [problem.a, problem.b, problem.out], [0, 1, 2]
+    numbers = itertools.count()
+
+    def take(count: int) -> tuple[int, ...]:
+        return tuple(itertools.islice(numbers, count))
+
+    counts = problem.products, len(problem.inputs), len(problem.results)
+    buffers = Buffers(next(numbers), *map(take, counts))
     scratch: list[Matrix] = []
+    copies: list[tuple[passes.Placed, passes.Placed]] = []
 
-    def divert(index: int, stand_in: Matrix) -> tuple[passes.Placed, passes.Placed]:
-        """Gives the GEMM scratch in place of one of its matrices. Returns the old and the new."""
-        old = matrices[index], buffers[index]
-        matrices[index], buffers[index] = stand_in, len(buffers) + len(scratch)
-        scratch.append(stand_in)
-        return old, (stand_in, buffers[index])
+    def allocate(matrix: Matrix, count: int) -> tuple[int, ...]:
+        scratch.extend([matrix] * count)
+        return take(count)
 
-    copies = [
-        divert(index, padded(matrices[index]))
-        for index, wanted in enumerate((config.repack_a, config.repack_b))
-        if wanted and not matrices[index].aligned
-    ]
+    def repacked(
+        matrix: Matrix, sources: tuple[int, ...], wanted: bool
+    ) -> tuple[Matrix, tuple[int, ...]]:
+        if not wanted or matrix.aligned:
+            return matrix, sources
+        copy = padded(matrix)
+        destinations = allocate(copy, len(sources))
+        copies.extend(((matrix, x), (copy, y)) for x, y in zip(sources, destinations, strict=True))
+        return copy, destinations
+
+    a, (a_buffer,) = repacked(problem.a, (buffers.a,), config.repack_a)
+    b, b_buffers = repacked(problem.b, buffers.b, config.repack_b)
+    inner, inner_buffers = replace(problem, a=a, b=b), buffers._replace(a=a_buffer, b=b_buffers)
     before = [passes.repack(copies, target)] if copies else []
     after = []
-    if (partials := _partials(problem, config)) is not None:
-        result, parts = divert(2, partials)
-        after.append(passes.reduce(parts, result, target))
-    gemm = config.launch(Problem(*matrices), target, Buffers(*buffers))
+    if (splits := _splits(problem, config)) > 1:
+        inner = _unreduced(inner, splits)
+        partials = allocate(inner.out, problem.products)
+        inner_buffers = inner_buffers._replace(inputs=(), results=partials)
+        after.append(passes.reduce(problem, buffers, [(inner.out, x) for x in partials], target))
+    gemm = config.launch(inner, target, inner_buffers)
     return Plan((*before, gemm, *after), tuple(matrix.span_bytes for matrix in scratch), gemm)
 
 
-def _partials(problem: Problem, config: Config) -> Matrix | None:
+def most_splits(problem: Problem) -> int:
+    return max(MAX_PARTIAL_BYTES // partial_bytes(problem), 1)
+
+
+def partial_bytes(problem: Problem) -> int:
+    """Of one split."""
+    return problem.products * _partial_sums(problem.out, 1).span_bytes
+
+
+def _splits(problem: Problem, config: Config) -> int:
     blocks = problem.k_blocks(config.tile_k)
-    splits = ceil_div(blocks, ceil_div(blocks, config.splits))  # So that none is empty.
-    if splits == 1:
-        return None
-    return partial_sums(problem.out, splits)
+    return ceil_div(blocks, ceil_div(blocks, config.splits))  # So that none is empty.
 
 
-def partial_sums(out: Matrix, splits: int) -> Matrix:
+def _unreduced(problem: Problem, splits: int) -> Problem:
+    """The problem whose results are each product's partial sums."""
+    out = _partial_sums(problem.out, splits)
+    dtypes = (out.dtype,) * problem.products
+    return Problem(problem.a, problem.b, out, Fusion(IDENTITY, (), dtypes, problem.products))
+
+
+def _partial_sums(out: Matrix, splits: int) -> Matrix:
     return padded(replace(out, dtype=np.dtype(np.float32), stack=(splits, *out.stack[1:])))
 
 

@@ -33,17 +33,17 @@ class Sm80Config(MmaConfig):
         return self.threads * _UNALIGNED_CHUNKS_PER_THREAD * CHUNK_BYTES // LINE_BYTES
 
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
-        tile = (self.tile_m, self.tile_n, self.tile_k)
+        tile = (self.tile_m, self.columns(problem), self.tile_k)
         sizes = (problem.m, problem.n, problem.k)
-        edges = cuda_bool(any(size % step for size, step in zip(sizes, tile, strict=True)))
+        edges = any(size % step for size, step in zip(sizes, tile, strict=True))
+        chunks = _UNALIGNED_CHUNKS_PER_THREAD
         parts = (
             "BandScheduler<A::kRows, B::kRows, Cluster<1, 1>>",
-            f"MultistageMainloop<Mma, {self.stages}, {edges}, {_UNALIGNED_CHUNKS_PER_THREAD}>",
-            f"Epilogue<VectorStore<OutputPiece, {edges}>>",
+            f"MultistageMainloop<Mma, {self.stages}, {cuda_bool(edges)}, {chunks}>",
         )
         schedule = arguments.schedule(problem, *tile, target.sm_count * self.blocks_per_sm(target))
         return self._compose(
-            problem, target, buffers, name="multistage", parts=parts, schedule=schedule
+            problem, target, buffers, name="multistage", parts=parts, schedule=schedule, edges=edges
         )
 
 

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jaxgemm.kernels import arguments
-from jaxgemm.kernels.arguments import cuda_bool, cuda_type
+from jaxgemm.kernels import arguments, fusion
+from jaxgemm.kernels.arguments import cuda_bool, cuda_type, operand_tile
 from jaxgemm.kernels.config import Buffers, Config
 from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Matrix, Problem, ceil_div, round_up
-from jaxgemm.runtime.launch import Launch
+from jaxgemm.runtime.launch import Argument, Launch
 from jaxgemm.target import KIB, Target
 
 _THREADS = 384
@@ -17,6 +17,7 @@ WGMMA_ROWS = 64
 PANEL = 64  # Elements in a line of an operand's shared tile: the 128 bytes of the swizzle.
 _BUFFER_BYTES = 16 * KIB  # One staging buffer for each of the eight consumer warps.
 _BARRIER_BYTES_PER_STAGE = 16
+_SHORTEST_SWIZZLE_BYTES = 32
 _MAX_STAGES = 12
 _TILES_PER_SHORT_LIVED_BLOCK = 4
 
@@ -28,6 +29,8 @@ _PAIRED_REGISTER_BUDGET = (80, 4)
 # Hopper's encodings of L2 eviction policies. The default is not what `createpolicy` makes of
 # evict_normal, which halves the bandwidth of L2 hits.
 _EVICT_NORMALLY, _EVICT_FIRST, _EVICT_LAST = 0x1000 << 48, 0x12F0 << 48, 0x14F0 << 48
+
+Box = tuple[int, int]  # What one TMA instruction moves: the length of a line, and how many.
 
 
 class Memory(NamedTuple):
@@ -63,41 +66,45 @@ class Sm90Config(Config):
     def blocks_per_sm(self, target: Target) -> int:
         return 2 if self.paired else 1
 
-    @property
-    def column_major_panel(self) -> int:
+    def fusion_refusal(self, problem: Problem) -> str | None:
+        if problem.products > 1 and (self.transposed or self.tile_n % PANEL):
+            return "its tile does not divide into two products"
+        narrowest = min(x.dtype.itemsize for x in problem.results)
+        if not self.transposed and self._grain(problem) * narrowest < _SHORTEST_SWIZZLE_BYTES:
+            return "its tile ends in a piece that is too narrow for a result of one byte"
+        return None
+
+    def column_major_panel(self, products: int = 1) -> int:
         """The elements in a line of a column-major B's shared tile. Whole panels are loaded, so it
         takes narrow ones where they waste less."""
-        return PANEL // 2 if 0 < self.tile_n % PANEL <= PANEL // 2 else PANEL
+        return PANEL // 2 if 0 < self.tile_n // products % PANEL <= PANEL // 2 else PANEL
 
     @property
     def unaligned_lines_per_pass(self) -> int:
-        _, chunks_per_thread = self.register_budget
+        _, chunks_per_thread = self.register_budget()
         return _WARPGROUP_SIZE * chunks_per_thread * CHUNK_BYTES // LINE_BYTES
 
-    @property
-    def register_budget(self) -> tuple[int, int]:
+    def register_budget(self, for_fusion: int = 0) -> tuple[int, int]:
         if self.paired:
             return _PAIRED_REGISTER_BUDGET
-        return next(
-            budget for most, budget in _REGISTER_BUDGETS.items() if self.accumulators <= most
-        )
+        wanted = min(self.accumulators + for_fusion, max(_REGISTER_BUDGETS))
+        return next(budget for most, budget in _REGISTER_BUDGETS.items() if wanted <= most)
 
-    def memory(self, b_column_major: bool, target: Target) -> Memory:
+    def memory(self, b_column_major: bool, target: Target, tma_stores: bool = True) -> Memory:
         room = target.shared_bytes_each(self.blocks_per_sm(target))
-        b_rows = round_up(self.tile_n, self.column_major_panel) if b_column_major else self.tile_n
+        b_rows = round_up(self.tile_n, self.column_major_panel()) if b_column_major else self.tile_n
         stage_bytes = (self.tile_m + b_rows) * LINE_BYTES + _BARRIER_BYTES_PER_STAGE
         stages = min((room - 2 * _BUFFER_BYTES) // stage_bytes, _MAX_STAGES)
         if stages < 4:  # Then a stage is worth more than a second buffer.
             stages = (room - _BUFFER_BYTES) // stage_bytes
-        buffers = min((room - stages * stage_bytes) // _BUFFER_BYTES, 4)
+        buffers = min((room - stages * stage_bytes) // _BUFFER_BYTES, 4 if tma_stores else 1)
         return Memory(stages, buffers, stages * stage_bytes + buffers * _BUFFER_BYTES)
 
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
         if self.transposed:
-            problem, buffers = problem.transposed(), Buffers(buffers.b, buffers.a, buffers.out)
-        a, b, out = problem.a, problem.b, problem.out
+            problem, buffers = problem.transposed(), buffers.transposed()
         cluster = self.cluster_m * self.cluster_n
-        span_m, span_n = self.tile_m * self.cluster_m, self.tile_n * self.cluster_n
+        span_m, span_n = self.tile_m * self.cluster_m, self.columns(problem) * self.cluster_n
         clusters = target.clusters(cluster) * self.blocks_per_sm(target)
         tiles, scheduler = arguments.schedule(problem, span_m, span_n, self.tile_k, clusters)
         if not self.persistent:
@@ -105,33 +112,40 @@ class Sm90Config(Config):
         elif not self.pingpong:
             # No more blocks than the same number of waves needs. Equal waves stay in step in L2.
             clusters = ceil_div(tiles, ceil_div(tiles, clusters))
-        memory = self.memory(b.column_major, target)
+        memory = self.memory(problem.b.column_major, target, _uses_tma(problem))
+        a_box, b_box = self._operand_boxes(problem)
+        result_boxes = [self._result_box(problem, x) for x in problem.results]
         boxes = {
-            "Producer::CopyA": (PANEL, self._lines(a, self.tile_m) // self.cluster_n),
-            "Producer::CopyB": (
-                self._b_panel(b),
-                self._lines(b, self.tile_n) // self.cluster_m,
-            ),
-            "Store": self._output_box(out),
+            "Producer::CopyA": a_box,
+            "Producer::CopyB": b_box,
         }
-        a_box, b_box, out_box = boxes.values()
-        a_policy, b_policy, out_policy = _cache_policies(
-            problem, span_m, span_n, out_box[0], target
-        )
+        if _uses_tma(problem):
+            boxes |= {f"Store{i}": box for i, box in enumerate(result_boxes)}
+        a_policy, b_policy = _operand_policies(problem, span_m, span_n, target)
+        blocks_per_layer = arguments.divisor(ceil_div(problem.k, self.tile_k))
+        producer = {
+            "operands": arguments.operands(problem, buffers, blocks_per_layer),
+            "a_view": _operand_view(problem.a, buffers.a, a_box, a_policy),
+            "b_views": [_operand_view(problem.b, x, b_box, b_policy) for x in buffers.b],
+        }
+        stores = [
+            {"tensor": arguments.tensor(result, buffer, const=False)}
+            | ({"view": _result_view(result, buffer, box, target)} if _uses_tma(problem) else {})
+            for result, buffer, box in zip(
+                problem.results, buffers.results, result_boxes, strict=True
+            )
+        ]
+        fused = fusion.fused(problem, buffers)
         schedule = "pingpong" if self.pingpong else "cooperative"
         return Launch(
             entry=f"jaxgemm_sm90_{self.tile_m}x{self.tile_n}_{schedule}",
             arch=f"{target.arch}a",
             header="kernel/sm90_gemm.cuh",
-            definitions=self._definitions(problem, memory),
+            definitions=fused.definitions + self._definitions(problem, memory),
             arguments={
                 "scheduler": scheduler,
-                "producer": {
-                    "a": arguments.mapped_tensor(a, buffers.a, a_box, a_policy, const=True),
-                    "b": arguments.mapped_tensor(b, buffers.b, b_box, b_policy, const=True),
-                    "blocks_per_layer": arguments.divisor(ceil_div(problem.k, self.tile_k)),
-                },
-                "out": arguments.mapped_tensor(out, buffers.out, out_box, out_policy, const=False),
+                "producer": producer,
+                "epilogue": {"fusion": fused.argument, "stores": stores},
             },
             blocks=min(tiles, clusters) * cluster,
             threads=_THREADS,
@@ -146,49 +160,79 @@ class Sm90Config(Config):
         )
 
     def _definitions(self, problem: Problem, memory: Memory) -> str:
-        a, b, out = problem.a, problem.b, problem.out
-        registers, chunks = self.register_budget
-        depth, panel = self.tile_k, self._b_panel(b)
+        registers, chunks = self.register_budget(fusion.registers(problem))
+        depth, panel = self.tile_k, self._b_panel(problem)
+        stores = {
+            f"Store{i}": self._store_type(problem, x, memory) for i, x in enumerate(problem.results)
+        }
+        aliases = "".join(f"using {name} = {store};\n" for name, store in stores.items())
         return f"""\
-using A = OperandTile<{cuda_type(a)}, {self.tile_m}, {depth}, {cuda_bool(a.column_major)}, {PANEL}>;
-using B = OperandTile<{cuda_type(b)}, {self.tile_n}, {depth}, {cuda_bool(b.column_major)}, {panel}>;
+using A = {operand_tile(problem.a, self.tile_m, depth, PANEL)};
+using B = {operand_tile(problem.b, self.columns(problem), depth, panel, parts=problem.products)};
 using Blocks = Cluster<{self.cluster_m}, {self.cluster_n}>;
 using Producer = TmaProducer<A, B, Blocks, {memory.stages}, {chunks}>;
-using OutputPiece = Piece<{cuda_type(out)}, B::kRows, {cuda_bool(out.column_major)}, true>;
-using Store = TmaStore<OutputPiece, {memory.staging_buffers}>;
+{aliases}\
 using Kernel = Sm90Gemm<
-    BandScheduler<A::kRows, B::kRows, Blocks>,
-    Producer, WgmmaConsumer<A, B, Blocks, {self.groups}>, Epilogue<Store>, {registers}>;
+    BandScheduler<A::kRows, B::kRows, Blocks>, Producer, WgmmaConsumer<A, B, Blocks, {self.groups}>,
+    Epilogue<Fused, {", ".join(stores)}>, {registers}>;
 """
 
-    def _b_panel(self, b: Matrix) -> int:
-        return self.column_major_panel if b.column_major else PANEL
+    def _store_type(self, problem: Problem, result: Matrix, memory: Memory) -> str:
+        width, grain = fusion.piece_width(problem), self._grain(problem)
+        piece = f"{cuda_type(result)}, true, {cuda_bool(result.column_major)}, {width}"
+        if _uses_tma(problem):
+            return f"TmaStore<Piece<{piece}, {grain}>, {memory.staging_buffers}>"
+        lines = 4 if self.paired or self.accumulators == max(_REGISTER_BUDGETS) else 8
+        return f"ClippedStore<Piece<{piece}>, {lines}>"
 
-    def _lines(self, operand: Matrix, rows: int) -> int:
-        return self.tile_k if operand.column_major else rows
+    def _b_panel(self, problem: Problem) -> int:
+        return self.column_major_panel(problem.products) if problem.b.column_major else PANEL
 
-    def _output_box(self, out: Matrix) -> tuple[int, int]:
-        line = LINE_BYTES // out.dtype.itemsize
-        grain = math.gcd(line, self.tile_n)
-        return (line, grain) if out.column_major else (grain, WGMMA_ROWS)
+    def _grain(self, problem: Problem) -> int:
+        return math.gcd(fusion.piece_width(problem), self.columns(problem))
+
+    def _operand_boxes(self, problem: Problem) -> tuple[Box, Box]:
+        a_lines = self.tile_k if problem.a.column_major else self.tile_m
+        b_lines = self.tile_k if problem.b.column_major else self.columns(problem)
+        return (
+            (PANEL, a_lines // self.cluster_n),
+            (self._b_panel(problem), b_lines // self.cluster_m),
+        )
+
+    def _result_box(self, problem: Problem, result: Matrix) -> Box:
+        line = min(LINE_BYTES // result.dtype.itemsize, WGMMA_ROWS)
+        grain = self._grain(problem)
+        return (line, grain) if result.column_major else (grain, WGMMA_ROWS)
 
 
-def _cache_policies(
-    problem: Problem, span_m: int, span_n: int, out_box_inner: int, target: Target
-) -> list[int]:
-    """For a, b and out: what passes through L2 once should not push out what is needed again."""
+def _operand_view(operand: Matrix, buffer: int, box: Box, policy: int) -> Argument:
+    """Lines past the end of K must arrive as zeros. Those past the last row need not arrive."""
+    return arguments.tma_view(operand, buffer, box, policy, edge=not operand.column_major)
+
+
+def _uses_tma(problem: Problem) -> bool:
+    """For the results. They share their buffers, so all have one kind of store."""
+    return all(result.aligned for result in problem.results)
+
+
+def _result_view(result: Matrix, buffer: int, box: Box, target: Target) -> Argument:
+    # A line that leaves L2 half written costs memory a second visit.
+    whole_lines = result.alignment == box[0] * result.dtype.itemsize == LINE_BYTES
+    policy = _EVICT_FIRST if whole_lines and result.nbytes > target.l2_bytes else _EVICT_NORMALLY
+    return arguments.tma_view(result, buffer, box, policy)
+
+
+def _operand_policies(problem: Problem, span_m: int, span_n: int, target: Target) -> list[int]:
+    """For a and b: what passes through L2 once should not push out what is needed again."""
     l2 = target.l2_bytes
-    operands = (problem.a, problem.b)
+    nbytes = (problem.a.nbytes, problem.b.nbytes * problem.products)
     policies = [_EVICT_NORMALLY] * 2
     for index, read_once in enumerate((problem.n <= span_n, problem.m <= span_m)):
-        other = operands[1 - index]
-        if read_once and operands[index].nbytes > l2 and other.nbytes <= l2 // 2:
+        other = nbytes[1 - index]
+        if read_once and nbytes[index] > l2 and other <= l2 // 2:
             policies[index] = _EVICT_FIRST
-            policies[1 - index] = _EVICT_LAST if other.nbytes <= l2 // 12 else _EVICT_NORMALLY
-    # A line that leaves L2 half written costs memory a second visit.
-    out = problem.out
-    whole_lines = out.alignment == out_box_inner * out.dtype.itemsize == LINE_BYTES
-    return [*policies, _EVICT_FIRST if whole_lines and out.nbytes > l2 else _EVICT_NORMALLY]
+            policies[1 - index] = _EVICT_LAST if other <= l2 // 12 else _EVICT_NORMALLY
+    return policies
 
 
 def _tiles(m: int, widths: tuple[int, ...], **fields: Any) -> list[Sm90Config]:

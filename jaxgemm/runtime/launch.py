@@ -120,4 +120,6 @@ def _initializer(name: str, argument: Argument) -> str:
         members = [
             f".{key} = {_initializer(f'{name}_{key}', child)}" for key, child in argument.items()
         ]
+    if not members:
+        return "{}"
     return "{\n" + indent(",\n".join(members), "  ") + "}"

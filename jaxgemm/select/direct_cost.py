@@ -13,7 +13,7 @@ _LONGEST_K = 1024  # Beyond this they lose to a pipeline, and were not fitted.
 
 
 def applies(problem: Problem) -> bool:
-    return problem.k * problem.layers <= _LONGEST_K
+    return problem.k * problem.layers <= _LONGEST_K and problem.products == 1
 
 
 def estimate_us(problem: Problem, target: Target) -> np.ndarray:

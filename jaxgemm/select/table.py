@@ -1,13 +1,15 @@
 """A family's configs as columns of numbers: all that the cost model needs and no size changes."""
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxgemm.kernels import mma, sm80, sm90
 from jaxgemm.kernels.config import Config
-from jaxgemm.problem import LINE_BYTES
+from jaxgemm.kernels.fusion import IDENTITY
+from jaxgemm.problem import LINE_BYTES, Matrix, Problem
 from jaxgemm.target import Target
 
 CONFIGS: dict[str, tuple[Config, ...]] = {"sm80": sm80.CONFIGS, "sm90": sm90.CONFIGS}
@@ -46,9 +48,21 @@ class Table(NamedTuple):
     requests_per_out_line: np.ndarray
 
 
+def table(family: str, target: Target, problem: Problem) -> Table:
+    """Of the configs that can compute the problem."""
+
+    def sizeless(x: Matrix) -> Matrix:
+        return Matrix(x.dtype, 1, 1, x.column_major, 1)
+
+    fusion = problem.fusion and replace(problem.fusion, functor=IDENTITY, inputs=())
+    a, b, out = map(sizeless, (problem.a, problem.b, problem.out))
+    return _table(family, target, Problem(a, b, out, fusion))
+
+
 @functools.cache
-def table(family: str, target: Target, a_column_major: bool, b_column_major: bool) -> Table:
-    configs = [config for config in CONFIGS[family] if config.refusal(target) is None]
+def _table(family: str, target: Target, kind: Problem) -> Table:
+    configs = [x for x in CONFIGS[family] if not (x.refusal(target) or x.fusion_refusal(kind))]
+    a_column_major, b_column_major = kind.a.column_major, kind.b.column_major
 
     def column(name: str, default: object = None) -> np.ndarray:
         """The default describes a family that has no such setting."""
@@ -60,10 +74,16 @@ def table(family: str, target: Target, a_column_major: bool, b_column_major: boo
     n_side_column_major = np.where(transposed, a_column_major, b_column_major)
     lines_per_row = tile_k * _ELEMENT_BYTES / LINE_BYTES
 
+    panels = [
+        c.column_major_panel(kind.products) if isinstance(c, sm90.Sm90Config) else 1
+        for c in configs
+    ]
+
     def side(is_m: np.ndarray, column_major: bool) -> Side:
         rows = np.where(is_m, tile_m, tile_n)
-        panel = np.where(column_major & ~is_m, column("column_major_panel", 1), 1)
+        panel = np.where(column_major & ~is_m, panels, 1)
         lines = np.ceil(rows / panel) * panel * lines_per_row
+        rows = rows // np.where(is_m, 1, kind.products)
         return Side(
             rows=rows,
             span=rows * np.where(is_m, cluster_m, cluster_n),
@@ -85,7 +105,7 @@ def table(family: str, target: Target, a_column_major: bool, b_column_major: boo
         a=side(~transposed, a_column_major),
         b=side(transposed, b_column_major),
         tile_k=tile_k,
-        tile_elements=tile_m * tile_n,
+        tile_elements=tile_m * tile_n // kind.products,
         cluster=cluster_m * cluster_n,
         sms=np.array([size * target.clusters(size) for size in cluster_m * cluster_n]),
         blocks_per_sm=np.array([config.blocks_per_sm(target) for config in configs]),
@@ -101,5 +121,7 @@ def table(family: str, target: Target, a_column_major: bool, b_column_major: boo
         mma_us=2 * tile_m * tile_n * tile_k / flops_per_us,
         read_lines=column("warps_n", 1) * tile_m * lines_per_row + b_reads,
         transposed_lines=b_reads * n_side_column_major,
-        requests_per_out_line=np.where(transposed, 1, sm90.PANEL / np.gcd(tile_n, sm90.PANEL)),
+        requests_per_out_line=np.where(
+            transposed, 1, sm90.PANEL / np.gcd(tile_n // kind.products, sm90.PANEL)
+        ),
     )

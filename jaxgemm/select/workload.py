@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgemm.kernels import plan
 from jaxgemm.kernels.config import Config
-from jaxgemm.kernels.plan import MAX_PARTIAL_BYTES, padded, partial_sums
+from jaxgemm.kernels.plan import padded
 from jaxgemm.problem import LINE_BYTES, SECTOR_BYTES, Matrix, Problem
 from jaxgemm.select.table import Side, table
 from jaxgemm.target import Target
@@ -67,15 +68,15 @@ class Candidates(NamedTuple):
 
 def candidates(problem: Problem, target: Target, family: str, may_split: bool) -> Candidates:
     a, b, out = problem.a, problem.b, problem.out
-    configs = table(family, target, a.column_major, b.column_major)
+    configs = table(family, target, problem)
     repacks = list(itertools.product(*([False] if x.aligned else [False, True] for x in (a, b))))
     repack_a, repack_b = zip(*repacks, strict=True)
 
     clusters = np.ceil(problem.m / configs.a.span) * np.ceil(problem.n / configs.b.span)
     whole_tiles = clusters * configs.cluster * problem.batch
     all_blocks = problem.layers * np.ceil(problem.k / configs.tile_k)
-    partial_bytes = partial_sums(out, 1).span_bytes
-    most_splits = max(MAX_PARTIAL_BYTES // partial_bytes, 1) if may_split else 1
+    partial_bytes = plan.partial_bytes(problem)
+    most_splits = plan.most_splits(problem) if may_split else 1
     waves = _WAVES_TO_FILL if most_splits > 1 else _WAVES_TO_FILL[:1]
     wanted = np.floor(waves * (configs.sms * configs.blocks_per_sm) / whole_tiles)
     k_blocks = np.ceil(all_blocks / np.minimum(np.maximum(wanted, 1), most_splits))

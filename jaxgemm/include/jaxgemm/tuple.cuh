@@ -33,7 +33,8 @@ struct Tuple<First, Rest...> {
     }
   }
 
-  // Calls f with the members as its arguments.
+  // Calls f with the members as its arguments. NVRTC takes a generic lambda for host code, so
+  // `f` must name its parameters' types.
   template <class F, class... Earlier>
   JAXGEMM_DEVICE auto unpack(F f, const Earlier&... earlier) const {
     return rest.unpack(f, earlier..., first);

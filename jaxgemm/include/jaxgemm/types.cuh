@@ -27,6 +27,8 @@ constexpr int kWarpSize = 32;
 constexpr int kWarpsPerGroup = 4;
 constexpr int kWarpgroupSize = kWarpsPerGroup * kWarpSize;
 
+constexpr int kCacheLineBytes = 128;
+
 // The widest access of one thread, and the alignment that cp.async and TMA demand.
 constexpr int kChunkBytes = 16;
 struct alignas(kChunkBytes) Chunk {
@@ -50,6 +52,10 @@ struct Choice<false, First, Second> {
 };
 template <bool kFirst, class First, class Second>
 using Choose = typename Choice<kFirst, First, Second>::Type;
+
+// The unsigned integer that is as large as T.
+template <class T>
+using Bits = Choose<sizeof(T) == 1, uint8_t, Choose<sizeof(T) == 2, uint16_t, uint32_t>>;
 
 JAXGEMM_CONSTEXPR int min_of(int a, int b) { return a < b ? a : b; }
 JAXGEMM_CONSTEXPR int max_of(int a, int b) { return a < b ? b : a; }

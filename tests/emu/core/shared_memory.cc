@@ -26,12 +26,13 @@ SharedMemory::Cell& SharedMemory::checked(SharedAddress address, int bytes) {
   return cell_at(address);
 }
 
-SharedMemory::Cell& SharedMemory::readable(SharedAddress address, int bytes) {
+SharedMemory::Cell& SharedMemory::readable(SharedAddress address, int bytes,
+                                           bool may_be_unwritten) {
   Cell& cell = checked(address, bytes);
   if (cell.being_written) {
     fail("race: read of shared offset %u while a copy to it is in flight", address - start());
   }
-  if (byte_mask(address, bytes) & ~cell.written) {
+  if (!may_be_unwritten && byte_mask(address, bytes) & ~cell.written) {
     fail("read of unwritten shared memory at offset %u", address - start());
   }
   return cell;
@@ -54,14 +55,14 @@ SharedMemory::Cell& SharedMemory::writable(SharedAddress address, int bytes) {
 void SharedMemory::write(SharedAddress address, const void* value, int bytes,
                          const Thread* generic_writer) {
   Cell& cell = cell_at(address);
-  std::memcpy(cell.data + address % kChunkBytes, value, bytes);
+  std::memcpy(cell.byte(address), value, bytes);
   cell.written |= byte_mask(address, bytes);
   cell.writer = generic_writer;
   cell.writer_fences = generic_writer ? generic_writer->proxy_fences : 0;
 }
 
 void SharedMemory::load(void* value, SharedAddress address, int bytes) {
-  std::memcpy(value, readable(address, bytes).data + address % kChunkBytes, bytes);
+  std::memcpy(value, readable(address, bytes).byte(address), bytes);
 }
 
 void SharedMemory::store(SharedAddress address, const void* value, int bytes,
@@ -87,8 +88,8 @@ void SharedMemory::finish_write(SharedAddress chunk, const void* value,
   write(chunk, value, kChunkBytes, generic_writer);
 }
 
-void SharedMemory::begin_read(SharedAddress chunk) {
-  Cell& cell = readable(chunk, kChunkBytes);
+void SharedMemory::begin_read(SharedAddress chunk, bool may_be_unwritten) {
+  Cell& cell = readable(chunk, kChunkBytes, may_be_unwritten);
   if (cell.writer && cell.writer->proxy_fences == cell.writer_fences) {
     fail("missing fence_proxy_async: thread %d has run none since it wrote shared offset %u",
          cell.writer->index, chunk - start());
@@ -99,7 +100,7 @@ void SharedMemory::begin_read(SharedAddress chunk) {
 const void* SharedMemory::finish_read(SharedAddress chunk) {
   Cell& cell = cell_at(chunk);
   --cell.readers;
-  return cell.data;
+  return &cell.data;
 }
 
 }  // namespace jaxgemm::emu

@@ -35,12 +35,14 @@ class SharedMemory {
   // with it meanwhile is a race.
   void begin_write(SharedAddress chunk);
   void finish_write(SharedAddress chunk, const void* value, const Thread* generic_writer);
-  void begin_read(SharedAddress chunk);  // Through the async proxy, as TMA and wgmma read.
+  // Through the async proxy, as TMA and wgmma read. wgmma may read what nothing has written, for
+  // rows that lie past an edge. It gets NaN.
+  void begin_read(SharedAddress chunk, bool may_be_unwritten = false);
   const void* finish_read(SharedAddress chunk);
 
  private:
   struct Cell {
-    unsigned char data[kChunkBytes];
+    Chunk data{{~0u, ~0u, ~0u, ~0u}};
     uint16_t written = 0;   // A bit for each byte.
     uint16_t mbarrier = 0;  // Likewise.
     uint16_t readers = 0;
@@ -48,10 +50,14 @@ class SharedMemory {
     // Who last wrote through the generic proxy, and how many proxy fences it had run by then.
     const Thread* writer = nullptr;
     int writer_fences = 0;
+
+    char* byte(SharedAddress address) {
+      return reinterpret_cast<char*>(&data) + address % kChunkBytes;
+    }
   };
 
   Cell& checked(SharedAddress address, int bytes);
-  Cell& readable(SharedAddress address, int bytes);
+  Cell& readable(SharedAddress address, int bytes, bool may_be_unwritten = false);
   Cell& writable(SharedAddress address, int bytes);
   Cell& cell_at(SharedAddress address) { return cells_[(address - start()) / kChunkBytes]; }
   void write(SharedAddress address, const void* value, int bytes, const Thread* generic_writer);

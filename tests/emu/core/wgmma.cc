@@ -121,7 +121,7 @@ void issue(Warp& warp, void* const* operands) {
   const Operand b(instruction.b, instruction.transpose_b, 0, instruction.n);
   SharedMemory& shared = self().block->shared;
   for (const Operand& operand : {a, b}) {
-    operand.for_each_chunk([&](SharedAddress chunk, int, int) { shared.begin_read(chunk); });
+    operand.for_each_chunk([&](SharedAddress chunk, int, int) { shared.begin_read(chunk, true); });
   }
   warp.wgmmas.issue(self().cluster->late.wgmmas,
                     [=, &shared] { complete(instruction, a, b, d, shared); });

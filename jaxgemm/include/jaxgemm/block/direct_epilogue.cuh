@@ -1,46 +1,51 @@
-// The shortest epilogue: each lane stores its own pairs. That writes parts of sectors, so it is for
-// small outputs.
+// The shortest epilogue: each lane stores its own values. That writes parts of sectors, so it is
+// for small results.
 #pragma once
 
 #include "jaxgemm/ptx/thread.cuh"
-#include "jaxgemm/tile/accumulator.cuh"
 #include "jaxgemm/tile/element.cuh"
-#include "jaxgemm/tile/work.cuh"
+#include "jaxgemm/tile/fusion.cuh"
 
 namespace jaxgemm {
 
-template <class T>
-class DirectEpilogue {
- public:
-  using Output = GlobalTensor<T>;
+template <class Fusion, class... Ts>
+struct DirectEpilogue {
+  struct Writers {};  // No thread shares anything with another.
   static constexpr int kBytesPerWarp = 0;
 
-  JAXGEMM_DEVICE DirectEpilogue(const Output& output, SharedAddress, int) : output_(output) {}
+  Fusion fusion;
+  Tuple<GlobalTensor<Ts>...> tensors;
+
+  JAXGEMM_DEVICE Writers start(SharedAddress, int) const { return {}; }
 
   template <class Acc>
-  JAXGEMM_DEVICE void run(Acc& acc, const Work& work, WarpOrigin origin) const {
+  JAXGEMM_DEVICE void run(const Acc& acc, const Work& work, WarpOrigin origin, Writers) const {
     const int lane = ptx::thread_index() % kWarpSize;
-    const Window<T> first = output_.window(work.locate<false>(
-        work.row + origin.row + lane / 4, work.column + origin.column + lane % 4 * 2, work.split));
 #pragma unroll
-    for (int row = 0; row < Acc::kStrips * kStripRows; row += 8) {
-#pragma unroll
-      for (int column = 0; column < Acc::kColumns; column += 8) {
-        const float* pair = acc.at(row / kStripRows, column) + row % kStripRows / 4;
-        store(first.moved(row, column), pair[0]);
-        store(first.moved(row, column + 1), pair[1]);
-      }
+    for (int strip = 0; strip < Acc::kStrips; ++strip) {
+      const Element first = work.element(origin.row + strip * Acc::kStripPitch + lane_row(lane),
+                                         origin.column + lane_column(lane));
+      const auto inputs = fusion.template load<Acc::kColumns>(first, Acc::kColumns);
+      store_from<0, Acc::kValuesPerStrip / Acc::kProducts>(
+          [&](int index) { return fusion.apply(acc.products(strip, 0, index), inputs, index); },
+          work.locate<false>(first.row, first.column, work.split));
     }
   }
 
   JAXGEMM_DEVICE void finish() const {}
 
  private:
-  static JAXGEMM_DEVICE void store(const Window<T>& to, float value) {
-    if (to.outer_left > 0 && to.inner_left > 0) store_rounded(to.origin, value);
+  template <int kResult, int kCount, class Results>
+  JAXGEMM_DEVICE void store_from(const Results& results, const Position& first) const {
+    const auto window = tensors.template get<kResult>().window(first);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const auto to = window.moved(value_row(i), value_column(i));
+      const auto value = results(i).template get<kResult>();
+      if (to.outer_left > 0 && to.inner_left > 0) store_rounded(to.origin, value);
+    }
+    if constexpr (kResult + 1 < sizeof...(Ts)) store_from<kResult + 1, kCount>(results, first);
   }
-
-  const Output& output_;
 };
 
 }  // namespace jaxgemm

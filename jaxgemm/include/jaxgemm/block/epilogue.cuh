@@ -1,82 +1,100 @@
-// From the accumulators to the output, piece by piece.
+// From the accumulators, through a fused function, to the results, piece by piece.
 #pragma once
 
-#include "jaxgemm/block/clipped_store.cuh"
-#include "jaxgemm/tile/accumulator.cuh"
-#include "jaxgemm/tile/work.cuh"
+#include "jaxgemm/block/piece.cuh"
+#include "jaxgemm/tile/fusion.cuh"
 
 namespace jaxgemm {
 
-// A store lends a buffer in shared memory for each piece, and sends the piece on once it is
-// written. `Store` is the family's fast one; tiles that it declines go through a ClippedStore.
-template <class Store>
-class Epilogue {
+// There is a store for each result. It lends a buffer in shared memory for each piece, and sends
+// the piece on once it is written. All take turns with the same buffers, and cut pieces alike.
+template <class Fusion, class... Stores>
+struct Epilogue {
+  using Store = decltype(Tuple<Stores...>::first);
   using Piece = typename Store::Piece;
+  using Writers = typename Piece::Writers;
+  static constexpr int kBytesPerWarp = Store::kBuffers * kBufferBytesPerWarp;
 
- public:
-  using Output = typename Store::Output;
-  static constexpr int kBytesPerWarp = Store::kBuffers * Piece::Tile::kBytes / Piece::kWarps;
+  Fusion fusion;
+  Tuple<Stores...> stores;
 
   // `barrier` is a named barrier of this warp's warpgroup, for pieces that it shares.
-  JAXGEMM_DEVICE Epilogue(const Output& output, SharedAddress memory, int warp, int barrier = 0)
-      : writers_{memory + (warp & -Piece::kWarps) * kBytesPerWarp, barrier},
-        store_(output, writers_) {}
+  JAXGEMM_DEVICE Writers start(SharedAddress memory, int warp, int barrier = 0) const {
+    stores.unpack([](const Stores&... store) { (store.start(), ...); });
+    return {memory + (warp & -Piece::kWarps) * kBytesPerWarp, barrier};
+  }
 
   template <class Acc>
-  JAXGEMM_DEVICE void run(Acc& acc, const Work& work, WarpOrigin origin) {
-    constexpr int kPieces = Acc::kStrips * kPiecesPerStrip<Acc>;
-    if (store_.takes(locate<Acc>(work, origin, 0), Acc::kStrips * Acc::kStripPitch,
-                     Acc::kColumns)) {
+  JAXGEMM_DEVICE void run(const Acc& acc, const Work& work, WarpOrigin origin,
+                          Writers& writers) const {
+    const Cut<Acc> cut{work, origin};
+    auto inputs = fusion.template load<Piece::kWidth>(cut.lane_start(0), cut.width(0));
 #pragma unroll
-      for (int piece = 0; piece < kPieces; ++piece) {
-        write(store_.acquire(), acc, piece);
-        store_.send(locate<Acc>(work, origin, piece), width<Acc>(piece));
-      }
-      return;
-    }
-    // This store is long, so the loop stays rolled. Registers cannot be indexed, hence the search.
-    constexpr bool kShortOfRegisters = Acc::kStrips * Acc::kValuesPerStrip > 176;
-    const ClippedStore<Piece, kShortOfRegisters ? 4 : 8> clipped{store_.tensor(), writers_};
-#pragma unroll 1
-    for (int piece = 0; piece < kPieces; ++piece) {
-      const SharedAddress buffer = clipped.acquire();
-#pragma unroll
-      for (int constant = 0; constant < kPieces; ++constant) {
-        if (constant == piece) write(buffer, acc, constant);
-      }
-      clipped.send(locate<Acc>(work, origin, piece), width<Acc>(piece));
+    for (int piece = 0; piece < cut.kPieces; ++piece) {
+      const auto current = inputs;
+      const auto fetch_next = [&] {
+        if (piece + 1 == cut.kPieces) return;
+        inputs =
+            fusion.template load<Piece::kWidth>(cut.lane_start(piece + 1), cut.width(piece + 1));
+      };
+      // The next inputs travel meanwhile, once a piece has left some registers to hold them.
+#ifndef AHEAD
+#define AHEAD 99
+#endif
+      if (piece >= AHEAD) fetch_next();
+      emit<0>(writers, cut.position(piece), cut.width(piece), [&](int index) {
+        return fusion.apply(acc.products(cut.strip(piece), cut.column(piece), index), current,
+                            index);
+      });
+      if (piece < AHEAD) fetch_next();
     }
   }
 
   // Call before the block exits.
-  JAXGEMM_DEVICE void finish() const { store_.finish(); }
+  JAXGEMM_DEVICE void finish() const { Store::finish(); }
 
  private:
+  // A warp's share of a tile, cut into pieces strip by strip.
   template <class Acc>
-  static constexpr uint32_t kPiecesPerStrip = ceil_div(Acc::kColumns, Piece::kWidth);
+  struct Cut {
+    static constexpr int kPerStrip = ceil_div(Acc::kColumns, Piece::kWidth);
+    static constexpr int kPieces = Acc::kStrips * kPerStrip;
 
-  template <class Acc>
-  static JAXGEMM_DEVICE int column(int piece) {
-    return piece % kPiecesPerStrip<Acc> * Piece::kWidth;
-  }
-  template <class Acc>
-  static JAXGEMM_DEVICE int width(int piece) {
-    return min_of(Piece::kWidth, Acc::kColumns - column<Acc>(piece));
-  }
-  template <class Acc>
-  static JAXGEMM_DEVICE Position locate(const Work& work, WarpOrigin origin, int piece) {
-    const int row = (origin.row & -Piece::kRows) + piece / kPiecesPerStrip<Acc> * Acc::kStripPitch;
-    return work.locate<Piece::kColumnMajor>(
-        work.row + row, work.column + origin.column + column<Acc>(piece), work.split);
-  }
-  template <class Acc>
-  static JAXGEMM_DEVICE void write(SharedAddress buffer, Acc& acc, int piece) {
-    Piece::write(buffer, acc.at(piece / kPiecesPerStrip<Acc>, column<Acc>(piece)),
-                 width<Acc>(piece));
-  }
+    const Work& work;
+    WarpOrigin origin;
 
-  const Writers<Piece> writers_;
-  Store store_;
+    static JAXGEMM_CONSTEXPR int strip(int piece) { return piece / kPerStrip; }
+    static JAXGEMM_CONSTEXPR int row(int piece) { return strip(piece) * Acc::kStripPitch; }
+    static JAXGEMM_CONSTEXPR int column(int piece) { return piece % kPerStrip * Piece::kWidth; }
+    static JAXGEMM_CONSTEXPR int width(int piece) {
+      return min_of(Piece::kWidth, Acc::kColumns - column(piece));
+    }
+
+    // Of the whole piece, which several warps may share.
+    JAXGEMM_DEVICE Position position(int piece) const {
+      return work.locate<Piece::kColumnMajor>(work.row + (origin.row & -Piece::kRows) + row(piece),
+                                              work.column + origin.column + column(piece),
+                                              work.split);
+    }
+    JAXGEMM_DEVICE Element lane_start(int piece) const {
+      // Otherwise what the pieces have in common is computed once, and holds registers.
+      const int lane = ptx::opaque(ptx::thread_index()) % kWarpSize;
+      return work.element(origin.row + row(piece) + lane_row(lane),
+                          origin.column + column(piece) + lane_column(lane));
+    }
+  };
+
+  // One piece of each result from kResult on. Each evaluates the function anew, and the compiler
+  // keeps the part that it needs.
+  template <int kResult, class Results>
+  JAXGEMM_DEVICE void emit(Writers& writers, const Position& at, int width, Results results) const {
+    const auto store = stores.template get<kResult>();
+    decltype(store)::Piece::write(store.acquire(writers), width, [&](int index) {
+      return results(index).template get<kResult>();
+    });
+    store.send(writers, at, width);
+    if constexpr (kResult + 1 < sizeof...(Stores)) emit<kResult + 1>(writers, at, width, results);
+  }
 };
 
 }  // namespace jaxgemm

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "jaxgemm/block/stages.cuh"
+#include "jaxgemm/block/unaligned_stage_copy.cuh"
 #include "jaxgemm/block/warp_mma.cuh"
 #include "jaxgemm/tile/aligned_copy.cuh"
 
@@ -36,12 +37,12 @@ struct MultistageMainloop {
     constexpr int kLastStep = Mma::kSteps - 1;
     AlignedCopy<A, kThreads, kEdges> copy_a(ptx::thread_index(),
                                             operands.a_block(work, work.k_begin));
-    AlignedCopy<B, kThreads, kEdges> copy_b(ptx::thread_index(),
-                                            operands.b_block(work, work.k_begin));
-    const auto fetch = [&](int block, int stage, int part, int parts) {
-      copy_a.issue(block < work.k_end, stages.a(stage), part, parts);
-      copy_b.issue(block < work.k_end, stages.b(stage), part, parts);
-      if (part + 1 < parts) return;
+    AlignedCopy<B, kThreads, kEdges> copy_b(
+        ptx::thread_index(), operands.b_block(work, work.k_begin), operands.twin_distance());
+    const auto fetch = [&](int block, int stage, int share, int shares) {
+      copy_a.issue(block < work.k_end, stages.a(stage), share, shares);
+      copy_b.issue(block < work.k_end, stages.b(stage), share, shares);
+      if (share + 1 < shares) return;
       ptx::cp_async_commit();
       const bool ends_layer = operands.blocks_per_layer.divide(block + 1).remainder == 0;
       const int blocks = ends_layer ? 1 - operands.blocks_per_layer.value : 1;
@@ -88,26 +89,19 @@ struct MultistageMainloop {
     constexpr int kCount = Memory::kUnalignedCount;
     constexpr int kAhead = kCount - 1;
     static_assert(kAhead >= 1, "the pipeline needs more stages");
-    const UnalignedCopy<typename A::Shared, kThreads, kBatch> copy_a(ptx::thread_index());
-    const UnalignedCopy<typename B::Shared, kThreads, kBatch> copy_b(ptx::thread_index());
+    const UnalignedStageCopy<A, B, kThreads, kBatch> copy(operands, ptx::thread_index());
 
     int writing = 0;
 #pragma unroll 1
     for (int block = work.k_begin - kAhead; block < work.k_end; ++block) {
-      if (block + kAhead < work.k_end) {
-        copy_a.issue(stages.a(writing), stages.a_overhang(writing),
-                     operands.a_block(work, block + kAhead));
-        copy_b.issue(stages.b(writing), stages.b_overhang(writing),
-                     operands.b_block(work, block + kAhead));
-      }
+      if (block + kAhead < work.k_end) copy.issue(stages, writing, work, block + kAhead);
       ptx::cp_async_commit();
       writing = next_stage(writing, kCount);
       if (block < work.k_begin) continue;
 
       const int reading = writing;  // The oldest stage is the next to be written.
       ptx::cp_async_wait<kAhead>();
-      copy_a.settle(stages.a(reading), stages.a_overhang(reading), operands.a_block(work, block));
-      copy_b.settle(stages.b(reading), stages.b_overhang(reading), operands.b_block(work, block));
+      copy.settle(stages, reading, work, block);
       ptx::sync_block();
       mma.template multiply<1>(acc, stages.a(reading), stages.b(reading));
       ptx::sync_block();

@@ -1,46 +1,88 @@
-// The output leaves in pieces. Each passes through shared memory, which turns the accumulator's
+// A result leaves in pieces. Each passes through shared memory, which turns the accumulator's
 // scattered pairs into whole lines.
 #pragma once
 
-#include "jaxgemm/ptx/convert.cuh"
+#include "jaxgemm/math/number.cuh"
 #include "jaxgemm/ptx/matrix.cuh"
 #include "jaxgemm/ptx/memory.cuh"
 #include "jaxgemm/ptx/thread.cuh"
 #include "jaxgemm/tile/accumulator.cuh"
+#include "jaxgemm/tile/global_tensor.cuh"
 #include "jaxgemm/tile/shared_tile.cuh"
 
 namespace jaxgemm {
 
+constexpr int kBufferBytesPerWarp = kStripRows * kBankRowBytes;
+
+// The warps that write one piece together, and the buffers that they have for it.
+template <int kWarps>
+struct PieceWriters {
+  static constexpr int kThreads = kWarps * kWarpSize;
+
+  SharedAddress memory;
+  int barrier;
+  uint32_t turn = 0;  // The buffer in use.
+
+  static JAXGEMM_DEVICE int rank() { return ptx::thread_index() % kThreads; }
+
+  JAXGEMM_DEVICE SharedAddress buffer() const {
+    return memory + turn * kWarps * kBufferBytesPerWarp;
+  }
+
+  JAXGEMM_DEVICE void sync() const {
+    if constexpr (kWarps == 1) {
+      ptx::sync_warp();
+    } else {
+      ptx::barrier_sync(barrier, kThreads);
+    }
+  }
+};
+
 // Up to kWidth columns of one strip of each of kWarps warps. Hopper's pieces take a warpgroup: TMA
-// is faster with fewer boxes, and a column-major line then fills a cache line.
-template <class T_, int kTileColumns, bool kColumnMajor_, bool kHopper>
+// is faster with fewer boxes, and a column-major line then fills a cache line. Every piece's width
+// is a multiple of kGrain, the last one's too.
+template <class T_, bool kHopper = false, bool kColumnMajor_ = false,
+          int kWidth_ = kBankRowBytes / sizeof(T_), int kGrain_ = kWidth_>
 struct Piece {
   using T = T_;
   static constexpr bool kColumnMajor = kColumnMajor_;
   static constexpr int kWarps = kHopper ? kWarpsPerGroup : 1;
-  static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kRows = kWarps * kStripRows;
-  static constexpr int kWidth = kBankRowBytes / sizeof(T);
-  // Every piece's width is a multiple of this, the last one's too.
-  static constexpr int kGrain = min_of(kWidth, kTileColumns & -kTileColumns);
+  static constexpr int kWidth = kWidth_;
+  static constexpr int kGrain = kGrain_;
+  using Writers = PieceWriters<kWarps>;
   using Tile =
       Choose<kColumnMajor, SharedTile<T, kWidth, kRows>, SharedTile<T, kRows, kWidth, kGrain>>;
-  static_assert(kHopper || !kColumnMajor, "a column-major output needs Hopper");
+  static_assert(kHopper || !kColumnMajor, "a column-major result needs Hopper");
+  static_assert(Tile::kBytes <= kWarps * kBufferBytesPerWarp);
 
-  // Rounds this lane's values for `width` columns to T and writes them to the tile.
-  static JAXGEMM_DEVICE void write(SharedAddress tile, const float* values, int width) {
+  // What of a window that starts at a piece lies within it.
+  static JAXGEMM_DEVICE Window<T> clip(Window<T> window, int width) {
+    window.outer_left = min_of(window.outer_left, kColumnMajor ? width : kRows);
+    window.inner_left = min_of(window.inner_left, kColumnMajor ? kRows : width);
+    return window;
+  }
+
+  // Rounds this lane's value(0), value(1), ... for `width` columns to T, and writes them.
+  template <class Values>
+  static JAXGEMM_DEVICE void write(SharedAddress tile, int width, Values value) {
     // Otherwise every address below is computed once a kernel, and holds a register for good.
     const uint32_t start = ptx::opaque(lane_offset());
 #pragma unroll
-    for (int column = 0; column < kWidth; column += 16) {
+    for (int column = 0; column < kWidth; column += kSquare) {
       if (column >= width) continue;
+      const int first = column / 2;
       if constexpr (kUsesStmatrix) {
-        write_square(tile + moved(start, 0, column), values + column / 2);
+        uint32_t pairs[kPairsPerSquare];
+#pragma unroll
+        for (int i = 0; i < kPairsPerSquare; ++i) {
+          pairs[i] = pair_to_bits<T>(value(first + 2 * i), value(first + 2 * i + 1));
+        }
+        ptx::stmatrix<kColumnMajor>(tile + moved(start, 0, column), pairs);
       } else {
 #pragma unroll
-        for (int pair = 0; pair < 4; ++pair) {
-          write_pair(tile, start, values + column / 2 + 2 * pair, pair % 2 * 8,
-                     column + pair / 2 * 8);
+        for (int i = first; i < first + 2 * kPairsPerSquare; i += 2) {
+          write_pair(tile, moved(start, value_row(i), value_column(i)), value(i), value(i + 1));
         }
       }
     }
@@ -48,6 +90,8 @@ struct Piece {
 
  private:
   static constexpr bool kUsesStmatrix = kHopper && sizeof(T) == 2;
+  static constexpr int kSquare = 16;  // stmatrix writes 16 x 16 elements.
+  static constexpr int kPairsPerSquare = 4;
 
   static JAXGEMM_CONSTEXPR uint32_t offset(int row, int column) {
     return kColumnMajor ? Tile::offset(column, row) : Tile::offset(row, column);
@@ -56,56 +100,31 @@ struct Piece {
     return kColumnMajor ? Tile::moved(start, column, row) : Tile::moved(start, row, column);
   }
 
-  // Where this lane writes in the first 16 columns: its own first pair, or for stmatrix one line of
-  // one of the four quarters.
+  // Where this lane writes in the first square: its own first pair, or for stmatrix one line of one
+  // of the four quarters.
   static JAXGEMM_DEVICE uint32_t lane_offset() {
     const int lane = ptx::thread_index() % kWarpSize;
-    const int row = ptx::thread_index() % kThreads / kWarpSize * kStripRows;
-    if (!kUsesStmatrix) return offset(row + lane / 4, lane % 4 * 2);
+    const int row = Writers::rank() / kWarpSize * kStripRows;
+    if (!kUsesStmatrix) return offset(row + lane_row(lane), lane_column(lane));
     const int quarter_row = row + (lane & 8);
     const int quarter_column = lane / 16 * 8;
     return kColumnMajor ? offset(quarter_row, quarter_column + lane % 8)
                         : offset(quarter_row + lane % 8, quarter_column);
   }
 
-  // 16 x 16 elements with one instruction.
-  static JAXGEMM_DEVICE void write_square(SharedAddress line, const float* values) {
-    uint32_t pairs[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) pairs[i] = ptx::pack<T>(values[2 * i], values[2 * i + 1]);
-    ptx::stmatrix<kColumnMajor>(line, pairs);
-  }
-
-  // Two neighbours in a row.
-  static JAXGEMM_DEVICE void write_pair(SharedAddress tile, uint32_t start, const float* values,
-                                        int row, int column) {
-    const uint32_t first = moved(start, row, column);
-    if constexpr (sizeof(T) == 2) {
-      ptx::store_shared(tile + first, ptx::pack<T>(values[0], values[1]));
-    } else if constexpr (kColumnMajor) {
-      // From an even line to the next, the swizzle flips one bit.
-      const uint32_t second = (first ^ kChunkBytes) + Tile::kLineBytes;
-      ptx::store_shared(tile + first, ptx::float_to_bits(values[0]));
-      ptx::store_shared(tile + second, ptx::float_to_bits(values[1]));
+  static JAXGEMM_DEVICE void write_pair(SharedAddress tile, uint32_t at, Value<T> left,
+                                        Value<T> right) {
+    if constexpr (kColumnMajor) {
+      // The left one's line is even, so the step to the next shares no bit with its number.
+      ptx::store_shared(tile + at, static_cast<Bits<T>>(to_bits<T>(left)));
+      ptx::store_shared(tile + (at ^ offset(0, 1)), static_cast<Bits<T>>(to_bits<T>(right)));
+    } else if constexpr (sizeof(T) == 4) {
+      ptx::store_shared(tile + at, to_bits<T>(left), to_bits<T>(right));
+    } else if constexpr (sizeof(T) == 2) {
+      ptx::store_shared(tile + at, pair_to_bits<T>(left, right));
     } else {
-      ptx::store_shared(tile + first, ptx::float_to_bits(values[0]), ptx::float_to_bits(values[1]));
-    }
-  }
-};
-
-// The threads that write one piece together, and the shared memory that they have for it.
-template <class Piece>
-struct Writers {
-  SharedAddress memory;
-  int barrier;
-
-  static JAXGEMM_DEVICE int rank() { return ptx::thread_index() % Piece::kThreads; }
-
-  JAXGEMM_DEVICE void sync() const {
-    if constexpr (Piece::kWarps == 1) {
-      ptx::sync_warp();
-    } else {
-      ptx::barrier_sync(barrier, Piece::kThreads);
+      const uint16_t pair = static_cast<uint8_t>(to_bits<T>(left)) | to_bits<T>(right) << 8;
+      ptx::store_shared(tile + at, pair);
     }
   }
 };

@@ -1,68 +1,65 @@
-// Sends pieces to an aligned output with TMA, which clips them at the edges and lets the warps
+// Sends pieces to an aligned result with TMA, which clips them at the edges and lets the warps
 // move on at once.
 #pragma once
 
-#include "jaxgemm/block/piece.cuh"
-#include "jaxgemm/tile/mapped_tensor.cuh"
+#include "jaxgemm/block/clipped_store.cuh"
+#include "jaxgemm/tile/tma_view.cuh"
 
 namespace jaxgemm {
 
 // The writers take turns through kBuffers buffers. The first of them issues and awaits the stores.
 template <class Piece_, int kBuffers_>
-class TmaStore {
- public:
+struct TmaStore {
   using Piece = Piece_;
   using Tile = typename Piece::Tile;
-  using Output = MappedTensor<typename Piece::T>;
+  using Writers = typename Piece::Writers;
   static constexpr int kBuffers = kBuffers_;
   static constexpr int kBoxInner = Tile::kPanelWidth;
   static constexpr int kBoxOuter = Piece::kColumnMajor ? Piece::kGrain : Piece::kRows;
 
-  JAXGEMM_DEVICE TmaStore(const Output& output, Writers<Piece> writers)
-      : output_(output), writers_(writers) {
-    if (is_leader()) ptx::tma_prefetch_map(output.map);
+  GlobalTensor<typename Piece::T> tensor;
+  TmaView view;
+
+  JAXGEMM_DEVICE void start() const {
+    if (is_leader()) ptx::tma_prefetch_map(view.map);
   }
 
-  JAXGEMM_DEVICE const auto& tensor() const { return output_.tensor; }
-
-  JAXGEMM_DEVICE bool takes(const Position&, int, int) const { return tensor().is_aligned(); }
-
-  JAXGEMM_DEVICE SharedAddress acquire() {
-    turn_ = (turn_ + 1) % kBuffers;
+  static JAXGEMM_DEVICE SharedAddress acquire(Writers& writers) {
+    writers.turn = (writers.turn + 1) % kBuffers;
     if (is_leader()) ptx::tma_store_wait_read<kBuffers - 1>();
-    writers_.sync();
-    return buffer();
+    writers.sync();
+    return writers.buffer();
   }
 
-  JAXGEMM_DEVICE void send(const Position& at, int width) const {
-    const int lines = Piece::kColumnMajor ? width : Piece::kRows;
-    const int length = Piece::kColumnMajor ? Piece::kRows : width;
+  JAXGEMM_DEVICE void send(const Writers& writers, const Position& at, int width) const {
+    if (!tensor.is_aligned()) {
+      SpareStore<Piece>{.tensor = tensor}.send(writers, at, width);
+      if (is_leader()) ptx::tma_store_commit();  // `acquire` counts on a group for every turn.
+      return;
+    }
+    const auto to = Piece::clip(tensor.window(at), width);
     ptx::fence_proxy_async();
-    writers_.sync();
+    writers.sync();
     if (!is_leader()) return;
 #pragma unroll
-    for (int outer = 0; outer < lines; outer += kBoxOuter) {
+    for (int outer = 0; outer < Tile::kOuter; outer += kBoxOuter) {
 #pragma unroll
-      for (int inner = 0; inner < length; inner += kBoxInner) {
-        ptx::tma_store(output_.map, output_.coordinates(at, outer, inner).at,
-                       buffer() + Tile::moved(0, outer, inner), output_.policy);
+      for (int inner = 0; inner < Tile::kInner; inner += kBoxInner) {
+        if (outer >= to.outer_left || inner >= to.inner_left) continue;
+        ptx::tma_store(view.map, tma_coordinates(tensor, at, outer, inner).at,
+                       writers.buffer() + Tile::moved(0, outer, inner), view.policy);
       }
     }
     ptx::tma_store_commit();
   }
 
   // Shared memory must outlive the stores that read it.
-  JAXGEMM_DEVICE void finish() const {
+  static JAXGEMM_DEVICE void finish() {
     if (is_leader()) ptx::tma_store_wait_read<0>();
   }
 
  private:
-  JAXGEMM_DEVICE bool is_leader() const { return writers_.rank() == 0; }
-  JAXGEMM_DEVICE SharedAddress buffer() const { return writers_.memory + turn_ * Tile::kBytes; }
-
-  const Output& output_;
-  const Writers<Piece> writers_;
-  uint32_t turn_ = 0;
+  static JAXGEMM_DEVICE bool is_leader() { return Writers::rank() == 0; }
 };
 
 }  // namespace jaxgemm

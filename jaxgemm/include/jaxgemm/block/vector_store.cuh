@@ -1,55 +1,35 @@
-// Sends pieces to the inside of an aligned output, a chunk a lane.
+// Sends pieces to a result whose lines are whole chunks, a chunk a lane.
 #pragma once
 
-#include "jaxgemm/block/piece.cuh"
-#include "jaxgemm/tile/global_tensor.cuh"
+#include "jaxgemm/block/clipped_store.cuh"
 
 namespace jaxgemm {
 
 // Without kEdges, the tiles must divide M and N.
 template <class Piece_, bool kEdges>
-class VectorStore {
- public:
+struct VectorStore : ThreadStore<Piece_> {
   using Piece = Piece_;
-  using Output = GlobalTensor<typename Piece::T>;
-  static constexpr int kBuffers = 1;
+  using Writers = typename Piece::Writers;
   static_assert(!Piece::kColumnMajor);
 
-  JAXGEMM_DEVICE VectorStore(const Output& output, Writers<Piece> writers)
-      : output_(output), writers_(writers) {}
+  GlobalTensor<typename Piece::T> tensor;
 
-  JAXGEMM_DEVICE const Output& tensor() const { return output_; }
-
-  JAXGEMM_DEVICE bool takes(const Position& at, int rows, int columns) const {
-    const bool inside = at.outer + rows <= output_.outer && at.inner + columns <= output_.inner;
-    return (!kEdges || inside) && output_.is_aligned();
-  }
-
-  JAXGEMM_DEVICE SharedAddress acquire() const {
-    writers_.sync();
-    return writers_.memory;
-  }
-
-  JAXGEMM_DEVICE void send(const Position& at, int width) const {
+  JAXGEMM_DEVICE void send(const Writers& writers, const Position& at, int width) const {
     constexpr int kElements = kChunkElements<typename Piece::T>;
     constexpr int kLanesPerLine = Piece::kWidth / kElements;
-    const int inner = writers_.rank() % kLanesPerLine * kElements;
-    writers_.sync();
+    if (!tensor.is_aligned()) return SpareStore<Piece>{.tensor = tensor}.send(writers, at, width);
+    const int inner = writers.rank() % kLanesPerLine * kElements;
+    writers.sync();
     if (inner >= width) return;
 #pragma unroll
-    for (int first = 0; first < Piece::kRows; first += Piece::kThreads / kLanesPerLine) {
-      const int line = first + writers_.rank() / kLanesPerLine;
+    for (int first = 0; first < Piece::kRows; first += Writers::kThreads / kLanesPerLine) {
+      const int line = first + writers.rank() / kLanesPerLine;
+      const auto to = tensor.window(at).moved(line, inner);
       Chunk chunk;
-      ptx::load_shared(chunk, writers_.memory + Piece::Tile::offset(line, inner));
-      ptx::store_global(output_.window(at).moved(line, inner).origin, chunk);
+      ptx::load_shared(chunk, writers.buffer() + Piece::Tile::offset(line, inner));
+      if (!kEdges || (to.outer_left > 0 && to.inner_left > 0)) ptx::store_global(to.origin, chunk);
     }
   }
-
-  JAXGEMM_DEVICE void finish() const {}
-
- private:
-  const Output& output_;
-  const Writers<Piece> writers_;
 };
 
 }  // namespace jaxgemm

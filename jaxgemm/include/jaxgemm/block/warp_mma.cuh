@@ -20,7 +20,7 @@ class WarpMma {
   static constexpr int kColumns = B::kRows / kWarpsN;
   static constexpr int kSteps = A::kDepth / kMmaDepth;
   static constexpr int kFragmentRows = 16;  // One ldmatrix fetches 16 rows by 16 of K.
-  using Acc = Accumulator<kRows / kStripRows, kColumns, kStripRows>;
+  using Acc = Accumulator<kRows / kStripRows, kColumns, kStripRows, B::kParts>;
 
   static_assert(kRows >= kFragmentRows && (kRows & (kRows - 1)) == 0 && kColumns >= kFragmentRows &&
                     (kColumns & (kColumns - 1)) == 0,
@@ -29,7 +29,7 @@ class WarpMma {
   // This warp's operands for one step of 16 along K.
   struct Fragments {
     uint32_t a[kRows / kFragmentRows][4];
-    uint32_t b[kColumns / kFragmentRows][4];
+    uint32_t b[B::kParts][kColumns / kFragmentRows][4];
   };
 
   const WarpOrigin origin;
@@ -42,13 +42,17 @@ class WarpMma {
 
   JAXGEMM_DEVICE void load(Fragments& fragments, SharedAddress a, SharedAddress b, int step) const {
     load_operand<A>(fragments.a, a, a_start_, step);
-    load_operand<B>(fragments.b, b, b_start_, step);
+#pragma unroll
+    for (int part = 0; part < B::kParts; ++part) {
+      load_operand<B>(fragments.b[part], b + part * B::Shared::kBytes, b_start_, step);
+    }
   }
 
   static JAXGEMM_DEVICE void multiply(Acc& acc, const Fragments& fragments) {
 #pragma unroll
-    for (int column = 0; column < kColumns; column += 8) {
-      const uint32_t* b = &fragments.b[column / kFragmentRows][column / 8 % 2 * 2];
+    for (int column = 0; column < B::kParts * kColumns; column += 8) {
+      const uint32_t* b =
+          &fragments.b[column / kColumns][column % kColumns / kFragmentRows][column / 8 % 2 * 2];
 #pragma unroll
       for (int i = 0; i < Acc::kStrips; ++i) {
         // Snaking through the strips lets each MMA reuse an operand of the one before.

@@ -18,7 +18,7 @@ struct WgmmaConsumer {
   static constexpr int kGroups = kGroups_;
   static constexpr int kRows = A::kRows / kGroups;
   static constexpr int kArrivalsPerStage = Cluster::kSize * kGroups * kWarpsPerGroup;
-  using Acc = Accumulator<kRows / kWgmmaRows, B::kRows, kWgmmaRows>;
+  using Acc = Accumulator<kRows / kWgmmaRows, B::kRows, kWgmmaRows, B::kParts>;
   static_assert(kRows % kWgmmaRows == 0, "a warpgroup's rows must be a multiple of 64");
 
   const int first_row;

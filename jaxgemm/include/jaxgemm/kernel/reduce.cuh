@@ -1,17 +1,16 @@
-// Split-K's second pass: adds the float32 partial sums in a fixed order, and rounds once.
+// Split-K's second pass: adds the float32 partial sums in a fixed order, applies the fused function
+// and rounds once.
 #pragma once
 
 #include "jaxgemm/kernel/chunk_grid.cuh"
-#include "jaxgemm/ptx/convert.cuh"
-#include "jaxgemm/ptx/memory.cuh"
-#include "jaxgemm/ptx/thread.cuh"
 #include "jaxgemm/tile/element.cuh"
+#include "jaxgemm/tile/fusion.cuh"
 
 namespace jaxgemm {
 
-// A thread sums one chunk of every layer of `partials`, whose lines are padded to whole chunks.
-// It has kBatch loads in flight.
-template <class T, int kThreads_, int kBatch>
+// A thread sums one chunk of every layer of each product's `partials`, whose lines are padded to
+// whole chunks. It has kBatch loads in flight.
+template <int kProducts, int kThreads_, int kBatch, class Fusion, class... Ts>
 class Reduce {
   static constexpr int kElements = kChunkElements<float>;
 
@@ -19,14 +18,30 @@ class Reduce {
   static constexpr int kThreads = kThreads_;
   static constexpr int kSharedBytes = 0;
 
-  static JAXGEMM_DEVICE void run(const ChunkGrid& grid, const GlobalTensor<const float>& partials,
-                                 int splits, const GlobalTensor<T>& output) {
+  static JAXGEMM_DEVICE void run(const ChunkGrid& grid,
+                                 const GlobalTensor<const float> (&partials)[kProducts], int splits,
+                                 const Fusion& fusion, const Tuple<GlobalTensor<Ts>...>& tensors) {
     const int index = ptx::block_index() * kThreads + ptx::thread_index();
     if (index >= grid.count) return;
     const Position at = grid.position(index, kElements);
-    const float* const first = partials.window(at).origin;
 
-    float sums[kElements] = {};
+    Products<kProducts> sums[kElements] = {};
+#pragma unroll
+    for (int product = 0; product < kProducts; ++product) {
+      add_up(sums, product, partials[product], at, splits);
+    }
+    const auto result = [&](int i) {
+      return fusion.apply(sums[i], Element{at.outer, at.inner + i, {at.stack[1], at.stack[2]}});
+    };
+    const decltype(result(0)) results[kElements] = {result(0), result(1), result(2), result(3)};
+    store_from<0>(results, tensors, at);
+  }
+
+ private:
+  static JAXGEMM_DEVICE void add_up(Products<kProducts> (&sums)[kElements], int product,
+                                    const GlobalTensor<const float>& partials, const Position& at,
+                                    int splits) {
+    const float* const first = partials.window(at).origin;
 #pragma unroll 1
     for (int split = 0; split < splits; split += kBatch) {
       Chunk parts[kBatch] = {};
@@ -38,24 +53,33 @@ class Reduce {
 #pragma unroll
       for (const Chunk& part : parts) {
 #pragma unroll
-        for (int i = 0; i < kElements; ++i) sums[i] += ptx::bits_to_float(part.word[i]);
+        for (int i = 0; i < kElements; ++i)
+          sums[i].values[product] += ptx::bits_to_float(part.word[i]);
       }
     }
-    store(output.window(at), sums);
   }
 
- private:
-  static JAXGEMM_DEVICE void store(const Window<T>& to, const float (&sums)[kElements]) {
+  template <int kResult, class Results>
+  static JAXGEMM_DEVICE void store_from(const Results (&results)[kElements],
+                                        const Tuple<GlobalTensor<Ts>...>& tensors,
+                                        const Position& at) {
+    store(tensors.template get<kResult>().window(at),
+          [&](int i) { return results[i].template get<kResult>(); });
+    if constexpr (kResult + 1 < sizeof...(Ts)) store_from<kResult + 1>(results, tensors, at);
+  }
+
+  template <class T, class Values>
+  static JAXGEMM_DEVICE void store(const Window<T>& to, Values value) {
     if constexpr (sizeof(T) == 2) {
       if (to.inner_left >= kElements && bytes_past_chunk(to.origin) % sizeof(uint32_t) == 0) {
-        ptx::store_global(to.origin, ptx::pack<T>(sums[0], sums[1]));
-        ptx::store_global(to.origin + 2, ptx::pack<T>(sums[2], sums[3]));
+        ptx::store_global(to.origin, pair_to_bits<T>(value(0), value(1)));
+        ptx::store_global(to.origin + 2, pair_to_bits<T>(value(2), value(3)));
         return;
       }
     }
 #pragma unroll
     for (int i = 0; i < kElements; ++i) {
-      if (i < to.inner_left) store_rounded(to.origin + i, sums[i]);
+      if (i < to.inner_left) store_rounded(to.origin + i, value(i));
     }
   }
 };

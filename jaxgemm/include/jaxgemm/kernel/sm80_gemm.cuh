@@ -18,16 +18,17 @@ struct Sm80Gemm {
       max_of(Mainloop::Memory::kBytes, kThreads / kWarpSize * Epilogue::kBytesPerWarp);
 
   static JAXGEMM_DEVICE void run(const Scheduler& scheduler, const Mainloop& mainloop,
-                                 const typename Epilogue::Output& output) {
+                                 const Epilogue& epilogue) {
     const int warp = ptx::thread_index() / kWarpSize;
     const typename Mainloop::Mma mma(warp, ptx::thread_index() % kWarpSize);
     const Work work = scheduler.work(scheduler.first());
 
     typename Mainloop::Acc acc{};
+    epilogue.fusion.template prefetch<typename Mainloop::Acc>(work, mma.origin);
     mainloop.run(acc, work, mma, {ptx::shared_memory()});
 
-    Epilogue epilogue(output, ptx::shared_memory(), warp);
-    epilogue.run(acc, work, mma.origin);
+    auto writers = epilogue.start(ptx::shared_memory(), warp);
+    epilogue.run(acc, work, mma.origin, writers);
     epilogue.finish();
   }
 };

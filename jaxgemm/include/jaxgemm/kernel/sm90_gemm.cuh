@@ -16,7 +16,6 @@ template <class Scheduler, class Producer, class Consumer, class Epilogue, int k
 class Sm90Gemm {
   using Cluster = typename Producer::Cluster;
   using Memory = typename Producer::Memory;
-  using Output = typename Epilogue::Output;
 
   static constexpr int kConsumers = 2;
   static constexpr bool kPingpong = Consumer::kGroups == 1;
@@ -40,7 +39,7 @@ class Sm90Gemm {
   static constexpr int kSharedBytes = kRingOffset + Memory::kCount * Ring::kBytesPerStage;
 
   static JAXGEMM_DEVICE void run(const Scheduler& scheduler, const Producer& producer,
-                                 const Output& output) {
+                                 const Epilogue& epilogue) {
     const int warp = ptx::broadcast(ptx::thread_index() / kWarpSize);
     const Ring ring{ptx::shared_memory() + kRingOffset, producer.stage_count()};
     set_up(producer, ring, warp);
@@ -54,7 +53,7 @@ class Sm90Gemm {
       if constexpr (kConsumerRegisters > kLaunchRegisters) {
         ptx::grow_registers<kConsumerRegisters>();
       }
-      consume(scheduler, output, ring, warp - kWarpsPerGroup);
+      consume(scheduler, epilogue, ring, warp - kWarpsPerGroup);
     }
   }
 
@@ -79,7 +78,7 @@ class Sm90Gemm {
   static JAXGEMM_DEVICE void produce(const Scheduler& scheduler, const Producer& producer,
                                      Ring ring, int warp) {
     const Memory stages{ptx::shared_memory()};
-    if (!producer.is_aligned()) {
+    if (!producer.operands.is_aligned()) {
       for (int index = scheduler.first(); index < scheduler.count; index += scheduler.stride()) {
         producer.load_unaligned(scheduler.work(index), stages, ring);
       }
@@ -100,14 +99,14 @@ class Sm90Gemm {
     }
   }
 
-  static JAXGEMM_DEVICE void consume(const Scheduler& scheduler, const Output& output, Ring ring,
-                                     int warp) {
+  static JAXGEMM_DEVICE void consume(const Scheduler& scheduler, const Epilogue& epilogue,
+                                     Ring ring, int warp) {
     constexpr int kBoth = kConsumers * kWarpgroupSize;
     const int group = warp / kWarpsPerGroup;
     const Memory stages{ptx::shared_memory()};
     const Consumer consumer(kPingpong ? 0 : group);
-    Epilogue epilogue(output, ptx::shared_memory() + kEpilogueOffset, warp,
-                      kEpilogueBarriers + group);
+    auto writers =
+        epilogue.start(ptx::shared_memory() + kEpilogueOffset, warp, kEpilogueBarriers + group);
 
     int turn = 0;
     for (int index = scheduler.first(); index < scheduler.count;
@@ -117,6 +116,7 @@ class Sm90Gemm {
         ring.skip(work.k_end - work.k_begin);
         continue;
       }
+      epilogue.fusion.template prefetch<typename Consumer::Acc>(work, consumer.origin(warp));
       // Taking turns also keeps a consumer from waiting on a lap of the ring that is yet to start.
       const bool follows = kPingpong && index != scheduler.first();
       const bool is_followed = kPingpong && index + scheduler.stride() < scheduler.count;
@@ -125,7 +125,7 @@ class Sm90Gemm {
       consumer.run(acc, work, stages, ring, [&] {
         if (is_followed) ptx::barrier_arrive(kTurnBarriers + (group ^ 1), kBoth);
       });
-      epilogue.run(acc, work, consumer.origin(warp));
+      epilogue.run(acc, work, consumer.origin(warp), writers);
     }
     epilogue.finish();
   }

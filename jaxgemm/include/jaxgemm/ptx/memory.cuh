@@ -11,7 +11,7 @@ JAXGEMM_DEVICE SharedAddress shared_memory() {
   return static_cast<SharedAddress>(__cvta_generic_to_shared(dynamic_shared_memory));
 }
 
-// Global loads take the read-only path: no kernel reads what it writes.
+// Global loads take the read-only path: no kernel reads what it has written.
 JAXGEMM_DEVICE void load_global(uint16_t& value, const void* address) {
   asm volatile("ld.global.nc.b16 %0, [%1];" : "=h"(value) : "l"(address));
 }
@@ -21,6 +21,36 @@ JAXGEMM_DEVICE void load_global(Chunk& value, const void* address) {
                : "l"(address));
 }
 
+// kBytes if `wanted`, and otherwise zero. With a branch, each load would compute its own address.
+template <int kBytes>
+JAXGEMM_DEVICE auto load_global_if(bool wanted, const void* address) {
+#define JAXGEMM_LOAD_IF(type, constraint)                                                   \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc." type " %0, [%1]; }" \
+               : constraint(value)                                                          \
+               : "l"(address), "r"(int{wanted}))
+  Choose<kBytes == 8, uint64_t, uint32_t> value = 0;
+  if constexpr (kBytes == 1) JAXGEMM_LOAD_IF("u8", "+r");
+  if constexpr (kBytes == 2) JAXGEMM_LOAD_IF("u16", "+r");
+  if constexpr (kBytes == 4) JAXGEMM_LOAD_IF("u32", "+r");
+  if constexpr (kBytes == 8) JAXGEMM_LOAD_IF("u64", "+l");
+  return value;
+#undef JAXGEMM_LOAD_IF
+}
+
+JAXGEMM_DEVICE void prefetch_to_l1(const void* address) {
+#ifndef NOPF
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+#endif
+}
+JAXGEMM_DEVICE void prefetch_to_l2(const void* address) {
+#ifndef NOPF
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+JAXGEMM_DEVICE void store_global(void* address, uint8_t value) {
+  asm volatile("st.global.b8 [%0], %1;" ::"l"(address), "r"(uint32_t{value}));
+}
 JAXGEMM_DEVICE void store_global(void* address, uint16_t value) {
   asm volatile("st.global.b16 [%0], %1;" ::"l"(address), "h"(value));
 }
@@ -32,6 +62,11 @@ JAXGEMM_DEVICE void store_global(void* address, const Chunk& value) {
                "r"(value.word[1]), "r"(value.word[2]), "r"(value.word[3]));
 }
 
+JAXGEMM_DEVICE void load_shared(uint8_t& value, SharedAddress address) {
+  uint32_t word;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  value = word;
+}
 JAXGEMM_DEVICE void load_shared(uint16_t& value, SharedAddress address) {
   asm volatile("ld.shared.b16 %0, [%1];" : "=h"(value) : "r"(address) : "memory");
 }
@@ -45,6 +80,9 @@ JAXGEMM_DEVICE void load_shared(Chunk& value, SharedAddress address) {
                : "memory");
 }
 
+JAXGEMM_DEVICE void store_shared(SharedAddress address, uint8_t value) {
+  asm volatile("st.shared.b8 [%0], %1;" ::"r"(address), "r"(uint32_t{value}) : "memory");
+}
 JAXGEMM_DEVICE void store_shared(SharedAddress address, uint16_t value) {
   asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(value) : "memory");
 }

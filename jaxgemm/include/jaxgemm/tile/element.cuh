@@ -1,18 +1,14 @@
-// Single elements of an output.
+// Single elements of a result.
 #pragma once
 
-#include "jaxgemm/ptx/convert.cuh"
+#include "jaxgemm/math/number.cuh"
 #include "jaxgemm/ptx/memory.cuh"
 
 namespace jaxgemm {
 
 template <class T>
-JAXGEMM_DEVICE void store_rounded(T* address, float value) {
-  if constexpr (sizeof(T) == 2) {
-    ptx::store_global(address, static_cast<uint16_t>(ptx::pack<T>(value, 0.0f)));
-  } else {
-    ptx::store_global(address, ptx::float_to_bits(value));
-  }
+JAXGEMM_DEVICE void store_rounded(T* address, Value<T> value) {
+  ptx::store_global(address, static_cast<Bits<T>>(to_bits<T>(value)));
 }
 
 }  // namespace jaxgemm

@@ -5,6 +5,13 @@
 
 namespace jaxgemm {
 
+// One element of a result.
+struct Element {
+  int row;
+  int column;
+  int batch[2];
+};
+
 // One tile of the output, and the blocks of K to sum for it.
 struct Work {
   int row;
@@ -13,6 +20,10 @@ struct Work {
   int split;
   int k_begin;
   int k_end;
+
+  JAXGEMM_DEVICE Element element(int rows_down, int columns_across) const {
+    return {row + rows_down, column + columns_across, {batch[0], batch[1]}};
+  }
 
   // Where element (r, c) of one of this batch entry's matrices is stored.
   template <bool kColumnMajor>

@@ -20,6 +20,22 @@ void load_global(Value& value, const void* address, Site site = Site()) {
   emu::load_global(&value, address, sizeof(value), site);
 }
 
+template <int kBytes>
+auto load_global_if(bool wanted, const void* address, Site site = Site()) {
+  Choose<kBytes == 8, uint64_t, uint32_t> value = 0;
+  if (wanted) emu::load_global(&value, address, kBytes, site);
+  return value;
+}
+
+// A prefetch of an address that is not mapped may fault, as a load would.
+inline void prefetch_to_l2(const void* address, Site site = Site()) {
+  uint8_t byte;
+  load_global(byte, address, site);
+}
+inline void prefetch_to_l1(const void* address, Site site = Site()) {
+  prefetch_to_l2(address, site);
+}
+
 template <class Value>
 void store_global(void* address, const Value& value, Site site = Site()) {
   emu::store_global(address, &value, sizeof(value), site);
