@@ -1,4 +1,4 @@
-"""Times jaxgemm.matmul against jnp.matmul on a GPU, or shows runs that were saved.
+"""Times jaxgemm against plain JAX on a GPU, or shows runs that were saved.
 
 The exit status is 1 if a row is wrong or cannot run. A missed bar does not change it.
 """
@@ -14,7 +14,7 @@ from bench import machine, measure, results, tables
 from bench.groups import SWEEP_SEED, groups
 from bench.results import Result, Run
 
-_DEFAULT_GROUPS = ("large", "sm80", "small", "decode", "deep", "odd", "batch")
+_DEFAULT_GROUPS = ("large", "sm80", "small", "decode", "deep", "odd", "batch", "fused")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -100,6 +100,26 @@ def groups(sweep_seed: int = SWEEP_SEED) -> dict[str, Group]:
                 Row(Gemm(1024, 64, 1024, batch=128), 0.98),
             ),
         ),
+        "fused": Group(
+            "a product and what follows it, in one kernel",
+            (
+                Row(Gemm(16384, 3072, 768, layer="bias+GELU"), 1.55),
+                Row(Gemm(16384, 3072, 768, layer="squared ReLU"), 1.55),
+                Row(Gemm(16384, 3072, 768, layer="bias+erf GELU"), 2.0),
+                Row(Gemm(16384, 3072, 768, layer="SwiGLU"), 1.35),
+                Row(Gemm(8192, 14336, 4096, layer="bias+GELU"), 1.10),
+                Row(Gemm(8192, 14336, 4096, layer="SwiGLU"), 1.07),
+                Row(Gemm(16384, 1152, 1152, layer="gated residual"), 1.35),
+                Row(Gemm(8192, 32768, 2048, layer="tanh soft cap"), 1.2),
+            ),
+        ),
+        "training": Group(
+            "a fused layer and its gradients",
+            _rows(
+                Gemm(16384, 3072, 768, layer=layer, backward=True)
+                for layer in ("bias+GELU", "SwiGLU")
+            ),
+        ),
         "sweep": Group(
             "random shapes",
             _rows(random_gemms(sweep_seed, SWEEP_COUNT), 0.9),

@@ -28,11 +28,13 @@ class Ours(NamedTuple):
 def compile_ours(gemm: Gemm, options: Mapping[str, Any]) -> Ours:
     product = gemm.with_jaxgemm()
     with jaxgemm.options(fallback="error", **options):
-        (record,) = jaxgemm.explain(product, *gemm.operands)
-        if record.kernel is None:
-            raise RuntimeError(f"left to XLA, because {record.reason}")
+        records = jaxgemm.explain(product, *gemm.operands)
+        for record in records:
+            if reason := record.reason or record.unfused:
+                raise RuntimeError(f"left to XLA, because {reason}")
         compiled = jax.jit(product).lower(*gemm.operands).compile()
-    return Ours(compiled, record.kernel, str(record.config))
+    kernels = "; ".join(str(record.kernel) for record in records)
+    return Ours(compiled, kernels, "; ".join(str(record.config) for record in records))
 
 
 def compile_baseline(gemm: Gemm, against_default: bool) -> Product:
@@ -99,14 +101,16 @@ def run(
 def _measure(result: Result, programs: _Programs, group: Group, rounds: int) -> None:
     ours, result.kernel, result.config = programs.ours.result()
     draw = programs.draw.result()
-    a, b = draw()
-    wrong, result.error = programs.check.result()(a, b, ours(a, b))
+    a, b, *rest = draw()
+    wrong, result.error = programs.check.result()(a, b, *rest, ours(a, b, *rest))
     if wrong:
-        result.failure = f"{wrong:,} of {result.gemm.result.size:,} elements are wrong"
+        elements = sum(output.size for output in result.gemm.outputs)
+        result.failure = f"{wrong:,} of {elements:,} elements are wrong"
         return
 
     copies = _ROTATION_BYTES // b.nbytes if group.rotate_weights else 0
-    argument_sets = jax.block_until_ready([(a, b), *((a, draw()[1]) for _ in range(copies))])
+    weights = [b, *(draw()[1] for _ in range(copies))]
+    argument_sets = jax.block_until_ready([(a, weight, *rest) for weight in weights])
     contenders = [timing.Call(fn, *argument_sets) for fn in (programs.baseline.result(), ours)]
     result.baseline_us, result.our_us = timing.compare_us(
         contenders, rounds=rounds, calls=calls_per_burst(result.gemm)

@@ -114,6 +114,6 @@ def _notes(run: Run) -> list[str]:
     return [
         facts_line(run.facts),
         "A ratio is the baseline's GPU time over ours. The error is relative to the float32 "
-        "product, in the Frobenius norm.",
+        "result, in the Frobenius norm.",
         *(f"FAILED {r.group} {r.gemm}: {r.failure}" for r in run.results if r.failure),
     ]

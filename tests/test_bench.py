@@ -9,16 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxgemm
 from bench import __main__ as cli
 from bench import machine, measure, overhead, results
 from bench.gemm import LAYOUTS, Gemm, cube
 from bench.groups import Row, groups, random_gemms
+from bench.layers import LAYERS
 from bench.operands import Pool, compile_check
 from bench.results import Result, Run, summarize
 from jaxgemm.runtime import timing
 
 FACTS = {"card": "NVIDIA Test", "jax": "0"}
 TINY = (Gemm(8, 24, 16, "TN"), Gemm(5, 7, 9, "NT", "float16", batch=3))
+TINY_LAYERS = (
+    Gemm(8, 24, 16, layer="gated residual"),
+    Gemm(8, 24, 16, "NT", layer="SwiGLU", backward=True),
+)
 
 cpu_only = pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a machine with no GPU")
 
@@ -29,7 +35,7 @@ def timed(group, gemm, baseline_us, our_us, bar=None):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Lets the runner measure two tiny rows anywhere. Holds the contenders of each comparison."""
+    """Lets the runner measure tiny rows anywhere. Holds the contenders of each comparison."""
     compared = []
 
     def compare_us(contenders, **_):
@@ -43,6 +49,7 @@ def clock(monkeypatch):
         return {
             "small": replace(real["small"], rows=rows, options=options),
             "decode": replace(real["decode"], rows=rows[:1], options=options),
+            "fused": replace(real["fused"], rows=tuple(map(Row, TINY_LAYERS)), options=options),
             "odd": replace(real["odd"], rows=rows[:1]),
         }
 
@@ -89,6 +96,37 @@ def test_check_finds_a_single_wrong_element(dtype):
     for value in (float(out[32, 64]) * 1.02 + 0.01, math.nan):
         out[32, 64] = value
         assert check(a, b, out).wrong == 1
+
+
+@pytest.mark.parametrize(
+    ("layer", "backward"), [*((layer, False) for layer in LAYERS), ("bias+GELU", True)]
+)
+def test_check_finds_a_single_wrong_element_of_a_layer(layer, backward):
+    gemm = Gemm(40, 72, 128, layer=layer, backward=backward)
+    rng = np.random.default_rng(0)
+    operands = [rng.normal(size=x.shape).astype(x.dtype) for x in gemm.operands]
+    outputs = [np.array(x) for x in jax.tree.leaves(jax.jit(gemm.with_jaxgemm())(*operands))]
+    check = compile_check(gemm)
+    assert check(*operands, outputs).wrong == 0
+    for count, output in enumerate(outputs, start=1):
+        output.flat[-1] += 0.2 * np.float32(output).std()
+        assert check(*operands, outputs).wrong == count
+
+
+def test_the_fused_rows_are_one_kernel_each():
+    for row in groups()["fused"].rows:
+        with jaxgemm.options(target="h100"):
+            (record,) = jaxgemm.explain(row.gemm.with_jaxgemm(), *row.gemm.operands)
+        assert record.kernel and not record.unfused, record
+
+
+def test_layers_and_their_gradients_are_measured(clock, capsys):
+    assert cli.main(["fused"]) == 0
+    assert "8x24x16 NT SwiGLU vjp" in capsys.readouterr().out
+    for gemm, contenders in zip(TINY_LAYERS, clock, strict=True):
+        for contender in contenders:
+            shapes = [x.shape for x in jax.tree.leaves(contender())]
+            assert shapes == [x.shape for x in gemm.outputs]
 
 
 def test_a_run_is_shown_and_saved(clock, tmp_path, capsys):
