@@ -12,7 +12,9 @@ from numpy.lib.stride_tricks import as_strided
 
 import jaxgemm as jg
 from jaxgemm.primitive.contraction import Contraction
+from jaxgemm.primitive.fusion import Fused
 from jaxgemm.primitive.layout import arrange
+from jaxgemm.problem import Functor
 from jaxgemm.runtime.attributes import TARGET
 from jaxgemm.transform.explain import lower_dry
 from tests.support import fake_compiler, integers, lower_for_cuda, on_cpu, spec  # noqa: F401
@@ -66,6 +68,30 @@ def test_the_problem_computes_the_contraction(case):
 
     np.testing.assert_array_equal(out, expected)
     assert not problem.out.column_major
+
+
+@settings(max_examples=200)
+@given(contractions(), st.integers(1, 2), st.data())
+def test_inputs_line_up_with_the_result(case, products, data):
+    contraction, sizes, orders = case
+    shape = [sizes[label] for label in contraction.out]
+    shapes = st.tuples(*(st.sampled_from([1, size]) for size in shape))
+    inputs = [np.arange(np.prod(x)).reshape(x) for x in data.draw(st.lists(shapes, max_size=2))]
+    fused = Fused(Functor("", 0), None, tuple(inputs), (FLOAT,), products)
+
+    arrangement = arrange(contraction, sizes, [FLOAT] * 3, orders, fused=fused)
+    problem = arrangement.problem
+    assert not problem.out.column_major
+    assert not (products == 2 and arrangement.swapped)
+
+    def stored(x, shape):
+        return np.broadcast_to(x, shape).transpose(arrangement.axis_orders[2]).flatten()
+
+    for x, given_shape, found in zip(inputs, arrangement.input_shapes, problem.inputs, strict=True):
+        expected = view(stored(x, shape), problem.out)[0]
+        strides = (*found.batch_strides, found.row_stride, found.column_stride)
+        offsets = np.tensordot(strides, np.indices(expected.shape), 1)
+        np.testing.assert_array_equal(stored(x, given_shape)[offsets], expected)
 
 
 @settings(max_examples=50)
@@ -163,3 +189,24 @@ def test_many_thin_products_with_a_shared_a_are_merged():
     (arrangement,) = arrangements(jg.matmul, (4096, 4096), (512, 4096, 2))
     problem = arrangement.problem
     assert (problem.batch, problem.m * problem.n) == (1, 4096 * 1024)
+
+
+@pytest.mark.parametrize(
+    ("x", "operand", "batch", "stored"),
+    [
+        ((8, 1024, 4096), (4096,), 1, (1, 1, 4096)),
+        ((8, 1024, 4096), (8, 1024, 1), 1, (8, 1024, 1)),
+        ((8, 1024, 4096), (8, 1, 4096), 8, (8, 1, 4096)),
+        ((8, 1000, 4096), (8, 1, 4096), 8, (8, 1, 4096)),
+        ((8, 1024, 4096), (1024, 4096), 8, (1, 1024, 4096)),
+        # A batch of these would waste much of each tile.
+        ((32, 2, 4096), (32, 1, 4096), 1, (32, 2, 4096)),
+        ((32, 65, 4096), (32, 1, 1), 1, (32, 65, 1)),
+    ],
+)
+def test_an_input_is_broadcast_only_to_fill_tiles(x, operand, batch, stored):
+    def fused(x, w, operand):
+        return jg.matmul(x, w, epilogue=lambda acc: acc * operand)
+
+    (arrangement,) = arrangements(fused, x, (4096, 4096), operand)
+    assert (arrangement.problem.batch, arrangement.input_shapes) == (batch, (stored,))

@@ -11,6 +11,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from jax import lax
 
 import jaxgemm as jg
 from jaxgemm.runtime import attributes, cache
@@ -42,11 +43,31 @@ def backward(a, b, cotangent):
     return jax.vjp(jax.vmap(jg.matmul, (None, 0)), a, b)[1](cotangent)
 
 
+def gated_residual(x, w, residual, gate):
+    return jg.matmul(x, w, epilogue=lambda acc: residual + gate[:, None] * acc)
+
+
 PROGRAMS = {
     "transposes": (lambda a, b: jg.matmul(a.T, b.T), [(128, 256), (384, 128)]),
     "grouped heads": (lambda q, k: jg.matmul(q, k.mT), [(2, 3, 256, 128), (2, 1, 384, 128)]),
     "backward": (backward, [(256, 128), (3, 128, 384), (3, 256, 384)]),
     "unaligned": (jg.matmul, [(1001, 1003), (1003, 1005)]),
+    "gated residual": (gated_residual, [(4, 256, 128), (128, 384), (4, 256, 384), (4, 384)]),
+    "gated": (
+        lambda x, *ws: jg.gated_matmul(x, *(w.T for w in ws)),
+        [(256, 128), *[(384, 128)] * 2],
+    ),
+}
+# A function of three matrices, whether the last is donated, and then its aliased calls and copies.
+IN_PLACE = {
+    "donated": (lambda a, b, c: jg.gemm(a, b, c, alpha=2, beta=a[0, 0]), True, (1, 0)),
+    "kept": (jg.gemm, False, (0, 0)),
+    "kept and computed": (lambda a, b, c: (jg.gemm(a, b, d := -c), d), False, (0, 0)),
+    "inner function": (jax.jit(jg.gemm), True, (1, 0)),
+    "twice": (lambda a, b, c: jg.gemm(b, a, jg.gemm(a, b, c)), True, (2, 0)),
+    "loop": (lambda a, b, c: lax.fori_loop(0, 9, lambda _, c: jg.gemm(a, b, c), c), True, (1, 0)),
+    "also a factor": (lambda a, b, c: jg.gemm(c.T, b, c), True, (0, 1)),
+    "also a factor, unseen": (lambda a, b, c: jax.jit(jg.gemm)(c, b, c), False, (1, 1)),
 }
 DAMAGE = {
     "no valid 'blocks'": {"blocks": "many"},
@@ -64,10 +85,11 @@ def compile_all():
     topology = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
     sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
 
-    def outcome(fn, *args):
+    def outcome(fn, *args, donate=()):
         args = [spec(*x.shape, dtype=x.dtype, sharding=sharding) for x in args]
         try:
-            return jax.jit(fn).lower(*args).compile({"xla_gpu_autotune_level": 0}).as_text()
+            lowered = jax.jit(lambda *args: fn(*args), donate_argnums=donate).lower(*args)
+            return lowered.compile({"xla_gpu_autotune_level": 0}).as_text()
         except jax.errors.JaxRuntimeError as error:
             return str(error)
 
@@ -75,6 +97,8 @@ def compile_all():
     with mock.patch.object(cache, "cubin", return_value=FAKE_CUBIN), jg.options(fallback="error"):
         for name, (fn, shapes) in PROGRAMS.items():
             outcomes[name] = outcome(fn, *(spec(*shape) for shape in shapes))
+        for name, (fn, is_donated, _) in IN_PLACE.items():
+            outcomes[name] = outcome(fn, *[spec(256, 256)] * 3, donate=2 if is_donated else ())
         launch = tiny_kernel.accumulate(0, 1, 1, clear=(1,))
         for name, changes in DAMAGE.items():
             damaged = attributes.describe(launch, FAKE_CUBIN) | changes
@@ -92,5 +116,9 @@ def test_xla_accepts_sound_calls_and_refuses_damaged_ones():
         assert hlo.count(f'target="{attributes.TARGET}"') == (2 if name == "backward" else 1), hlo
         assert "jaxgemm_sm90" in hlo  # The target came from the device.
         assert not re.findall(r" (transpose|copy|broadcast|fusion)\(", hlo), hlo
+    for name, (*_, expected) in IN_PLACE.items():
+        hlo = outcomes[name]
+        copies = re.findall(r"bf16\S* copy\(", hlo)
+        assert (hlo.count("output_to_operand_aliasing"), len(copies)) == expected, (name, hlo)
     for name in DAMAGE:
         assert re.search(f"description is damaged.*{name}.*upgrade jaxgemm", outcomes[name])

@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 from jaxgemm.primitive.decision import UseKernel
 from jaxgemm.primitive.epilogue import Epilogue, Operands
 from jaxgemm.primitive.fusion import Fused
-from jaxgemm.primitive.producers import may_be_donated
+from jaxgemm.primitive.producers import buffer_of, may_be_donated
 from jaxgemm.runtime import custom_call
 
 
@@ -42,8 +42,8 @@ def fused(
 ) -> Sequence[Any]:
     end = 1 + epilogue.products
     inputs, input_avals = _prepare(ctx.replace(avals_in=ctx.avals_in[end:]), operands[end:], use)
-    aliases = {}
-    if epilogue.in_place and _is_free_to_overwrite(ctx, producers, end):
+    aliases, buffers = {}, Operands.of([*map(buffer_of, producers)], epilogue)
+    if epilogue.in_place and _is_free_to_overwrite(ctx, buffers):
         aliases = {end + i: 0 for i in _like_the_result(ctx, input_avals)[:1]}
     call_ctx = ctx.replace(avals_in=[*ctx.avals_in[:end], *input_avals])
     return _emit(call_ctx, [*operands[:end], *inputs], use, aliases)
@@ -63,15 +63,18 @@ def _prepare(
     return mlir.lower_fun(inputs)(ctx.replace(avals_out=avals), *operands), avals
 
 
-def _is_free_to_overwrite(
-    ctx: mlir.LoweringRuleContext, producers: Sequence[Any], start: int
-) -> bool:
-    candidates = [producers[start + i] for i in _like_the_result(ctx, ctx.avals_in[start:])]
-    return any(may_be_donated(x, ctx.module_context.module) for x in candidates[:1])
+def _is_free_to_overwrite(ctx: mlir.LoweringRuleContext, buffers: Operands) -> bool:
+    """Whether the operand that the result would replace needs no copy, as far as can be seen."""
+    avals = ctx.avals_in[1 + len(buffers.rhs) :]
+    return any(
+        buffers.extra[i] not in [buffers.lhs, *buffers.rhs]
+        and may_be_donated(buffers.extra[i], ctx.module_context.module)
+        for i in _like_the_result(ctx, avals)
+    )
 
 
 def _like_the_result(ctx: mlir.LoweringRuleContext, avals: Sequence[Any]) -> list[int]:
-    """Which have the shape and dtype of the result. None, if there are several results."""
+    """Which have the shape and dtype of the result, provided that there is only one."""
     results: Sequence[Any] = ctx.avals_out
     types = [(x.shape, x.dtype) for x in results]
     return [i for i, x in enumerate(avals) if [(x.shape, x.dtype)] == types]

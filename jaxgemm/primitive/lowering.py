@@ -16,7 +16,7 @@ from jaxgemm.primitive.epilogue import Epilogue, Operands
 from jaxgemm.primitive.fusion import Unfused
 from jaxgemm.primitive.platforms import lower_by_platform
 from jaxgemm.primitive.producers import axis_order
-from jaxgemm.primitive.reference import check_fallback, reference
+from jaxgemm.primitive.reference import check_fallback, reference, reference_on_cpu
 
 
 class Lowered(NamedTuple):
@@ -52,8 +52,10 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
 
 
 def _lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-    platform = "/".join(ctx.platforms or ctx.module_context.platforms)
-    _observe(ctx, params["epilogue"], UseXla(f"the platform is {platform}, not CUDA"))
+    platforms = ctx.platforms or ctx.module_context.platforms
+    _observe(ctx, params["epilogue"], UseXla(f"the platform is {'/'.join(platforms)}, not CUDA"))
+    if "cpu" in platforms and params["epilogue"]:
+        return mlir.lower_fun(reference_on_cpu)(ctx, *operands, **params)
     return _lower_to_xla(ctx, *operands, **params)
 
 

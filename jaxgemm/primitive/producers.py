@@ -9,8 +9,7 @@ _DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
 
 def axis_order(operand: Any) -> list[int]:
     """How an operand is stored for free: `w.T` is `w` itself, if the call takes it column-major."""
-    producer, shape = operand.owner, _shape(operand)
-    name = None if isinstance(producer, ir.Block) else producer.operation.name
+    producer, name, shape = operand.owner, _producer_name(operand), _shape(operand)
     if name == "stablehlo.transpose":
         permutation = list(ir.DenseI64ArrayAttr(producer.attributes["permutation"]))
         return [permutation.index(axis) for axis in axis_order(producer.operands[0])]
@@ -27,6 +26,13 @@ def axis_order(operand: Any) -> list[int]:
     return order
 
 
+def buffer_of(operand: Any) -> Any:
+    """The value that this one only rearranges."""
+    while _producer_name(operand) in ("stablehlo.transpose", "stablehlo.reshape"):
+        operand = operand.owner.operands[0]
+    return operand
+
+
 def may_be_donated(operand: Any, module: Any) -> bool:
     """Whether its buffer may be free to overwrite. XLA first copies one that is not."""
     main: Any = ir.SymbolTable(module.operation)["main"]
@@ -39,8 +45,13 @@ def may_be_donated(operand: Any, module: Any) -> bool:
     if operand in list(main.arguments):
         return operand in donated
     # The callers of an inner function are not lowered yet. It may be the body of a loop.
-    is_parameter = isinstance(operand.owner, ir.Block)
+    is_parameter = _producer_name(operand) is None
     return is_parameter or any(argument.type == operand.type for argument in donated)
+
+
+def _producer_name(value: Any) -> str | None:
+    """None for a function's or a loop's parameter."""
+    return None if isinstance(value.owner, ir.Block) else value.owner.operation.name
 
 
 def _shape(value: Any) -> list[int]:

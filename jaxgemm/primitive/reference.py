@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -15,6 +16,13 @@ def reference(*flat: jax.Array, epilogue: Epilogue | None, **params: Any) -> lis
     lhs, rhs, extra = Operands.of(flat, epilogue)
     products = [_product(lhs, x, **params) for x in rhs]
     return epilogue(*products, *extra) if epilogue else products
+
+
+def reference_on_cpu(*flat: jax.Array, epilogue: Epilogue, **params: Any) -> list[jax.Array]:
+    """In some layouts, XLA's CPU backend has no float32 product of bfloat16. Widening is exact."""
+    lhs, rhs, extra = Operands.of(flat, epilogue)
+    factors = [x.astype(np.float32) if x.dtype == jnp.bfloat16 else x for x in (lhs, *rhs)]
+    return reference(*factors, *extra, epilogue=epilogue, **params)
 
 
 def _product(
