@@ -133,6 +133,15 @@ def test_vmap_and_derivatives_of_gated_matmul(in_axes):
     assert_identical(*both(*args))
 
 
+def test_an_activation_reads_its_closure_at_every_call():
+    def relu(acc):
+        return jnp.maximum(acc, floor)
+
+    for floor in (0, 1):
+        result = jg.gated_matmul(A, B, UP, activation=relu)
+        assert_identical(result, np.maximum(A @ B, floor) * (A @ UP))
+
+
 def test_gradient_of_one_weight():
     def gradient(fn):
         return jax.grad(lambda w_up: fn(A, B, w_up).sum())(UP)

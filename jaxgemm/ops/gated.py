@@ -1,6 +1,7 @@
 """`jaxgemm.gated_matmul`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm.ops.fused import fuse
-from jaxgemm.ops.product import Keywords, as_array, describe
+from jaxgemm.ops.product import INLINE, Keywords, as_array, describe
 
 
 def gated_matmul(
@@ -38,6 +39,15 @@ def gated_matmul(
     """
     if not callable(activation):
         raise TypeError(f"activation must be a function, such as jax.nn.gelu, not {activation!r}")
+    keywords = Keywords(
+        transpose_a, transpose_b, precision, preferred_element_type, out_sharding, config
+    )
+    # A jit makes an eager call cheap, but would freeze what a user's own activation closes over.
+    is_stateless = getattr(jax.nn, getattr(activation, "__name__", ""), None) is activation
+    return (_jitted if is_stateless else _gated)(x, w_gate, w_up, activation, keywords)
+
+
+def _gated(x: Any, w_gate: Any, w_up: Any, activation: Any, keywords: Keywords) -> jax.Array:
     x, w_gate, w_up = (as_array(array, "gated_matmul") for array in (x, w_gate, w_up))
     if w_gate.shape != w_up.shape:
         raise ValueError(
@@ -47,8 +57,8 @@ def gated_matmul(
     if w_gate.dtype != w_up.dtype:
         dtype = jnp.result_type(w_gate, w_up)
         w_gate, w_up = w_gate.astype(dtype), w_up.astype(dtype)
-    keywords = Keywords(
-        transpose_a, transpose_b, precision, preferred_element_type, out_sharding, config
-    )
     products = [describe(x, w, keywords) for w in (w_gate, w_up)]
     return fuse(products, lambda gate, up: activation(gate) * up, ())
+
+
+_jitted = jax.jit(_gated, static_argnames=("activation", "keywords"), inline=INLINE)

@@ -80,14 +80,14 @@ def _varying_alike(*factors: Any) -> list[Any]:
 
 
 def _product_type(lhs: Any, rhs: Any, **params: Any) -> Any:
-    traced: Any = jax.make_jaxpr(_plain_reference(**params))(lhs, rhs)
+    traced = _plain_reference(**params).trace(lhs, rhs).jaxpr
     return traced.out_avals[0].update(weak_type=params["weak_type"])
 
 
 @functools.lru_cache(maxsize=1024)
 def _plain_reference(**params: Any) -> Any:
     """The same function each time, whose traces JAX therefore caches."""
-    return functools.partial(reference, epilogue=None, **params)
+    return jax.jit(functools.partial(reference, epilogue=None, **params))
 
 
 @matmul_p.def_effectful_abstract_eval

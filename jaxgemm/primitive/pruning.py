@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import compress
+from typing import Any
 
 from jax.extend.core import JaxprEqn
 
@@ -9,8 +10,9 @@ from jaxgemm.primitive import jaxprs
 from jaxgemm.primitive.epilogue import Epilogue
 
 
-def prune(wanted: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def prune(wanted: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Which operands the wanted results need, and the equation that gives only those results."""
+    eqn: JaxprEqn = rest[-1]  # From 0.12, JAX first says which Refs are live.
     epilogue: Epilogue | None = eqn.params["epilogue"]
     if not any(wanted) and not eqn.effects:
         return [False] * len(eqn.invars), None
