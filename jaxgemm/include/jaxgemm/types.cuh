@@ -4,13 +4,22 @@
 #define JAXGEMM_DEVICE __device__ __forceinline__
 #define JAXGEMM_CONSTEXPR __host__ __device__ constexpr
 
+// nvcc sees the standard library. Other integers than its own would be ambiguous after a user's
+// `using namespace jaxgemm`.
+#if defined(__CUDACC__) && !defined(__CUDACC_RTC__)
+#define JAXGEMM_HAS_STDINT
+#include <stdint.h>
+#endif
+
 namespace jaxgemm {
 
+#ifndef JAXGEMM_HAS_STDINT
 using uint8_t = unsigned char;
 using uint16_t = unsigned short;
 using uint32_t = unsigned int;
 using int64_t = long long;
 using uint64_t = unsigned long long;
+#endif
 
 // Kernels only move 16-bit floats and hand them to the tensor cores, so their bits are enough.
 struct bf16 {
@@ -61,5 +70,6 @@ JAXGEMM_CONSTEXPR int min_of(int a, int b) { return a < b ? a : b; }
 JAXGEMM_CONSTEXPR int max_of(int a, int b) { return a < b ? b : a; }
 JAXGEMM_CONSTEXPR int clamp(int value, int most) { return max_of(0, min_of(value, most)); }
 JAXGEMM_CONSTEXPR int ceil_div(int a, int b) { return (a + b - 1) / b; }
+JAXGEMM_CONSTEXPR bool is_power_of_two(int n) { return n > 0 && (n & (n - 1)) == 0; }
 
 }  // namespace jaxgemm

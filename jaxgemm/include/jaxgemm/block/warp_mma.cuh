@@ -1,10 +1,9 @@
-// A block multiplies two shared tiles with ldmatrix and mma.sync. Its warps form a grid over the
-// output tile.
+// A block multiplies two shared tiles with ldmatrix and mma.sync.
 #pragma once
 
+#include "jaxgemm/block/warp_grid.cuh"
 #include "jaxgemm/ptx/matrix.cuh"
 #include "jaxgemm/ptx/mma.cuh"
-#include "jaxgemm/tile/accumulator.cuh"
 #include "jaxgemm/tile/operands.cuh"
 
 namespace jaxgemm {
@@ -15,16 +14,13 @@ class WarpMma {
   using A = A_;
   using B = B_;
   using T = typename A::Shared::Element;
-  static constexpr int kThreads = kWarpsM * kWarpsN * kWarpSize;
-  static constexpr int kRows = A::kRows / kWarpsM;
-  static constexpr int kColumns = B::kRows / kWarpsN;
+  using Grid = WarpGrid<A::kRows, B::kRows, kWarpsM, kWarpsN, B::kParts>;
+  using Acc = typename Grid::Acc;
+  static constexpr int kThreads = Grid::kThreads;
+  static constexpr int kRows = Grid::kRows;
+  static constexpr int kColumns = Grid::kColumns;
   static constexpr int kSteps = A::kDepth / kMmaDepth;
   static constexpr int kFragmentRows = 16;  // One ldmatrix fetches 16 rows by 16 of K.
-  using Acc = Accumulator<kRows / kStripRows, kColumns, kStripRows, B::kParts>;
-
-  static_assert(kRows >= kFragmentRows && (kRows & (kRows - 1)) == 0 && kColumns >= kFragmentRows &&
-                    (kColumns & (kColumns - 1)) == 0,
-                "a warp's tile must measure a power of two each way, and at least 16");
 
   // This warp's operands for one step of 16 along K.
   struct Fragments {
@@ -35,7 +31,7 @@ class WarpMma {
   const WarpOrigin origin;
 
   JAXGEMM_DEVICE WarpMma(int warp, int lane)
-      : origin{warp % kWarpsM * kRows, warp / kWarpsM * kColumns},
+      : origin(Grid::origin(warp)),
         // mma wants A's four 8x8 matrices rows first, and B's K first.
         a_start_(lane_offset<A>(origin.row + (lane & 8), lane / 16 * 8, lane)),
         b_start_(lane_offset<B>(origin.column + lane / 16 * 8, lane & 8, lane)) {}
