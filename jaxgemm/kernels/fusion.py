@@ -1,11 +1,14 @@
 """The part of a kernel that a fused function adds (tile/fusion.cuh), and the pieces of results."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
+from jaxgemm.kernels import arguments
 from jaxgemm.kernels.arguments import cuda_bool, cuda_type
 from jaxgemm.kernels.config import Buffers
-from jaxgemm.problem import LINE_BYTES, Functor, Input, Problem
+from jaxgemm.problem import LINE_BYTES, Functor, Input, Matrix, Problem
 from jaxgemm.runtime.launch import Argument, Integer, Pointer
 
 IDENTITY = Functor("using Function = Identity;\n", instructions=0)
@@ -20,41 +23,64 @@ class Fused(NamedTuple):
     argument: Argument
 
 
-def fused(problem: Problem, buffers: Buffers) -> Fused:
+def fused(problem: Problem, buffers: Buffers, staged: Mapping[int, str] = {}) -> Fused:
+    """`staged` has the type of the piece, by number, of each input that goes through one."""
+    types, inputs = ["Function"], []
+    for number, (x, buffer) in enumerate(zip(problem.inputs, buffers.inputs, strict=True)):
+        if number in staged:
+            types.append(f"StagedInput<{staged[number]}, {list(staged).index(number)}>")
+            inputs.append({"tensor": arguments.tensor(_as_matrix(problem, x), buffer, const=True)})
+        else:
+            types.append(f"Input<{cuda_type(x)}, {cuda_bool(x.row_stride)}, {_along(problem, x)}>")
+            inputs.append(_input(problem, x, buffer))
     functor = problem.fusion.functor if problem.fusion else IDENTITY
-    types = "".join(
-        f",\n    Input<{cuda_type(x)}, {cuda_bool(x.row_stride)}, Along::{_along(problem, x)}>"
-        for x in problem.inputs
-    )
-    inputs = [
-        _input(problem, x, buffer) for x, buffer in zip(problem.inputs, buffers.inputs, strict=True)
-    ]
-    return Fused(f"{functor.source}using Fused = Fusion<Function{types}>;\n", {"inputs": inputs})
+    separator = ",\n    "
+    definitions = f"{functor.source}using Fused = Fusion<{separator.join(types)}>;\n"
+    return Fused(definitions, {"inputs": list(inputs)})
+
+
+def stageable(problem: Problem) -> list[int]:
+    """The inputs that are whole matrices, with aligned lines that run as the result's do."""
+
+    def fits(x: Input) -> bool:
+        step = x.row_stride if problem.out.column_major else x.column_stride
+        return step == 1 and x.row_stride * x.column_stride > 1 and _as_matrix(problem, x).aligned
+
+    return [number for number, x in enumerate(problem.inputs) if fits(x)]
 
 
 def piece_width(problem: Problem) -> int:
-    """The columns in a piece of each result: one line of shared memory, for the widest dtype."""
-    return min(_WIDEST_PIECE, *(LINE_BYTES // x.dtype.itemsize for x in problem.results))
+    """The columns in a piece: one line of shared memory, for the widest dtype that is in one."""
+    arrays = (*problem.results, *(problem.inputs[i] for i in stageable(problem)))
+    return min(_WIDEST_PIECE, *(LINE_BYTES // x.dtype.itemsize for x in arrays))
+
+
+def clipped_store(piece: str, result: Matrix, lines: int) -> str:
+    """The C++ type of the store for a result whose lines are not aligned."""
+    in_pairs = result.dtype.itemsize == 2 and result.alignment >= 4 and result.inner % 2 == 0
+    return f"ClippedStore<{piece}, {lines}{', uint32_t' if in_pairs else ''}>"
 
 
 def registers(problem: Problem) -> int:
-    """How many more a thread needs than for a plain GEMM: mainly for the inputs of one piece."""
-    if problem.fusion is None:
-        return 0
-    pairs = piece_width(problem) // _PAIR_PITCH
+    """How many more a thread needs than for a plain GEMM, for the inputs of one piece."""
 
     def holding(x: Input) -> int:
-        pair = max(2 * x.dtype.itemsize // _REGISTER_BYTES, 1)
-        return (2 if x.row_stride else 1) * (pairs * pair if x.column_stride else 1)
+        pairs = piece_width(problem) // _PAIR_PITCH if x.column_stride else 1
+        return (2 if x.row_stride else 1) * pairs * max(2 * x.dtype.itemsize // _REGISTER_BYTES, 1)
 
     return sum(map(holding, problem.inputs))
 
 
+def _as_matrix(problem: Problem, x: Input) -> Matrix:
+    stride = x.column_stride if problem.out.column_major else x.row_stride
+    return replace(problem.out, dtype=x.dtype, stride=stride, stack_strides=(0, *x.batch_strides))
+
+
 def _along(problem: Problem, x: Input) -> str:
     if x.column_stride == 0:
-        return "kSame"
+        return "Along::kSame"
     is_even = math.gcd(problem.n, x.row_stride, *x.batch_strides) % 2 == 0
-    return "kPairs" if x.column_stride == 1 and is_even else "kStride"
+    return "Along::kPairs" if x.column_stride == 1 and is_even else "Along::kStride"
 
 
 def _input(problem: Problem, x: Input, buffer: int) -> Argument:

@@ -114,4 +114,4 @@ def _store(problem: Problem, result: Matrix, edges: bool) -> str:
     piece = f"Piece<{cuda_type(result)}, false, false, {fusion.piece_width(problem)}>"
     if result.aligned:
         return f"VectorStore<{piece}, {cuda_bool(edges)}>"
-    return f"ClippedStore<{piece}, {_CLIPPED_LINES}>"
+    return fusion.clipped_store(piece, result, _CLIPPED_LINES)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jaxgemm.kernels import arguments, fusion
 from jaxgemm.kernels.arguments import cuda_bool, cuda_type, operand_tile
 from jaxgemm.kernels.config import Buffers, Config
-from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Matrix, Problem, ceil_div, round_up
+from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Input, Matrix, Problem, ceil_div, round_up
 from jaxgemm.runtime.launch import Argument, Launch
 from jaxgemm.target import KIB, Target
 
@@ -90,15 +90,20 @@ class Sm90Config(Config):
         wanted = min(self.accumulators + for_fusion, max(_REGISTER_BUDGETS))
         return next(budget for most, budget in _REGISTER_BUDGETS.items() if wanted <= most)
 
-    def memory(self, b_column_major: bool, target: Target, tma_stores: bool = True) -> Memory:
-        room = target.shared_bytes_each(self.blocks_per_sm(target))
-        b_rows = round_up(self.tile_n, self.column_major_panel()) if b_column_major else self.tile_n
+    def memory(self, problem: Problem, target: Target) -> Memory:
+        inputs = len(self.staged_inputs(problem))
+        room = target.shared_bytes_each(self.blocks_per_sm(target)) - inputs * _BUFFER_BYTES
+        b_rows = round_up(self.tile_n, self._b_panel(problem) if problem.b.column_major else 1)
         stage_bytes = (self.tile_m + b_rows) * LINE_BYTES + _BARRIER_BYTES_PER_STAGE
         stages = min((room - 2 * _BUFFER_BYTES) // stage_bytes, _MAX_STAGES)
         if stages < 4:  # Then a stage is worth more than a second buffer.
             stages = (room - _BUFFER_BYTES) // stage_bytes
-        buffers = min((room - stages * stage_bytes) // _BUFFER_BYTES, 4 if tma_stores else 1)
-        return Memory(stages, buffers, stages * stage_bytes + buffers * _BUFFER_BYTES)
+        buffers = min((room - stages * stage_bytes) // _BUFFER_BYTES, 4 if _uses_tma(problem) else 1)
+        return Memory(stages, buffers, stages * stage_bytes + (inputs + buffers) * _BUFFER_BYTES)
+
+    def staged_inputs(self, problem: Problem) -> list[int]:
+        """No more than leave room for three stages."""
+        return fusion.stageable(problem)[: 1 if self.paired else 2]
 
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
         if self.transposed:
@@ -112,7 +117,7 @@ class Sm90Config(Config):
         elif not self.pingpong:
             # No more blocks than the same number of waves needs. Equal waves stay in step in L2.
             clusters = ceil_div(tiles, ceil_div(tiles, clusters))
-        memory = self.memory(problem.b.column_major, target, _uses_tma(problem))
+        memory = self.memory(problem, target)
         a_box, b_box = self._operand_boxes(problem)
         result_boxes = [self._result_box(problem, x) for x in problem.results]
         boxes = {
@@ -135,7 +140,8 @@ class Sm90Config(Config):
                 problem.results, buffers.results, result_boxes, strict=True
             )
         ]
-        fused = fusion.fused(problem, buffers)
+        staged = {i: _piece(problem, problem.inputs[i]) for i in self.staged_inputs(problem)}
+        fused = fusion.fused(problem, buffers, staged)
         schedule = "pingpong" if self.pingpong else "cooperative"
         return Launch(
             entry=f"jaxgemm_sm90_{self.tile_m}x{self.tile_n}_{schedule}",
@@ -178,12 +184,11 @@ using Kernel = Sm90Gemm<
 """
 
     def _store_type(self, problem: Problem, result: Matrix, memory: Memory) -> str:
-        width, grain = fusion.piece_width(problem), self._grain(problem)
-        piece = f"{cuda_type(result)}, true, {cuda_bool(result.column_major)}, {width}"
         if _uses_tma(problem):
-            return f"TmaStore<Piece<{piece}, {grain}>, {memory.staging_buffers}>"
+            piece = _piece(problem, result, self._grain(problem))
+            return f"TmaStore<{piece}, {memory.staging_buffers}>"
         lines = 4 if self.paired or self.accumulators == max(_REGISTER_BUDGETS) else 8
-        return f"ClippedStore<Piece<{piece}>, {lines}>"
+        return fusion.clipped_store(_piece(problem, result), result, lines)
 
     def _b_panel(self, problem: Problem) -> int:
         return self.column_major_panel(problem.products) if problem.b.column_major else PANEL
@@ -208,6 +213,11 @@ using Kernel = Sm90Gemm<
 def _operand_view(operand: Matrix, buffer: int, box: Box, policy: int) -> Argument:
     """Lines past the end of K must arrive as zeros. Those past the last row need not arrive."""
     return arguments.tma_view(operand, buffer, box, policy, edge=not operand.column_major)
+
+
+def _piece(problem: Problem, array: Matrix | Input, *grain: int) -> str:
+    sizes = ", ".join(map(str, (fusion.piece_width(problem), *grain)))
+    return f"Piece<{cuda_type(array)}, true, {cuda_bool(problem.out.column_major)}, {sizes}>"
 
 
 def _uses_tma(problem: Problem) -> bool:

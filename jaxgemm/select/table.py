@@ -114,8 +114,8 @@ def _table(family: str, target: Target, kind: Problem) -> Table:
         persistent=column("persistent", False),
         shallow=np.array(
             [
-                isinstance(config, sm90.Sm90Config) and config.memory(b_major, target).stages < 4
-                for config, b_major in zip(configs, n_side_column_major, strict=True)
+                isinstance(config, sm90.Sm90Config) and config.memory(kind.transposed() if config.transposed else kind, target).stages < 4
+                for config in configs
             ]
         ),
         mma_us=2 * tile_m * tile_n * tile_k / flops_per_us,

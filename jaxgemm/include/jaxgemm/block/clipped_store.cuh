@@ -19,65 +19,59 @@ struct ThreadStore {
   }
 };
 
-// A lane moves one element at a time, so a warp's stores coalesce at any alignment. Shifting lines
+// A lane moves one Word at a time, so a warp's stores coalesce at any alignment. Shifting lines
 // into aligned chunks would take four times the instructions, and write as many sectors.
 // It holds kLines lines in registers at a time.
-template <class Piece_, int kLines>
+template <class Piece_, int kLines, class Word = Bits<typename Piece_::T>>
 struct ClippedStore : ThreadStore<Piece_> {
   using Piece = Piece_;
   using T = typename Piece::T;
   using Tile = typename Piece::Tile;
   using Writers = typename Piece::Writers;
-  static constexpr int kPerLane = Tile::kInner / kWarpSize;  // Elements of each line.
 
   GlobalTensor<T> tensor;
 
   JAXGEMM_DEVICE void send(const Writers& writers, const Position& at, int width) const {
+    if constexpr (kPerWord > 1) {
+      if (bytes_past_chunk(tensor.data) % sizeof(Word) != 0) {
+        return ClippedStore<Piece, 1>{.tensor = tensor}.send(writers, at, width);
+      }
+    }
     const Window<T> to = Piece::clip(tensor.window(at), width);
     const int rank = ptx::opaque(writers.rank());  // Or all pieces' addresses would hold registers.
-    const int lane = rank % kWarpSize;
+    const int inner = rank % kWarpSize * kPerWord;
     writers.sync();
 #pragma unroll 1
-    for (int line = rank / kWarpSize * kLines; line < to.outer_left;
-         line += Piece::kWarps * kLines) {
-      send_lines(to.moved(line, lane), writers.buffer(), Tile::offset(line, lane));
+    for (int line = rank / kWarpSize * kLines; line < to.outer_left; line += Piece::kWarps * kLines) {
+      send_lines(to.moved(line, inner), writers.buffer(), Tile::offset(line, inner));
     }
   }
 
  private:
+  static constexpr int kPerWord = sizeof(Word) / sizeof(T);
+  static constexpr int kPerStore = kWarpSize * kPerWord;
+  static constexpr int kStoresPerLine = ceil_div(Tile::kInner, kPerStore);
+
   // From offset `start` in the tile. All loads come first, so that their latencies overlap.
   static JAXGEMM_DEVICE void send_lines(Window<T> to, SharedAddress tile, uint32_t start) {
-    Bits<T> bits[kLines][kPerLane];
+    Word words[kLines][kStoresPerLine];
 #pragma unroll
-    for (int line = 0; line < kLines; ++line) {
+    for (int i = 0; i < kStoresPerLine; ++i) {
+      if (i * kPerStore >= to.inner_left) continue;
 #pragma unroll
-      for (int i = 0; i < kPerLane; ++i) {
-        const uint32_t offset = Tile::moved(start ^ Tile::offset(line, 0), 0, inner(to, line, i));
-        if (inner(to, line, i) < to.inner_left) ptx::load_shared(bits[line][i], tile + offset);
+      for (int line = 0; line < kLines; ++line) {
+        const uint32_t offset = Tile::moved(start ^ Tile::offset(line, 0), 0, i * kPerStore);
+        ptx::load_shared(words[line][i], tile + offset);
       }
     }
 #pragma unroll
-    for (int line = 0; line < kLines; ++line) {
+    for (int line = 0; line < kLines; ++line, to = to.moved(1, 0)) {
 #pragma unroll
-      for (int i = 0; i < kPerLane; ++i) {
-        const Window<T> element = to.moved(line, inner(to, line, i));
-        if (element.outer_left > 0 && element.inner_left > 0) {
-          ptx::store_global(element.origin, bits[line][i]);
-        }
+      for (int i = 0; i < kStoresPerLine; ++i) {
+        if (to.outer_left <= 0 || i * kPerStore >= to.inner_left) continue;
+        ptx::store_global(to.origin + i * kPerStore, words[line][i]);
       }
     }
-  }
-
-  // How far the lane's i-th store lies from its first element of a line. L2 is slow to write part
-  // of a sector, so two stores divide a line by address and not at its middle: only its two ends
-  // are then partial.
-  static JAXGEMM_DEVICE int inner(const Window<T>& to, int line, int i) {
-    static_assert(kPerLane == 1 || kPerLane == 2);
-#ifdef NOSWAP
-    return i * kWarpSize;
-#endif
-    const uint32_t first = reinterpret_cast<uint64_t>(to.moved(line, 0).origin) / sizeof(T);
-    return kPerLane == 1 ? 0 : (first ^ i * kWarpSize) & kWarpSize;
   }
 };
 

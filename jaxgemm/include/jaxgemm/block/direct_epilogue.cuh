@@ -19,22 +19,31 @@ struct DirectEpilogue {
   JAXGEMM_DEVICE Writers start(SharedAddress, int) const { return {}; }
 
   template <class Acc>
+  JAXGEMM_DEVICE void prepare(const Work& work, WarpOrigin origin, Writers) const {
+    fusion.request(place<Acc>(work, origin));
+  }
+
+  template <class Acc>
   JAXGEMM_DEVICE void run(const Acc& acc, const Work& work, WarpOrigin origin, Writers) const {
-    const int lane = ptx::thread_index() % kWarpSize;
-#pragma unroll
-    for (int strip = 0; strip < Acc::kStrips; ++strip) {
-      const Element first = work.element(origin.row + strip * Acc::kStripPitch + lane_row(lane),
-                                         origin.column + lane_column(lane));
-      const auto inputs = fusion.template load<Acc::kColumns>(first, Acc::kColumns);
-      store_from<0, Acc::kValuesPerStrip / Acc::kProducts>(
-          [&](int index) { return fusion.apply(acc.products(strip, 0, index), inputs, index); },
-          work.locate<false>(first.row, first.column, work.split));
-    }
+    static_assert(Acc::kStrips == 1 && Acc::kProducts == 1);
+    const Place<Writers> all = place<Acc>(work, origin);
+    const auto inputs = fusion.template load<Acc::kColumns>(all);
+    store_from<0, Acc::kValuesPerStrip>(
+        [&](int index) { return fusion.apply(acc.products(0, 0, index), inputs, index); },
+        all.position);
   }
 
   JAXGEMM_DEVICE void finish() const {}
 
  private:
+  // Each lane's values are a piece of their own.
+  template <class Acc>
+  static JAXGEMM_DEVICE Place<Writers> place(const Work& work, WarpOrigin origin) {
+    const int lane = ptx::thread_index() % kWarpSize;
+    const Element first = work.element(origin.row + lane_row(lane), origin.column + lane_column(lane));
+    return {{}, work.locate<false>(first.row, first.column, work.split), first, Acc::kColumns};
+  }
+
   template <int kResult, int kCount, class Results>
   JAXGEMM_DEVICE void store_from(const Results& results, const Position& first) const {
     const auto window = tensors.template get<kResult>().window(first);

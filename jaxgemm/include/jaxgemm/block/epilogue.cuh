@@ -2,6 +2,7 @@
 #pragma once
 
 #include "jaxgemm/block/piece.cuh"
+#include "jaxgemm/block/staged_input.cuh"
 #include "jaxgemm/tile/fusion.cuh"
 
 namespace jaxgemm {
@@ -13,7 +14,7 @@ struct Epilogue {
   using Store = decltype(Tuple<Stores...>::first);
   using Piece = typename Store::Piece;
   using Writers = typename Piece::Writers;
-  static constexpr int kBytesPerWarp = Store::kBuffers * kBufferBytesPerWarp;
+  static constexpr int kBytesPerWarp = (Fusion::kBuffers + Store::kBuffers) * kBufferBytesPerWarp;
 
   Fusion fusion;
   Tuple<Stores...> stores;
@@ -21,32 +22,34 @@ struct Epilogue {
   // `barrier` is a named barrier of this warp's warpgroup, for pieces that it shares.
   JAXGEMM_DEVICE Writers start(SharedAddress memory, int warp, int barrier = 0) const {
     stores.unpack([](const Stores&... store) { (store.start(), ...); });
-    return {memory + (warp & -Piece::kWarps) * kBytesPerWarp, barrier};
+    const SharedAddress own = memory + (warp & -Piece::kWarps) * kBytesPerWarp;
+    return {own + Fusion::kBuffers * Piece::kWarps * kBufferBytesPerWarp, barrier};
   }
 
+  // Call before the mainloop, so that the inputs travel meanwhile.
+  template <class Acc>
+  JAXGEMM_DEVICE void prepare(const Work& work, WarpOrigin origin, const Writers& writers) const {
+    const Cut<Acc> cut{work, origin, writers};
+    fusion.request(cut.place(0));
+#pragma unroll 1
+    for (int piece = 1; Fusion::kBuffers > 0 && piece < cut.kPieces; ++piece) {
+      fusion.prefetch(cut.place(piece));
+    }
+  }
+
+  // Registers cannot be indexed, so every piece has its own copy of the code.
   template <class Acc>
   JAXGEMM_DEVICE void run(const Acc& acc, const Work& work, WarpOrigin origin,
                           Writers& writers) const {
-    const Cut<Acc> cut{work, origin};
-    auto inputs = fusion.template load<Piece::kWidth>(cut.lane_start(0), cut.width(0));
+    const Cut<Acc> cut{work, origin, writers};
 #pragma unroll
     for (int piece = 0; piece < cut.kPieces; ++piece) {
-      const auto current = inputs;
-      const auto fetch_next = [&] {
-        if (piece + 1 == cut.kPieces) return;
-        inputs =
-            fusion.template load<Piece::kWidth>(cut.lane_start(piece + 1), cut.width(piece + 1));
-      };
-      // The next inputs travel meanwhile, once a piece has left some registers to hold them.
-#ifndef AHEAD
-#define AHEAD 99
-#endif
-      if (piece >= AHEAD) fetch_next();
-      emit<0>(writers, cut.position(piece), cut.width(piece), [&](int index) {
-        return fusion.apply(acc.products(cut.strip(piece), cut.column(piece), index), current,
-                            index);
+      const auto place = cut.place(piece);
+      const auto inputs = fusion.template load<Piece::kWidth>(place);
+      if (piece + 1 < cut.kPieces) fusion.request(cut.place(piece + 1));
+      emit<0>(writers, place.position, place.width, [&](int index) {
+        return fusion.apply(acc.products(cut.strip(piece), cut.column(piece), index), inputs, index);
       });
-      if (piece < AHEAD) fetch_next();
     }
   }
 
@@ -62,25 +65,20 @@ struct Epilogue {
 
     const Work& work;
     WarpOrigin origin;
+    const Writers& writers;
 
     static JAXGEMM_CONSTEXPR int strip(int piece) { return piece / kPerStrip; }
-    static JAXGEMM_CONSTEXPR int row(int piece) { return strip(piece) * Acc::kStripPitch; }
     static JAXGEMM_CONSTEXPR int column(int piece) { return piece % kPerStrip * Piece::kWidth; }
-    static JAXGEMM_CONSTEXPR int width(int piece) {
-      return min_of(Piece::kWidth, Acc::kColumns - column(piece));
-    }
 
-    // Of the whole piece, which several warps may share.
-    JAXGEMM_DEVICE Position position(int piece) const {
-      return work.locate<Piece::kColumnMajor>(work.row + (origin.row & -Piece::kRows) + row(piece),
-                                              work.column + origin.column + column(piece),
-                                              work.split);
-    }
-    JAXGEMM_DEVICE Element lane_start(int piece) const {
+    JAXGEMM_DEVICE Place<Writers> place(int piece) const {
       // Otherwise what the pieces have in common is computed once, and holds registers.
       const int lane = ptx::opaque(ptx::thread_index()) % kWarpSize;
-      return work.element(origin.row + row(piece) + lane_row(lane),
-                          origin.column + column(piece) + lane_column(lane));
+      const int down = strip(piece) * Acc::kStripPitch;
+      const int across = origin.column + column(piece);
+      const int top = work.row + (origin.row & -Piece::kRows) + down;  // Warps may share a piece.
+      return {writers, work.locate<Piece::kColumnMajor>(top, work.column + across, work.split),
+              work.element(origin.row + down + lane_row(lane), across + lane_column(lane)),
+              min_of(Piece::kWidth, Acc::kColumns - column(piece))};
     }
   };
 

@@ -8,6 +8,7 @@
 #include "jaxgemm/ptx/thread.cuh"
 #include "jaxgemm/tile/accumulator.cuh"
 #include "jaxgemm/tile/global_tensor.cuh"
+#include "jaxgemm/tile/pair.cuh"
 #include "jaxgemm/tile/shared_tile.cuh"
 
 namespace jaxgemm {
@@ -25,6 +26,10 @@ struct PieceWriters {
 
   static JAXGEMM_DEVICE int rank() { return ptx::thread_index() % kThreads; }
 
+  // The inputs' buffers lie below `memory`, and the results' above.
+  JAXGEMM_DEVICE SharedAddress input_buffer(int slot) const {
+    return memory - (slot + 1) * kWarps * kBufferBytesPerWarp;
+  }
   JAXGEMM_DEVICE SharedAddress buffer() const {
     return memory + turn * kWarps * kBufferBytesPerWarp;
   }
@@ -50,6 +55,7 @@ struct Piece {
   static constexpr int kRows = kWarps * kStripRows;
   static constexpr int kWidth = kWidth_;
   static constexpr int kGrain = kGrain_;
+  static constexpr int kPairs = 2 * kWidth / kPairPitch;  // Of a lane.
   using Writers = PieceWriters<kWarps>;
   using Tile =
       Choose<kColumnMajor, SharedTile<T, kWidth, kRows>, SharedTile<T, kRows, kWidth, kGrain>>;
@@ -57,7 +63,8 @@ struct Piece {
   static_assert(Tile::kBytes <= kWarps * kBufferBytesPerWarp);
 
   // What of a window that starts at a piece lies within it.
-  static JAXGEMM_DEVICE Window<T> clip(Window<T> window, int width) {
+  template <class Window>
+  static JAXGEMM_DEVICE Window clip(Window window, int width) {
     window.outer_left = min_of(window.outer_left, kColumnMajor ? width : kRows);
     window.inner_left = min_of(window.inner_left, kColumnMajor ? kRows : width);
     return window;
@@ -88,6 +95,26 @@ struct Piece {
     }
   }
 
+  // The reverse of `write`.
+  static JAXGEMM_DEVICE void read(SharedAddress tile, int width, Pair<T> (&pairs)[kPairs]) {
+    const uint32_t start = ptx::opaque(lane_offset());
+#pragma unroll
+    for (int column = 0; column < kWidth; column += kSquare) {
+      if (column >= width) continue;
+      const int first = column / kSquare * kPairsPerSquare;
+      uint32_t square[kPairsPerSquare];
+      if constexpr (kUsesStmatrix) ptx::ldmatrix<kColumnMajor>(square, tile + moved(start, 0, column));
+#pragma unroll
+      for (int i = first; i < first + kPairsPerSquare; ++i) {
+        if constexpr (kUsesStmatrix) {
+          pairs[i] = {square[i - first]};
+        } else {
+          pairs[i] = read_pair(tile, moved(start, value_row(2 * i), value_column(2 * i)));
+        }
+      }
+    }
+  }
+
  private:
   static constexpr bool kUsesStmatrix = kHopper && sizeof(T) == 2;
   static constexpr int kSquare = 16;  // stmatrix writes 16 x 16 elements.
@@ -110,6 +137,13 @@ struct Piece {
     const int quarter_column = lane / 16 * 8;
     return kColumnMajor ? offset(quarter_row, quarter_column + lane % 8)
                         : offset(quarter_row + lane % 8, quarter_column);
+  }
+
+  static JAXGEMM_DEVICE Pair<T> read_pair(SharedAddress tile, uint32_t at) {
+    Bits<T> left, right;
+    ptx::load_shared(left, tile + at);
+    ptx::load_shared(right, tile + (at ^ offset(0, 1)));
+    return Pair<T>::of(left, right);
   }
 
   static JAXGEMM_DEVICE void write_pair(SharedAddress tile, uint32_t at, Value<T> left,

@@ -9,14 +9,15 @@
 
 namespace jaxgemm {
 
-// With aligned operands one thread does everything. TMA cannot read an unaligned operand, so then
-// the whole warpgroup copies that one, kBatch chunks a thread at a time.
+// Each tile of a stage has a warp of its own, of which one thread does everything. TMA cannot read
+// an unaligned operand, so then the whole warpgroup copies that one, kBatch chunks a thread at a time.
 template <class A, class B, class Cluster_, int kStageCount, int kBatch>
 struct TmaProducer {
   using Cluster = Cluster_;
   using Memory = Stages<A, B, kStageCount>;
   using CopyA = TmaCopy<A, Cluster::kColumns>;
   using CopyB = TmaCopy<B, Cluster::kRows>;
+  static constexpr int kTiles = 1 + B::kParts;
 
   GlobalOperands<A, B> operands;
   TmaView a_view;
@@ -26,7 +27,8 @@ struct TmaProducer {
     return operands.is_aligned() ? Memory::kCount : Memory::kUnalignedCount;
   }
   JAXGEMM_DEVICE int arrivals_per_stage() const {
-    return operands.is_aligned() ? 1 : 1 + kWarpsPerGroup;
+    const int by_tma = operands.a.is_aligned() + B::kParts * operands.is_b_aligned();
+    return by_tma + (operands.is_aligned() ? 0 : kWarpsPerGroup);
   }
 
   JAXGEMM_DEVICE void prefetch_maps() const {
@@ -35,12 +37,13 @@ struct TmaProducer {
     for (const TmaView& view : b_views) CopyB::prefetch(operands.b, view);
   }
 
-  // For one thread.
-  JAXGEMM_DEVICE void load_aligned(const Work& work, Memory stages, Ring& ring) const {
-#pragma unroll 1
-    for (int block = work.k_begin; block < work.k_end; ++block, ring.advance()) {
-      ring.wait_empty();
-      issue_boxes(work, block, stages, ring, true, true);
+  // For one thread of each of the first kTiles warps.
+  JAXGEMM_DEVICE void load_aligned(int warp, const Work& work, Memory stages, Ring& ring) const {
+    if (warp == 0) {
+      stream(work, stages.a(0), ring, [&](int block) { return a_copy(work, block); });
+    } else {
+      const int part = B::kParts == 1 ? 0 : warp - 1;
+      stream(work, stages.b(0, part), ring, [&](int block) { return b_copy(work, block, part); });
     }
   }
 
@@ -61,7 +64,10 @@ struct TmaProducer {
       const UnalignedStageCopy<A, B, kWarpgroupSize, kBatch> copy(operands, thread, !tma_a, !tma_b);
       if (const int newest = block + kAhead; newest < work.k_end) {
         ring.wait_empty();
-        if (thread == 0) issue_boxes(work, newest, stages, ring, tma_a, tma_b);
+        const int warp = thread / kWarpSize;
+        if (thread % kWarpSize == 0 && (warp == 0 ? tma_a : warp < kTiles && tma_b)) {
+          issue_once(warp, work, newest, stages, ring);
+        }
         copy.issue(stages, ring.stage, work, newest);
         ring.advance();
       }
@@ -77,19 +83,44 @@ struct TmaProducer {
     }
   }
 
-  JAXGEMM_DEVICE void issue_boxes(const Work& work, int block, Memory stages, const Ring& ring,
-                                  bool with_a, bool with_b) const {
-    const int a_rows = with_a ? CopyA::rows_inside(operands.a, work.row) : 0;
-    const int b_rows = with_b ? CopyB::rows_inside(operands.b, work.column) : 0;
-    ptx::mbarrier_arrive_expecting(ring.full(),
-                                   CopyA::bytes(a_rows) + B::kParts * CopyB::bytes(b_rows));
-    CopyA::issue(stages.a(ring.stage), operands.a, a_view, operands.a_position(work, block), a_rows,
-                 ring.full(), Cluster::column(), Cluster::same_row());
-#pragma unroll
-    for (int part = 0; part < B::kParts; ++part) {
-      CopyB::issue(stages.b(ring.stage, part), operands.b, b_views[part],
-                   operands.b_position(work, block), b_rows, ring.full(), Cluster::row(),
-                   Cluster::same_column());
+ private:
+  JAXGEMM_DEVICE CopyA a_copy(const Work& work, int block) const {
+    const Sharers sharers{Cluster::column(), Cluster::same_row()};
+    return {operands.a, a_view, operands.a_position(work, block), sharers};
+  }
+  JAXGEMM_DEVICE CopyB b_copy(const Work& work, int block, int part) const {
+    TmaView view = b_views[0];
+    if (part > 0) view = {b_views[B::kParts - 1].map, view.policy, b_views[B::kParts - 1].edge_map};
+    const Sharers sharers{Cluster::row(), Cluster::same_column()};
+    return {operands.b, view, operands.b_position(work, block), sharers};
+  }
+
+  // `tile` lies in the first stage.
+  template <class StartCopy>
+  JAXGEMM_DEVICE void stream(const Work& work, SharedAddress tile, Ring& ring,
+                             StartCopy start_copy) const {
+    const Divisor& per_layer = operands.blocks_per_layer;
+    int block = work.k_begin;
+#pragma unroll 1
+    do {
+      auto copy = start_copy(block);
+      const int end = min_of(work.k_end, (per_layer.divide(block).quotient + 1) * per_layer.value);
+#pragma unroll 1
+      do {
+        ring.wait_empty();
+        copy.issue(tile + ring.stage * Memory::kStageBytes, ring.full());
+        copy.next_block();
+        ring.advance();
+      } while (++block < end);
+    } while (block < work.k_end);
+  }
+
+  JAXGEMM_DEVICE void issue_once(int warp, const Work& work, int block, Memory stages,
+                                 const Ring& ring) const {
+    if (warp == 0) {
+      a_copy(work, block).issue(stages.a(ring.stage), ring.full());
+    } else {
+      b_copy(work, block, warp - 1).issue(stages.b(ring.stage, warp - 1), ring.full());
     }
   }
 };

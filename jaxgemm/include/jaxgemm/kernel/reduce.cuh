@@ -3,6 +3,7 @@
 #pragma once
 
 #include "jaxgemm/kernel/chunk_grid.cuh"
+#include "jaxgemm/ptx/thread.cuh"
 #include "jaxgemm/tile/element.cuh"
 #include "jaxgemm/tile/fusion.cuh"
 

@@ -24,10 +24,10 @@ struct Sm80Gemm {
     const Work work = scheduler.work(scheduler.first());
 
     typename Mainloop::Acc acc{};
-    epilogue.fusion.template prefetch<typename Mainloop::Acc>(work, mma.origin);
+    auto writers = epilogue.start(ptx::shared_memory(), warp);
+    epilogue.template prepare<typename Mainloop::Acc>(work, mma.origin, writers);
     mainloop.run(acc, work, mma, {ptx::shared_memory()});
 
-    auto writers = epilogue.start(ptx::shared_memory(), warp);
     epilogue.run(acc, work, mma.origin, writers);
     epilogue.finish();
   }

@@ -83,9 +83,10 @@ class Sm90Gemm {
         producer.load_unaligned(scheduler.work(index), stages, ring);
       }
       outlive_partners(ring);
-    } else if (warp == 0 && ptx::elect_one()) {
+    } else if (warp < Producer::kTiles && ptx::elect_one()) {
+      ring.count = Memory::kCount;  // As it is already, but the compiler cannot tell.
       for (int index = scheduler.first(); index < scheduler.count; index += scheduler.stride()) {
-        producer.load_aligned(scheduler.work(index), stages, ring);
+        producer.load_aligned(warp, scheduler.work(index), stages, ring);
       }
       outlive_partners(ring);
     }
@@ -116,7 +117,7 @@ class Sm90Gemm {
         ring.skip(work.k_end - work.k_begin);
         continue;
       }
-      epilogue.fusion.template prefetch<typename Consumer::Acc>(work, consumer.origin(warp));
+      epilogue.template prepare<typename Consumer::Acc>(work, consumer.origin(warp), writers);
       // Taking turns also keeps a consumer from waiting on a lap of the ring that is yet to start.
       const bool follows = kPingpong && index != scheduler.first();
       const bool is_followed = kPingpong && index + scheduler.stride() < scheduler.count;

@@ -1,7 +1,7 @@
 // What lies between the products and the results: an elementwise function, and its other inputs.
 #pragma once
 
-#include "jaxgemm/ptx/thread.cuh"
+#include "jaxgemm/ptx/cp_async.cuh"
 #include "jaxgemm/tile/input.cuh"
 #include "jaxgemm/tuple.cuh"
 
@@ -18,6 +18,8 @@ struct Identity {
 // Both kinds of `apply` give a tuple with one element of each result.
 template <class Function, class... Inputs>
 struct Fusion {
+  static constexpr int kBuffers = (0 + ... + Inputs::kBuffers);  // In shared memory.
+
   Tuple<Inputs...> inputs;
 
   template <int kCount>
@@ -26,13 +28,31 @@ struct Fusion {
         [&](const Inputs&... input) { return call(products, input.at(element)...); });
   }
 
-  // A lane's inputs for `width` columns of a strip. `first` is the lane's own first element.
-  template <int kWidth>
-  JAXGEMM_DEVICE auto load(const Element& first, int width) const {
-    return inputs.unpack([&](const Inputs&... input) {
+  // Inputs take three steps: an optional `prefetch` far ahead, a `request`, and the `load`.
+  template <class Place>
+  JAXGEMM_DEVICE void prefetch(const Place& place) const {
+    inputs.unpack([&](const Inputs&... input) { (input.prefetch(place), ...); });
+  }
+
+  template <class Place>
+  JAXGEMM_DEVICE void request(const Place& place) const {
+    inputs.unpack([&](const Inputs&... input) { (input.request(place), ...); });
+    if constexpr (kBuffers > 0) ptx::cp_async_commit();
+  }
+
+  // On return, the buffers are free for the next request.
+  template <int kWidth, class Place>
+  JAXGEMM_DEVICE auto load(const Place& place) const {
+    if constexpr (kBuffers > 0) {
+      ptx::cp_async_wait<0>();
+      place.writers.sync();
+    }
+    const auto loaded = inputs.unpack([&](const Inputs&... input) {
       return Tuple<typename Inputs::template Fragment<kWidth>...>{
-          input.template fragment<kWidth>(first, width)...};
+          input.template fragment<kWidth>(place)...};
     });
+    if constexpr (kBuffers > 0) place.writers.sync();
+    return loaded;
   }
 
   // For the lane's value with this index.
@@ -41,21 +61,6 @@ struct Fusion {
                                    const Tuple<Fragments...>& loaded, int index) {
     return loaded.unpack(
         [&](const Fragments&... fragment) { return call(products, fragment[index]...); });
-  }
-
-  // For a whole warp, ahead of its mainloop. Each lane takes a row.
-  template <class Acc>
-  JAXGEMM_DEVICE void prefetch(const Work& work, WarpOrigin origin) const {
-    constexpr int kStripsAtOnce = kWarpSize / kStripRows;
-    const int lane = ptx::thread_index() % kWarpSize;
-#pragma unroll
-    for (int first = 0; first < Acc::kStrips; first += kStripsAtOnce) {
-      const int strip = min_of(first + lane / kStripRows, Acc::kStrips - 1);
-      const Element start =
-          work.element(origin.row + strip * Acc::kStripPitch + lane % kStripRows, origin.column);
-      inputs.unpack(
-          [&](const Inputs&... input) { (input.template prefetch<Acc::kColumns>(start), ...); });
-    }
   }
 
  private:

@@ -1,22 +1,20 @@
 // The arrays that a fused function reads beside the product.
 #pragma once
 
-#include "jaxgemm/math/number.cuh"
 #include "jaxgemm/ptx/memory.cuh"
 #include "jaxgemm/tile/accumulator.cuh"
+#include "jaxgemm/tile/pair.cuh"
 #include "jaxgemm/tile/work.cuh"
 
 namespace jaxgemm {
 
-// Two neighbours in a row, still packed as in memory, since registers are scarce.
-template <class T>
-struct Pair {
-  static constexpr int kBits = 8 * sizeof(T);
-  Choose<sizeof(T) == 4, uint64_t, uint32_t> bits;
-
-  JAXGEMM_DEVICE Value<T> operator[](int index) const {
-    return from_bits<T>(bits >> index * kBits);
-  }
+// A piece of a tile, as one of the threads that write it sees it.
+template <class Writers>
+struct Place {
+  Writers writers;
+  Position position;  // Of the whole piece.
+  Element first;      // The lane's own.
+  int width;
 };
 
 // How an input goes on along a row.
@@ -31,6 +29,7 @@ enum class Along {
 template <class T, bool kByRow, Along kAlong>
 struct Input {
   static constexpr bool kByColumn = kAlong != Along::kSame;
+  static constexpr int kBuffers = 0;
 
   const T* data;
   int rows;
@@ -55,28 +54,24 @@ struct Input {
     return from_bits<T>(load(line(element), 0));
   }
 
-  // From the lane's own first element on.
-  template <int kWidth>
-  JAXGEMM_DEVICE Fragment<kWidth> fragment(const Element& first, int width) const {
-    Fragment<kWidth> result{};
-    if (kAlong == Along::kPairs && bytes_past_chunk(data) % (2 * sizeof(T)) == 0) {
-      fill<true>(result, first, width);
-    } else {
-      fill<false>(result, first, width);
-    }
-    return result;
+  template <class Writers>
+  JAXGEMM_DEVICE void request(const Place<Writers>& place) const {
+    const Line from = line(place.first);
+    if (from.left > 0) ptx::prefetch_to_l1(from.start);
   }
 
-  // Starts kColumns of a row on their way. L1 is small, and keeps only what many threads read.
-  template <int kColumns>
-  JAXGEMM_DEVICE void prefetch(const Element& first) const {
-    const Line from = line(first);
-#pragma unroll
-    for (int column = 0; column < (kByColumn ? kColumns : 1);
-         column += kCacheLineBytes / sizeof(T)) {
-      const T* const address = from.start + min_of(column, from.left - 1) * column_stride;
-      kByRow&& kByColumn ? ptx::prefetch_to_l2(address) : ptx::prefetch_to_l1(address);
+  template <class Writers>
+  JAXGEMM_DEVICE void prefetch(const Place<Writers>&) const {}
+
+  template <int kWidth, class Writers>
+  JAXGEMM_DEVICE Fragment<kWidth> fragment(const Place<Writers>& place) const {
+    Fragment<kWidth> result{};
+    if (kAlong == Along::kPairs && bytes_past_chunk(data) % (2 * sizeof(T)) == 0) {
+      fill<true>(result, place.first, place.width);
+    } else {
+      fill<false>(result, place.first, place.width);
     }
+    return result;
   }
 
  private:
@@ -100,7 +95,6 @@ struct Input {
 
   template <bool kWholePairs, class Fragment>
   JAXGEMM_DEVICE void fill(Fragment& fragment, const Element& first, int width) const {
-    using Word = decltype(Pair<T>::bits);
 #pragma unroll
     for (int row = 0; row < Fragment::kRows; ++row) {
       const Line from = line(first, row * kStripRows / 2);
@@ -108,9 +102,9 @@ struct Input {
       for (int i = 0; i < Fragment::kPairs; ++i) {
         const int column = i * kPairPitch;
         if (column >= width) continue;
-        Word& bits = fragment.pairs[row][i].bits;
-        bits = kWholePairs ? load<2>(from, column) : load(from, column);
-        if (!kWholePairs && kByColumn) bits |= Word{load(from, column + 1)} << Pair<T>::kBits;
+        fragment.pairs[row][i] =
+            kWholePairs ? Pair<T>{load<2>(from, column)}
+                        : Pair<T>::of(load(from, column), kByColumn ? load(from, column + 1) : 0);
       }
     }
   }

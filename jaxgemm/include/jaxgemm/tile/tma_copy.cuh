@@ -1,62 +1,94 @@
-// Fills an operand's tile with TMA, one box a panel.
+// Fills an operand's tiles with TMA, one box a panel, block after block of K within a layer.
 #pragma once
 
+#include "jaxgemm/ptx/mbarrier.cuh"
 #include "jaxgemm/tile/shared_tile.cuh"
 #include "jaxgemm/tile/tma_view.cuh"
 
 namespace jaxgemm {
 
-// Each of the kSharers blocks that need the tile loads its share of the lines and multicasts it to
-// all, which divides the traffic from L2.
+// The blocks of a cluster that need the same tile. Each loads its share of the lines and multicasts
+// it to all, which divides the traffic from L2.
+struct Sharers {
+  int share;
+  uint16_t ranks;
+};
+
+// TMA's operands live in uniform registers, whose instructions are slow enough to hold up a
+// mainloop. So all that can be is worked out once, in the constructor.
 //
-// TMA takes several times as long over a line that lies outside the tensor. Rows past the edge only
-// reach results that are not stored, so they are left as they are.
+// Rows past the edge only reach results that are not stored, and TMA is slow to fill them with
+// zeros. They are left as they are.
 template <class Operand, int kSharers>
-struct TmaCopy {
+class TmaCopy {
   using Tile = typename Operand::Shared;
   using Tensor = GlobalTensor<const typename Tile::Element>;
+  static constexpr bool kColumnMajor = Operand::kColumnMajor;
+
+ public:
   static constexpr int kBoxInner = Tile::kPanelWidth;
   static constexpr int kBoxOuter = Tile::kOuter / kSharers;
   // The swizzle follows the address, so a share need not start on its period.
   static_assert(Tile::kOuter % kSharers == 0 && kBoxOuter * Tile::kLineBytes % kBankRowBytes == 0);
 
   static JAXGEMM_DEVICE void prefetch(const Tensor& tensor, const TmaView& view) {
-    if (Operand::kColumnMajor || tensor.outer >= kBoxOuter) ptx::tma_prefetch_map(view.map);
-    if (!Operand::kColumnMajor && tensor.outer % kBoxOuter) ptx::tma_prefetch_map(view.edge_map);
+    if (kColumnMajor || tensor.outer >= kBoxOuter) ptx::tma_prefetch_map(view.map);
+    if (!kColumnMajor && tensor.outer % kBoxOuter) ptx::tma_prefetch_map(view.edge_map);
   }
 
-  // How many of the tile's rows, from `row` on, lie within the tensor.
-  static JAXGEMM_DEVICE int rows_inside(const Tensor& tensor, int row) {
+  JAXGEMM_DEVICE TmaCopy(const Tensor& tensor, const TmaView& view, const Position& first,
+                         Sharers sharers)
+      : from_(tma_coordinates(tensor, first, sharers.share * kBoxOuter, 0)),
+        map_(view.map),
+        policy_(view.policy),
+        offset_(sharers.share * kBoxOuter * Tile::kLineBytes),
+        ranks_(sharers.ranks) {
+    const auto window = tensor.window(first);
 #ifdef NOSKIP
-    return Operand::kRows;
+    boxes_ = Tile::kPanels; bytes_ = Tile::kBytes; return;
 #endif
-    return clamp((Operand::kColumnMajor ? tensor.inner : tensor.outer) - row, Operand::kRows);
+    if constexpr (kColumnMajor) {
+      boxes_ = ceil_div(clamp(window.inner_left, Tile::kInner), kBoxInner);
+      bytes_ = boxes_ * Tile::kPanelBytes;
+    } else {
+      const int own_lines = window.outer_left - sharers.share * kBoxOuter;
+      if (own_lines < kBoxOuter) map_ = view.edge_map;
+      boxes_ = own_lines > 0;
+      bytes_ = clamp(window.outer_left, Tile::kOuter) * Tile::kLineBytes;
+    }
   }
 
-  // What lands in each block, whichever block asked for it.
-  static JAXGEMM_DEVICE int bytes(int rows) {
-    return Operand::kColumnMajor ? ceil_div(rows, kBoxInner) * Tile::kPanelBytes
-                                 : rows * Tile::kLineBytes;
-  }
-
-  static JAXGEMM_DEVICE void issue(SharedAddress tile, const Tensor& tensor, const TmaView& view,
-                                   const Position& at, int rows, SharedAddress barrier, int share,
-                                   uint16_t sharers) {
-    const int outer = share * kBoxOuter;
-    const bool is_short = !Operand::kColumnMajor && rows < outer + kBoxOuter;
-    const ptx::TensorMap* const map = is_short ? view.edge_map : view.map;
+  // Arrives at the barrier, which counts every byte that lands in this block, whoever asked for it.
+  JAXGEMM_DEVICE void issue(SharedAddress tile, SharedAddress barrier) const {
+    ptx::mbarrier_arrive_expecting(barrier, bytes_);
+    TmaCoordinates from = from_;
+#ifdef ROLL
+#pragma unroll 1
+    for (int box = 0; box < min_of(boxes_, Tile::kPanels); ++box, from.at[0] += kBoxInner) {
+#else
 #pragma unroll
-    for (int inner = 0; inner < Tile::kInner; inner += kBoxInner) {
-      if ((Operand::kColumnMajor ? inner : outer) >= rows) continue;
-      const SharedAddress box = tile + Tile::offset(0, inner) + outer * Tile::kLineBytes;
-      const TmaCoordinates from = tma_coordinates(tensor, at, outer, inner);
+    for (int box = 0; box < Tile::kPanels; ++box, from.at[0] += kBoxInner) {
+      if (box >= boxes_) return;
+#endif
+      const SharedAddress to = tile + offset_ + box * Tile::kPanelBytes;
       if constexpr (kSharers == 1) {
-        ptx::tma_load(box, map, from.at, barrier, view.policy);
+        ptx::tma_load(to, map_, from.at, barrier, policy_);
       } else {
-        ptx::tma_multicast(box, map, from.at, barrier, sharers, view.policy);
+        ptx::tma_multicast(to, map_, from.at, barrier, ranks_, policy_);
       }
     }
   }
+
+  JAXGEMM_DEVICE void next_block() { from_.at[kColumnMajor ? 1 : 0] += Operand::kDepth; }
+
+ private:
+  TmaCoordinates from_;
+  const ptx::TensorMap* map_;
+  ptx::CachePolicy policy_;
+  uint32_t offset_;
+  uint16_t ranks_;
+  int boxes_;
+  int bytes_;
 };
 
 }  // namespace jaxgemm
