@@ -102,6 +102,23 @@ def test_an_empty_sum_still_gets_its_bias(run):
     assert_identical(result, np.full((3, 5), 7, jnp.bfloat16))
 
 
+def test_ordered_effects_in_an_epilogue(run):
+    seen = []
+
+    def noting(acc):
+        jax.debug.callback(lambda x: seen.append(x.shape), acc, ordered=True)
+        return acc
+
+    def unused_products(x, w):
+        jg.matmul(x, w, epilogue=noting)
+        jg.matmul(x[:2, :0], w[:0], epilogue=noting)
+
+    with jg.options(fallback="xla"):
+        run(unused_products, *bf16((24, 16), (16, 40)))
+    jax.effects_barrier()
+    assert seen[:2] == [(24, 40), (2, 40)]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 def test_gemm_overwrites_c_only_if_it_is_donated(dtype):

@@ -47,6 +47,14 @@ def gated_residual(x, w, residual, gate):
     return jg.matmul(x, w, epilogue=lambda acc: residual + gate[:, None] * acc)
 
 
+def gelu_step(x, w, bias, cotangent):
+    def layer(x, w, bias):
+        return jg.matmul(x, w, epilogue=lambda acc: jax.nn.gelu(acc + bias))
+
+    out, pull_back = jax.vjp(layer, x, w, bias)
+    return out, pull_back(cotangent)
+
+
 PROGRAMS = {
     "transposes": (lambda a, b: jg.matmul(a.T, b.T), [(128, 256), (384, 128)]),
     "grouped heads": (lambda q, k: jg.matmul(q, k.mT), [(2, 3, 256, 128), (2, 1, 384, 128)]),
@@ -99,6 +107,8 @@ def compile_all():
             outcomes[name] = outcome(fn, *(spec(*shape) for shape in shapes))
         for name, (fn, is_donated, _) in IN_PLACE.items():
             outcomes[name] = outcome(fn, *[spec(256, 256)] * 3, donate=2 if is_donated else ())
+        shapes = (16384, 768), (768, 3072), (3072,), (16384, 3072)
+        outcomes["gelu"] = outcome(gelu_step, *(spec(*shape) for shape in shapes))
         launch = tiny_kernel.accumulate(0, 1, 1, clear=(1,))
         for name, changes in DAMAGE.items():
             damaged = attributes.describe(launch, FAKE_CUBIN) | changes
@@ -120,5 +130,8 @@ def test_xla_accepts_sound_calls_and_refuses_damaged_ones():
         hlo = outcomes[name]
         copies = re.findall(r"bf16\S* copy\(", hlo)
         assert (hlo.count("output_to_operand_aliasing"), len(copies)) == expected, (name, hlo)
+    in_memory = outcomes["gelu"].partition("ENTRY")[2]
+    assert in_memory.count(f'target="{attributes.TARGET}"') == 3
+    assert "f32[16384,3072]" not in in_memory
     for name in DAMAGE:
         assert re.search(f"description is damaged.*{name}.*upgrade jaxgemm", outcomes[name])

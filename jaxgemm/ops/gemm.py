@@ -109,6 +109,7 @@ def _scale_and_add(acc: jax.Array, alpha: Any = None, beta: Any = None, c: Any =
     scaled = acc if alpha is None else alpha * acc
     if c is None:
         return scaled
+    c = lax.broadcast_to_rank(c, acc.ndim)
     return scaled + (c if beta is None else _times_unless_zero(beta, c))
 
 

@@ -1,4 +1,4 @@
-"""The custom calls of a matmul that runs on our kernels, and what XLA does around them."""
+"""Each way to lower a matmul without XLA's dot: its custom calls, and what surrounds them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +14,17 @@ from jaxgemm.primitive.producers import buffer_of, may_be_donated
 from jaxgemm.runtime import custom_call
 
 
+def empty(
+    ctx: mlir.LoweringRuleContext, operands: Sequence[Any], epilogue: Epilogue | None
+) -> Sequence[Any]:
+    avals: Any = epilogue.jaxpr.in_avals[: epilogue.products] if epilogue else ctx.avals_out
+    rule = mlir.lower_fun(lambda: [jnp.zeros(x.shape, x.dtype) for x in avals])
+    zeros = rule(ctx.replace(avals_in=[], avals_out=avals))
+    if epilogue is None:
+        return zeros
+    return _apply(ctx, epilogue, [*zeros, *Operands.of(operands, epilogue).extra])
+
+
 def plain(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], use: UseKernel) -> Sequence[Any]:
     return _emit(ctx, operands, use)
 
@@ -26,11 +37,7 @@ def unfused(
     for rhs, rhs_aval, aval in zip(values.rhs, avals.rhs, epilogue.jaxpr.in_avals, strict=False):
         product_ctx = ctx.replace(avals_in=[avals.lhs, rhs_aval], avals_out=[aval])
         products += _emit(product_ctx, [values.lhs, rhs], use)
-    rest = ctx.replace(avals_in=epilogue.jaxpr.in_avals)
-    results = mlir.lower_fun(epilogue)(rest, *products, *values.extra)
-    if rest.tokens_out is not None:
-        ctx.set_tokens_out(rest.tokens_out)
-    return results
+    return _apply(ctx, epilogue, [*products, *values.extra])
 
 
 def fused(
@@ -47,6 +54,17 @@ def fused(
         aliases = {end + i: 0 for i in _like_the_result(ctx, input_avals)[:1]}
     call_ctx = ctx.replace(avals_in=[*ctx.avals_in[:end], *input_avals])
     return _emit(call_ctx, [*operands[:end], *inputs], use, aliases)
+
+
+def _apply(
+    ctx: mlir.LoweringRuleContext, epilogue: Epilogue, inputs: Sequence[Any]
+) -> Sequence[Any]:
+    """Leaves the epilogue to XLA."""
+    inner = ctx.replace(avals_in=epilogue.jaxpr.in_avals)
+    results = mlir.lower_fun(epilogue)(inner, *inputs)
+    if inner.tokens_out is not None:  # It has ordered effects.
+        ctx.set_tokens_out(inner.tokens_out)
+    return results
 
 
 def _prepare(

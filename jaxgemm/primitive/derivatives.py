@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import ad
 
-from jaxgemm.primitive import bilinear, jaxprs
+from jaxgemm.primitive import bias, bilinear, jaxprs
 from jaxgemm.primitive.core import bind_fused, contraction_of, matmul_p
 from jaxgemm.primitive.epilogue import Epilogue, Operands
 
@@ -59,6 +59,7 @@ def _derivative(
     The products and their tangents come in `dtype`.
     """
     avals: list[Any] = epilogue.jaxpr.in_avals
+    function = bias.rounding_its_tangent(epilogue, dtype)
 
     def push_forward(*flat: Any) -> list[Any]:
         def widened(index: int, x: Any) -> Any:
@@ -68,7 +69,7 @@ def _derivative(
         input_dots = {i: widened(i, x) for i, x in zip(dots, flat[len(avals) :], strict=True)}
 
         def of_moving(moving: dict[int, Any]) -> list[Any]:
-            return [*filter(_is_inexact, epilogue(*(inputs | moving).values()))]
+            return [*filter(_is_inexact, function(*(inputs | moving).values()))]
 
         return jax.jvp(of_moving, [{i: inputs[i] for i in dots}], [input_dots])[1]
 

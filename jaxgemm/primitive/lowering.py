@@ -6,7 +6,6 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax.extend.core import no_effects
 from jax.interpreters import mlir
 
@@ -68,7 +67,7 @@ def _lower_on_cuda(
     if _observe(ctx, epilogue, decision):
         return _lower_to_xla(ctx, *operands, **params)
     if isinstance(decision, UseZeros):
-        return mlir.lower_fun(partial(_of_empty_sums, ctx.avals_out, epilogue))(ctx, *operands)
+        return calls.empty(ctx, operands, epilogue)
     if isinstance(decision, UseXla):
         check_fallback(params["options"], decision.reason)
         return _lower_to_xla(ctx, *operands, **params)
@@ -86,13 +85,6 @@ def _observe(ctx: mlir.LoweringRuleContext, epilogue: Epilogue | None, decision:
     if observed is not None:
         observed.append(Lowered(Operands.of(ctx.avals_in, epilogue), ctx.avals_out, decision))
     return observed is not None
-
-
-def _of_empty_sums(results: Sequence[Any], epilogue: Epilogue | None, *operands: Any) -> list[Any]:
-    if epilogue is None:
-        return [jnp.zeros_like(x) for x in results]
-    products: list[Any] = epilogue.jaxpr.in_avals[: epilogue.products]
-    return epilogue(*map(jnp.zeros_like, products), *Operands.of(operands, epilogue).extra)
 
 
 def _check_unfused(use: UseKernel, unfused: Unfused) -> None:

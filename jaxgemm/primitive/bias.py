@@ -1,0 +1,56 @@
+"""The gradient of a bias, as the sum of the product's rounded cotangent.
+
+Left alone, it would be a sum of float32 values, which the backward products need too, in 16 bits.
+If they are costly, as GELU's are, XLA then writes them to memory in float32 and reads them again.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Jaxpr
+
+from jaxgemm.primitive.epilogue import Epilogue
+from jaxgemm.primitive.jaxprs import Function
+
+
+def rounding_its_tangent(epilogue: Epilogue, dtype: np.dtype) -> Function:
+    """The same function. If it first adds a bias, the tangent of that is rounded to `dtype`."""
+    jaxpr: Any = epilogue.jaxpr.jaxpr
+    product = jaxpr.invars[0]
+    first = next((i for i, eqn in enumerate(jaxpr.eqns) if product in eqn.invars), None)
+    if first is None or dtype == product.aval.dtype or jaxpr.effects:
+        return epilogue
+    before, (addition, *after) = jaxpr.eqns[:first], jaxpr.eqns[first:]
+    biases = [x for x in addition.invars if x.aval.shape != product.aval.shape]
+    if addition.primitive.name != "add" or not biases:
+        return epilogue
+
+    head = _edited(jaxpr, eqns=before, outvars=biases)
+    tail = _edited(jaxpr, eqns=before + after, invars=jaxpr.invars + addition.outvars)
+
+    def function(*inputs: Any) -> list[Any]:
+        (bias,) = jax.core.eval_jaxpr(head, (), *inputs)
+        spread = bias + jnp.zeros_like(inputs[0])
+        return jax.core.eval_jaxpr(tail, (), *inputs, inputs[0] + _identity(dtype, spread))
+
+    return function
+
+
+def _edited(jaxpr: Jaxpr, **changes: Any) -> Jaxpr:
+    return jaxpr.replace(debug_info=jaxpr.debug_info.with_unknown_names(), **changes)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _identity(dtype: np.dtype, x: jax.Array) -> jax.Array:
+    return x
+
+
+@_identity.defjvp
+def _rounded_tangent(dtype: np.dtype, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    (x,), (dot,), bits = primals, tangents, jnp.finfo(dtype)
+    # This changes no value, but XLA would remove a bare pair of casts.
+    return x, lax.reduce_precision(dot.astype(dtype), bits.nexp, bits.nmant).astype(x.dtype)
