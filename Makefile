@@ -11,12 +11,13 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
             | sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
 EXTRA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12),nvrtc)
 
-# Without a GPU, the tests still use XLA's GPU compiler. It comes with JAX's CUDA plugin, which
-# must match jaxlib but needs none of the large CUDA libraries.
+# Without a GPU, the tests still use nvcc and XLA's GPU compiler. That comes with JAX's CUDA plugin,
+# which must match jaxlib but needs none of the large CUDA libraries.
 ifeq ($(EXTRA),nvrtc)
 export JAX_PLATFORMS := cpu
 JAXLIB = $(shell $(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')
-GPU_COMPILER = jax-cuda13-plugin==$(JAXLIB) 'nvidia-cuda-nvcc==13.*' 'nvidia-cuda-runtime==13.*'
+GPU_COMPILER = jax-cuda13-plugin==$(JAXLIB) 'nvidia-cuda-nvcc==13.*' 'nvidia-cuda-runtime==13.*' \
+               'nvidia-cuda-cccl==13.*'
 endif
 
 # Reads an extra from pyproject.toml, so that installing it does not build the package again.

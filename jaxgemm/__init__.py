@@ -3,6 +3,7 @@
 The names in `__all__` are the whole public interface. Every submodule is private.
 """
 
+from jaxgemm.headers import include_dir
 from jaxgemm.ops.gated import gated_matmul
 from jaxgemm.ops.gemm import gemm
 from jaxgemm.ops.matmul import matmul
@@ -10,4 +11,4 @@ from jaxgemm.settings import options
 from jaxgemm.transform.autotune import autotune
 from jaxgemm.transform.explain import explain
 
-__all__ = ["autotune", "explain", "gated_matmul", "gemm", "matmul", "options"]
+__all__ = ["autotune", "explain", "gated_matmul", "gemm", "include_dir", "matmul", "options"]

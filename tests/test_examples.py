@@ -7,8 +7,13 @@ import numpy as np
 import pytest
 
 import jaxgemm
-from examples import mlp
+from examples import mlp, router
+from jaxgemm.runtime import nvrtc
+from jaxgemm.runtime.launch import Integer, Launch, Pointer
+from tests.block_api.runners import needs_nvcc, run_on_emulator
 from tests.support import ROOT
+
+ROUTER_SOURCE = (ROOT / "examples/router.cuh").read_text()
 
 
 def test_the_mlp_trains_like_its_twin(capsys):
@@ -42,6 +47,54 @@ def test_the_mlp_fails_on_bad_curves(monkeypatch, ours, twin, message):
     monkeypatch.setattr(mlp, "train", flat_curve)
     with pytest.raises(SystemExit, match=message):
         mlp.main()
+
+
+def test_the_router_compiles_with_nvrtc():
+    log = nvrtc.compile_cubin(ROUTER_SOURCE, "sm_80").log
+    assert "0 bytes stack frame, 0 bytes spill stores" in log and "warning" not in log, log
+
+
+@needs_nvcc
+def test_the_router_builds_with_nvcc(tmp_path, capfd):
+    assert router.build(tmp_path, "sm_80").Route
+    assert "warning" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("tokens", "features", "experts"), [(128, 64, 64), (150, 99, 5)])
+def test_the_router_on_the_emulator(tokens, features, experts):
+    types = {"x": "const bf16*", "w": "const signed char*", "s": "const float*", "out": "float*"}
+    sizes = {"tokens": tokens, "features": features, "experts": experts}
+    launch = Launch(
+        entry="router",
+        arch="sm_80",
+        header="block.cuh",
+        definitions=ROUTER_SOURCE
+        + """struct Kernel {
+          static constexpr int kThreads = Logits::kThreads;
+          static constexpr int kSharedBytes = 0;
+          static constexpr auto run = route;
+        };""",
+        arguments={name: Pointer(i, type_) for i, (name, type_) in enumerate(types.items())}
+        | {name: Integer(size) for name, size in sizes.items()},
+        blocks=-(-tokens // 128),
+        threads=128,
+    )
+    arrays = router.inputs(**sizes)
+    result = jax.ShapeDtypeStruct((tokens * experts,), np.float32)
+    actual = run_on_emulator(launch, list(map(np.asarray, arrays)), result)
+
+    x, weights, scales = (np.asarray(array, np.float32) for array in arrays)
+    a, b = (np.float64(y.astype("bfloat16")) for y in (x / (1 + np.exp(-x)), weights * scales))
+    expected = np.exp(a @ b) / np.exp(a @ b).sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(actual.reshape(expected.shape), expected, rtol=1e-4)
+    np.testing.assert_allclose(router.plain_route(*arrays), expected, rtol=router.TOLERANCE)
+
+
+@pytest.mark.gpu
+@needs_nvcc
+def test_the_router_runs_from_jax(capsys):
+    router.main()
+    assert "differ from JAX's by at most" in capsys.readouterr().out
 
 
 def test_the_readme_example_runs(capsys):

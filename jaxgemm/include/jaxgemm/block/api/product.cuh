@@ -1,0 +1,201 @@
+// block::Product and block::Pipeline: the parts of kernel/sm80_gemm.cuh, in the user's terms.
+#pragma once
+
+#include "jaxgemm/block/api/tile.cuh"
+#include "jaxgemm/block/epilogue.cuh"
+#include "jaxgemm/block/multistage_mainloop.cuh"
+#include "jaxgemm/block/vector_store.cuh"
+
+namespace jaxgemm {
+
+// A Pipeline is large enough for its Product's stores too.
+template <class Product, int kDepth, int kStages>
+constexpr int kPipelineBytes =
+    max_of((Product::kRows + Product::kColumns) * kDepth * kStages * sizeof(bf16),
+           Product::kThreads / kWarpSize * kBufferBytesPerWarp);
+
+namespace block {
+
+// Shared memory for kStages blocks of kDepth elements of K, of both of a Product's operands.
+template <class Product, int kDepth = 32, int kStages = 3>
+class Pipeline : public SharedStorage<kPipelineBytes<Product, kDepth, kStages>> {
+  static_assert(is_power_of_two(kDepth) && kDepth >= 32,
+                "a Pipeline's depth must be a power of two, and at least 32");
+  static_assert(kStages >= 3, "a Pipeline needs at least 3 stages");
+  static_assert(Product::kThreads > kWarpSize, "a Pipeline needs a Product of at least 2 warps");
+};
+
+// A kRows x kColumns matrix of floats in the registers of a block of exactly kThreads threads,
+// whose warps form a grid over it. Each thread declares it as a local variable. It starts as zero.
+template <int kRows_, int kColumns_, int kWarpsM = 2, int kWarpsN = 2>
+class Product {
+  using Grid = WarpGrid<kRows_, kColumns_, kWarpsM, kWarpsN>;
+  using Acc = typename Grid::Acc;
+  static_assert(is_power_of_two(kWarpsM) && is_power_of_two(kWarpsN) && Grid::kThreads <= 1024,
+                "a Product's warps must number a power of two each way, and at most 32 in all");
+  static_assert(sizeof(Acc) <= 128 * sizeof(float),
+                "a thread has registers for at most 128 elements of a Product: use more warps");
+
+ public:
+  static constexpr int kRows = kRows_;
+  static constexpr int kColumns = kColumns_;
+  static constexpr int kThreads = Grid::kThreads;
+
+  JAXGEMM_DEVICE Product() : acc_{} {
+    ptx::require(ptx::thread_count() == kThreads && ptx::is_block_flat(),
+                 "the block has Product::kThreads threads, in one dimension");
+  }
+
+  // Collective. Adds a b.
+  template <class TA, int kRowsA, int kDepth, Layout kLayoutA,  //
+            class TB, int kDepthB, int kColumnsB, Layout kLayoutB>
+  JAXGEMM_DEVICE void accumulate(const Tile<TA, kRowsA, kDepth, kLayoutA>& a,
+                                 const Tile<TB, kDepthB, kColumnsB, kLayoutB>& b) {
+    static_assert(kRowsA == kRows, "A must have as many rows as the Product");
+    static_assert(kColumnsB == kColumns, "B must have as many columns as the Product");
+    static_assert(kDepth == kDepthB, "A must have as many columns as B has rows");
+    using Mma = typename Multiplier<TA, TB, kDepth, kLayoutA, kLayoutB>::Mma;
+    ptx::sync_block();
+    Mma(warp(), lane())
+        .template multiply<min_of(Mma::kSteps, kUnrolledSteps)>(acc_, address_of(a), address_of(b));
+    ptx::sync_block();
+  }
+
+  // Collective. Adds the product of the first kRows rows of a and the first kColumns columns of b,
+  // for any K. It overwrites the pipeline.
+  template <class TA, Layout kLayoutA, class TB, Layout kLayoutB, int kDepth, int kStages>
+  JAXGEMM_DEVICE void accumulate(const Matrix<TA, kLayoutA>& a, const Matrix<TB, kLayoutB>& b,
+                                 Pipeline<Product, kDepth, kStages>& pipeline) {
+    using Mma = typename Multiplier<TA, TB, kDepth, kLayoutA, kLayoutB>::Mma;
+    using Whole = MultistageMainloop<Mma, kStages, false, kUnalignedChunks>;
+    using Clipped = MultistageMainloop<Mma, kStages, true, kUnalignedChunks>;
+    static_assert(Whole::Memory::kBytes <= sizeof(pipeline));
+    ptx::require(a.columns == b.rows, "A has as many columns as B has rows");
+    ptx::sync_block();
+    if (a.columns <= 0) return;
+
+    // K is one layer, so the divisor is that whose quotients are all zero.
+    using T = const typename Mma::T;
+    const decltype(Whole::operands) operands{as_tensor<T>(a), as_tensor<T>(b), Divisor{}};
+    const Work work{.k_end = (a.columns - 1) / kDepth + 1};
+    const Mma mma(warp(), lane());
+    const typename Whole::Memory stages{address_of(pipeline)};
+    if (!operands.is_aligned()) {
+      Clipped{operands}.run_unaligned(acc_, work, mma, stages);
+    } else if (a.rows < kRows || b.columns < kColumns || a.columns % kDepth != 0) {
+      Clipped{operands}.run_aligned(acc_, work, mma, stages);
+    } else {
+      Whole{operands}.run_aligned(acc_, work, mma, stages);
+    }
+    ptx::sync_block();
+  }
+
+  // Calls `visit(row, column, value)` for each element that this thread holds. `value` is a
+  // `float&`. Which thread holds which is unspecified, but is the same in Products of one type.
+  template <class Function>
+  JAXGEMM_DEVICE void for_each(Function visit) {
+    for_each_pair(acc_, [&](int row, int column, float& left, float& right) {
+      visit(row, column, left);
+      visit(row, column + 1, right);
+    });
+  }
+
+  // Collective. Rounds to T.
+  template <class T, int kTileRows, int kTileColumns, Layout kLayout>
+  JAXGEMM_DEVICE void store(Tile<T, kTileRows, kTileColumns, kLayout>& tile) const {
+    static_assert(kTileRows == kRows && kTileColumns == kColumns,
+                  "the Tile must have the Product's shape");
+    ptx::sync_block();
+    for_each_pair(acc_, [&](int row, int column, float left, float right) {
+      if constexpr (kLayout == Layout::kRowMajor && kIsHalf<Native<T>>) {
+        const uint32_t offset = TileOrder<T, kRows, kColumns, kLayout>::offset(row, column);
+        ptx::store_shared(address_of(tile) + offset, pair_to_bits<Native<T>>(left, right));
+      } else {
+        tile.set(row, column, left);
+        tile.set(row, column + 1, right);
+      }
+    });
+    ptx::sync_block();
+  }
+
+  // Collective. Rounds to T, and writes the first rows and columns of a matrix element by element.
+  template <class T, Layout kLayout>
+  JAXGEMM_DEVICE void store(const Matrix<T, kLayout>& matrix) const {
+    ptx::sync_block();
+    for_each_pair(acc_, [&](int row, int column, float left, float right) {
+      matrix.set(row, column, left);
+      matrix.set(row, column + 1, right);
+    });
+    ptx::sync_block();
+  }
+
+  // Collective. The same but faster: a row-major matrix gets whole lines. They pass through
+  // `scratch`, which is a Pipeline or a Tile and is overwritten.
+  template <class T, Layout kLayout, int kBytes>
+  JAXGEMM_DEVICE void store(const Matrix<T, kLayout>& matrix,
+                            SharedStorage<kBytes>& scratch) const {
+    static_assert(!kIsSame<T, const T>, "a Matrix of const elements cannot be written");
+    static_assert(kBytes >= kThreads / kWarpSize * kBufferBytesPerWarp,
+                  "a store needs 2 KiB of scratch for each warp");
+    if constexpr (kLayout == Layout::kColumnMajor) {
+      store(matrix);
+    } else {
+      using Lines = Piece<Native<T>>;
+      const auto tensor = as_tensor<Native<T>>(matrix);
+      ptx::sync_block();
+      if (tensor.is_aligned() && min_of(matrix.columns, kColumns) % kChunkElements<T> == 0) {
+        send(VectorStore<Lines, true>{.tensor = tensor}, address_of(scratch));
+      } else {
+        send(ClippedStore<Lines, kClippedLines>{.tensor = tensor}, address_of(scratch));
+      }
+      ptx::sync_block();
+    }
+  }
+
+ private:
+  static constexpr int kUnrolledSteps = 8;
+  static constexpr int kUnalignedChunks = 2;
+  static constexpr int kClippedLines = 8;
+
+  template <class TA, class TB, int kDepth, Layout kLayoutA, Layout kLayoutB>
+  struct Multiplier {
+    static_assert(kIsHalf<Native<TA>> && kIsSame<Native<TA>, Native<TB>>,
+                  "the operands must both be bf16, or both be f16");
+    // The kernels take B as N x K, which turns its layout round.
+    using A = OperandTile<Native<TA>, kRows, kDepth, kLayoutA == Layout::kColumnMajor>;
+    using B = OperandTile<Native<TB>, kColumns, kDepth, kLayoutB == Layout::kRowMajor>;
+    using Mma = WarpMma<A, B, kWarpsM, kWarpsN>;
+  };
+
+  static JAXGEMM_DEVICE int warp() { return ptx::thread_index() / kWarpSize; }
+  static JAXGEMM_DEVICE int lane() { return ptx::thread_index() % kWarpSize; }
+
+  // Calls `visit(row, column, left, right)` for this thread's pairs of neighbours in a row.
+  template <class MaybeConstAcc, class Function>
+  static JAXGEMM_DEVICE void for_each_pair(MaybeConstAcc& acc, Function visit) {
+    const WarpOrigin origin = Grid::origin(warp());
+    const int row = origin.row + lane_row(lane());
+    const int column = origin.column + lane_column(lane());
+#pragma unroll
+    for (int strip = 0; strip < Acc::kStrips; ++strip) {
+#pragma unroll
+      for (int i = 0; i < Acc::kValuesPerStrip; i += 2) {
+        visit(row + strip * Acc::kStripPitch + value_row(i), column + value_column(i),
+              acc.values[strip][i], acc.values[strip][i + 1]);
+      }
+    }
+  }
+
+  template <class Store>
+  JAXGEMM_DEVICE void send(const Store& store, SharedAddress scratch) const {
+    const Epilogue<Fusion<Identity>, Store> epilogue{{}, {store}};
+    auto writers = epilogue.start(scratch, warp());
+    epilogue.run(acc_, Work{}, Grid::origin(warp()), writers);
+    epilogue.finish();
+  }
+
+  Acc acc_;
+};
+
+}  // namespace block
+}  // namespace jaxgemm

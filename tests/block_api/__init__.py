@@ -1,0 +1,1 @@
+"""The public CUDA interface, jaxgemm/block.cuh."""
