@@ -14,6 +14,8 @@ ELEMENT_TYPES = {
     "bfloat16": "bf16",
     "float16": "f16",
     "float32": "float",
+    "float8_e4m3fn": "f8e4m3",
+    "float8_e5m2": "f8e5m2",
     "bool": "bool",
     "int8": "signed char",
     "uint8": "uint8_t",

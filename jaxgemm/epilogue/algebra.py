@@ -17,10 +17,9 @@ def simplify(node: Call) -> Node:
             return simplify(call(operation, y, x))
         case Call("mul", (Literal(factor), x)):
             return scale(factor, x)
-        case Call("mul", (Call("mul", (Literal(a), x)), Call("mul", (Literal(b), y)))) if (
-            a * b == 1
-        ):
-            return call("mul", x, y)
+        case Call("mul", (Call("mul", (Literal(a), x)), Call("mul", (Literal(b), y)))):
+            # With a smaller factor, x * y could overflow where the whole does not.
+            return scale(a * b, call("mul", x, y)) if is_normal(a * b) and a * b >= 1 else node
         case Call("div", (x, Literal(divisor))) if _is_power_of_two(divisor):
             return scale(1 / divisor, x)
         case Call("pow", (x, Literal(y))) if y in range(_LARGEST_EXPANDED_POWER + 1):
@@ -43,6 +42,15 @@ def _without_cancellation(node: Call) -> Node:
             return call("erfc", scale(-1, x))
         case Call("sub", (Literal(1), Call("erf", (x,)))):
             return call("erfc", x)
+    return node
+
+
+def shorten_cubic(node: Call) -> Node:
+    """k (x + c x^3) = x (k + k c x^2), which saves GELU a product. It takes and gives an FMA."""
+    match node:
+        case Call("mul", (Literal(k), Call("fma", (Literal(c), cube, x)))):
+            if cube == power(x, 3) and c > 0 and is_normal(k * c):
+                return call("mul", x, call("fma", literal(k * c), power(x, 2), literal(k)))
     return node
 
 

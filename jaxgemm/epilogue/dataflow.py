@@ -12,13 +12,11 @@ from jaxgemm.epilogue.walk import postorder
 # Primitives that only call the jaxpr that they hold. Derivatives have been taken by now.
 _CALLS = frozenset(
     {
-        "call",
-        "checkpoint",
         "closed_call",
         "composite",
-        "core_call",
         "custom_jvp_call",
         "custom_vjp_call",
+        "custom_vmap_call",
         "eval_jaxpr",
         "jit",
         "remat2",

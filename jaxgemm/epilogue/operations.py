@@ -70,20 +70,22 @@ OPERATIONS = {
     "expm1": Operation("math::expm1({0})", 20),
     "fast expm1": Operation("math::fast::expm1({0})", 6),
     # math/logarithm.cuh
-    "log": Operation("math::log({0})", 30),
+    "log": Operation("math::log({0})", 36),
     "fast log": Operation("math::fast::log({0})", 9),
-    "log1p": Operation("math::log1p({0})", 36),
+    "log2": Operation("math::log2({0})", 40),
+    "fast log2": Operation("math::fast::log2({0})", 10),
+    "log1p": Operation("math::log1p({0})", 45),
     "fast log1p": Operation("math::fast::log1p({0})", 6),
     # math/power.cuh
-    "pow": Operation("math::pow({0}, {1})", 75),
-    "fast pow": Operation("math::fast::pow({0}, {1})", 50),
-    "cbrt": Operation("math::cbrt({0})", 20),
+    "pow": Operation("math::pow({0}, {1})", 80),
+    "fast pow": Operation("math::fast::pow({0}, {1})", 58),
+    "cbrt": Operation("math::cbrt({0})", 15),
     # math/sigmoid.cuh
     "logistic": Operation("math::logistic({0})", 27),
-    "logistic_complement": Operation("math::logistic(-{0})", 6),
+    "logistic_complement": Operation("math::logistic(-{0})", 27),
     "fast logistic2": Operation("math::fast::logistic2({0})", 3),
     "fast logistic2_complement": Operation("math::fast::logistic2_complement({0})", 3),
-    "tanh": Operation("math::tanh({0})", 26),
+    "tanh": Operation("math::tanh({0})", 30),
     "fast tanh": Operation("math::fast::tanh({0})", 6),
     # math/error_function.cuh
     "erf": Operation("math::erf({0})", 22),
@@ -91,11 +93,11 @@ OPERATIONS = {
     "erfc": Operation("math::erfc({0})", 50),
     "fast erfc": Operation("math::fast::erfc({0})", 12),
     # math/trigonometric.cuh
-    "sin": Operation("math::sin({0})", 50),
+    "sin": Operation("math::sin({0})", 60),
     "fast sin": Operation("math::fast::sin({0})", 20),
-    "cos": Operation("math::cos({0})", 50),
+    "cos": Operation("math::cos({0})", 60),
     "fast cos": Operation("math::fast::cos({0})", 20),
-    "tan": Operation("math::tan({0})", 60),
+    "tan": Operation("math::tan({0})", 80),
     # math/inverse_trigonometric.cuh
     "atan2": Operation("math::atan2({0}, {1})", 35),
     "atan": Operation("math::atan({0})", 30),
@@ -104,7 +106,7 @@ OPERATIONS = {
     # math/hyperbolic.cuh
     "sinh": Operation("math::sinh({0})", 45),
     "cosh": Operation("math::cosh({0})", 22),
-    "asinh": Operation("math::asinh({0})", 60),
-    "acosh": Operation("math::acosh({0})", 55),
-    "atanh": Operation("math::atanh({0})", 55),
+    "asinh": Operation("math::asinh({0})", 70),
+    "acosh": Operation("math::acosh({0})", 60),
+    "atanh": Operation("math::atanh({0})", 60),
 }

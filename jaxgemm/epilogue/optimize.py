@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxgemm.epilogue.algebra import is_normal, scale, simplify
+from jaxgemm.epilogue.algebra import is_normal, scale, shorten_cubic, simplify
 from jaxgemm.epilogue.expression import (
     FLOAT,
     Call,
@@ -37,7 +37,7 @@ def optimize(results: Sequence[Node], dtypes: Sequence[np.dtype]) -> list[Node]:
     results = rewrite(results, lambda node, _: simplify(node))
     precise = _precise_nodes(results, dtypes)
     results = rewrite(results, lambda node, old: node if old in precise else _relax(node))
-    return _contract(results)
+    return rewrite(_contract(results), lambda node, _: shorten_cubic(node))
 
 
 def _unrounded(result: Node, dtype: np.dtype) -> Node:

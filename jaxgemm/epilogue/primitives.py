@@ -3,6 +3,7 @@
 Most are a row of the table. Those here have parameters, or are written in terms of others.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
@@ -28,8 +29,9 @@ def has_translation(step: Step) -> bool:
         return step.inputs[0].aval.shape == step.outputs[0].aval.shape
     if step.name in COMPOSITES:
         return True
-    kind = register_dtype(step.inputs[0].aval.dtype).kind if step.inputs else ""
-    return step.name in OPERATIONS and kind in OPERATIONS[step.name].kinds
+    if step.name not in OPERATIONS or not isinstance(step.inputs[0].aval.dtype, np.dtype):
+        return False  # The dtype of a random key is not NumPy's.
+    return register_dtype(step.inputs[0].aval.dtype).kind in OPERATIONS[step.name].kinds
 
 
 def to_expression(step: Step, arguments: Sequence[Node]) -> Node:
@@ -41,7 +43,7 @@ def to_expression(step: Step, arguments: Sequence[Node]) -> Node:
 def convert(x: Node, dtype: np.dtype) -> Node:
     register = register_dtype(dtype)
     match x:
-        case Literal(value) if x.dtype.kind != "f" or register.kind in "fb":
+        case Literal(value) if x.dtype.kind in "biu" or x.dtype.kind == register.kind == "f":
             return literal(value, dtype)
         # With x64, `where` of Python scalars is 64 bits wide until it meets an array.
         case Call("select", (condition, *cases)) if x.dtype.name not in ELEMENT_TYPES:
@@ -111,14 +113,21 @@ def _one_minus_square(_: Step, x: Node) -> Node:
     return call("mul", call("add", one, x), call("sub", one, x))
 
 
+def _polynomial(_: Step, x: Node, *coefficients: Node) -> Node:
+    """The constant term comes first."""
+    return functools.reduce(lambda sum_, c: call("fma", sum_, x, c), reversed(coefficients))
+
+
 COMPOSITES: dict[str, Callable[..., Node]] = {
     "add_any": lambda _, x, y: call("add", x, y),
     "bitcast_convert_type": _bitcast,
     "clamp": lambda _, low, x, high: call("min", call("max", low, x), high),
     "convert_element_type": lambda step, x: convert(x, _result_dtype(step)),
+    "fmuladd": lambda _, x, y, z: call("fma", x, y, z),
     "integer_pow": lambda step, x: power(x, step.params["y"]),
     "mul": _mul,
     "one_minus_square": _one_minus_square,
+    "polynomial": _polynomial,
     "pow": lambda _, x, y: call("pow", x, convert(y, x.dtype)),  # y may be an integer.
     "reduce_precision": _reduce_precision,
     "round": _round,

@@ -56,6 +56,6 @@ def _literal(node: Literal) -> str:
     if node.dtype != FLOAT:
         return f"static_cast<{cuda_type(node.dtype.name)}>({node.value})"
     if math.isfinite(node.value):
-        # The fewest digits that give the same float.
-        return np.format_float_scientific(np.float32(node.value), trim="0", exp_digits=1) + "f"
+        digits = np.format_float_scientific(np.float32(node.value))  # The fewest that are exact.
+        return f"{float(digits)}f"
     return f"from_bits<float>({np.frombuffer(node.bits, np.uint32).item():#x})"

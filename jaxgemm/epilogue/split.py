@@ -1,14 +1,16 @@
 """Divides a function into expressions of single elements, and the arrays that those read."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgemm.epilogue import primitives
 from jaxgemm.epilogue.dataflow import Array, Step
-from jaxgemm.epilogue.expression import Element, Literal, Node, literal, register_dtype
+from jaxgemm.epilogue.expression import BOOL, Element, Literal, Node, literal, register_dtype
+from jaxgemm.epilogue.operations import OPERATIONS
 from jaxgemm.epilogue.unfusable import Unfusable
 from jaxgemm.epilogue.views import View, look_through, only_rearranges
 from jaxgemm.epilogue.walk import postorder
@@ -44,42 +46,59 @@ def split(results: Sequence[Array], shape: tuple[int, ...]) -> list[Node]:
 
 
 def _check(step: Step) -> None:
-    if only_rearranges(step) or primitives.has_translation(step):
+    if _has_expression(step):
         return
     shapes = {x.aval.shape for x in (*step.inputs, *step.outputs) if x.from_product}
     if len(shapes) > 1 or step.name.startswith(_MIXING):
         raise Unfusable(f"`{step.name}` is not elementwise")
-    raise Unfusable(f"no device function for `{step.name}` of {step.inputs[0].aval.dtype}")
+    of_dtype = f" of {step.inputs[0].aval.dtype}" if step.name in OPERATIONS else ""
+    raise Unfusable(f"no device function for `{step.name}`{of_dtype}")
 
 
 def _is_fused(step: Step) -> bool:
     """Whether the functor computes it. XLA is left what needs no product and has no translation."""
     if step.outputs[0].from_product:
         return True
-    arrays = (*(x for x in step.inputs if _uniform_value(x) is None), *step.outputs)
-    return all(x.aval.dtype.name in ELEMENT_TYPES for x in arrays) and (
-        primitives.has_translation(step)
-    )
+    dtypes = {x.aval.dtype.name for x in (*step.inputs, *step.outputs)}
+    can_fuse = dtypes <= ELEMENT_TYPES.keys() and primitives.has_translation(step)
+    return can_fuse and not _is_free_mask(step.outputs[0])
 
 
-def _uniform_value(array: Array) -> Any:
-    """The value of all its elements, if it is a scalar constant or a broadcast of one."""
-    while array.step and (only_rearranges(array.step) or _only_weakens(array.step)):
-        array = array.step.inputs[0]
-    if array.constant is None or isinstance(array.constant, jax.core.Tracer):
+def _is_free_mask(array: Array) -> bool:
+    """Whether it is bools that come of a kernel that XLA runs anyway, like a dropout mask.
+
+    That kernel may as well write them, since they are the least for the functor to read.
+    """
+    if array.aval.dtype != BOOL:
+        return False
+    as_large = postorder([array], lambda x: [y for y in x.sources if y.aval.size == x.aval.size])
+    steps = [x.step for x in as_large if x.step and x.step.name not in ("iota", "reshape")]
+    return not all(map(_has_expression, steps))
+
+
+def _has_expression(step: Step) -> bool:
+    return only_rearranges(step) or primitives.has_translation(step)
+
+
+def _as_literal(array: Array) -> Literal | None:
+    """The value of all its elements, if it is a scalar constant, perhaps broadcast or cast."""
+    dtype, step = array.aval.dtype, array.step
+    if not (jnp.issubdtype(dtype, jnp.number) or dtype == BOOL):
         return None
-    is_number = array.aval.size == 1 and isinstance(array.aval.dtype, np.dtype)
-    return np.asarray(array.constant, array.aval.dtype).reshape(()) if is_number else None
-
-
-def _only_weakens(step: Step) -> bool:
-    is_cast = step.name == "convert_element_type"
-    return is_cast and step.inputs[0].aval.dtype == step.outputs[0].aval.dtype
+    if step is None:
+        is_known = array.constant is not None and not isinstance(array.constant, jax.core.Tracer)
+        return literal(array.constant, dtype) if is_known and array.aval.size == 1 else None
+    if only_rearranges(step):
+        return _as_literal(step.inputs[0])
+    if step.name == "convert_element_type" and (source := _as_literal(step.inputs[0])):
+        cast = primitives.convert(source, dtype)
+        return cast if isinstance(cast, Literal) else None
+    return None
 
 
 def _sources(view: View) -> list[View]:
     step = view.array.step
-    if step is None or _uniform_value(view.array) is not None:
+    if step is None or _as_literal(view.array):
         return []
     if only_rearranges(step):
         return [look_through(step, view)]
@@ -95,8 +114,8 @@ def _expression(view: View, sources: list[Node]) -> Node:
 
 def _leaf(view: View) -> Literal | Element:
     array, dtype = view.array, view.array.aval.dtype
-    if (value := _uniform_value(array)) is not None:
-        return literal(value, dtype)
+    if value := _as_literal(array):
+        return value
     if array.from_product and view != View.aligned(array):
         raise Unfusable("`transpose` is not elementwise")
     if array.step and array.step.name == "iota":

@@ -10,7 +10,7 @@ from jaxgemm.epilogue.dataflow import Array, Step
 
 # These keep the elements as they are, provided that they only add and remove axes of size 1.
 _RESHAPES = frozenset(
-    {"copy", "name", "pvary", "reduce_sum", "reshape", "slice", "squeeze", "stop_gradient"}
+    {"copy", "name", "pvary", "reduce_sum", "reshape", "slice", "squeeze", "stage", "stop_gradient"}
 )
 
 

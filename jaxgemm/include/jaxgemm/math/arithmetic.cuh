@@ -36,6 +36,11 @@ JAXGEMM_DEVICE float round_away(float x) {
   return truncate(x + with_sign(kBelowHalf, x));
 }
 
+// For exponents of normal floats.
+JAXGEMM_DEVICE float power_of_two(int exponent) {
+  return ptx::bits_to_float(static_cast<uint32_t>(exponent + kExponentBias) << kFractionBits);
+}
+
 // A whole number, in both forms.
 struct Whole {
   float value;

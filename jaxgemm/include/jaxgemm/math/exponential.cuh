@@ -14,11 +14,6 @@ constexpr float kLn2Low = 1.4286068e-6f;
 // Beyond this, exp is 0 or infinite in float.
 constexpr float kExpLimit = 110;
 
-// For exponents of normal floats.
-JAXGEMM_DEVICE float power_of_two(int exponent) {
-  return ptx::bits_to_float(static_cast<uint32_t>(exponent + kExponentBias) << kFractionBits);
-}
-
 // The number 2^exponent * e^rest, with |rest| < 0.35.
 struct Exponential {
   int exponent;

@@ -1,7 +1,8 @@
 // The functions that generated functors call. NaN, infinities and zeros behave as in JAX.
 //
 // Those in `math` are within a few ulp of float. Those in `math::fast` have a relative error below
-// 2^-14, an eighth of an ulp of f16 at most, and may give 0 for what is below 2^-126.
+// 2^-14, at most an eighth of an ulp of f16, unless they say otherwise. They may take a subnormal
+// argument or result for 0.
 //
 // None makes a call, which would serialise wgmma. Every product is `mul` or `fma`, never `*`: the
 // compiler would contract that with a sum, and not in the same way in every kernel.

@@ -63,7 +63,8 @@ JAXGEMM_DEVICE T sign(T x) {
 template <Integer T>
 JAXGEMM_DEVICE T div(T x, T y) {
   if (y == 0) return static_cast<T>(-1);
-  return kIsSigned<T> && y == static_cast<T>(-1) ? neg(x) : x / y;  // The least x would overflow.
+  if (kIsSigned<T> && y == static_cast<T>(-1)) return neg(x);  // The least x would overflow.
+  return ptx::divide(+x, +y);                                  // Promoted to 32 bits.
 }
 
 template <Integer T>

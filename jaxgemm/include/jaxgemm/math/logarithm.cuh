@@ -1,4 +1,4 @@
-// log and log1p.
+// log, log2 and log1p.
 #pragma once
 
 #include "jaxgemm/math/exponential.cuh"
@@ -55,6 +55,14 @@ JAXGEMM_DEVICE float log(float x) {
   return select(has_finite_log(x), extended_log(x).high, special);
 }
 
+// The extra bits make it exact for powers of two.
+JAXGEMM_DEVICE float log2(float x) {
+  constexpr float kLog2ELow = 1.925963e-8f;  // What kLog2E lacks.
+  const auto [high, low] = extended_log(x);
+  return select(has_finite_log(x), fma(high, kLog2E, fma(low, kLog2E, mul(high, kLog2ELow))),
+                log(x));
+}
+
 JAXGEMM_DEVICE float log1p(float x) {
   const float sum = 1 + x;
   const float lost = x - (sum - 1);
@@ -69,6 +77,8 @@ JAXGEMM_DEVICE float log1p_series(float x) { return mul(x, fma(x, -0.5f, 1)); }
 JAXGEMM_DEVICE float log(float x) {
   return select(abs(x - 1) < kNearZero, log1p_series(x - 1), mul(ptx::approximate_log2(x), kLn2));
 }
+
+JAXGEMM_DEVICE float log2(float x) { return mul(log(x), kLog2E); }
 
 JAXGEMM_DEVICE float log1p(float x) {
   const float direct = mul(ptx::approximate_log2_of_normal(1 + x), kLn2);

@@ -1,6 +1,7 @@
 // The types that arrays hold, and those that stand for them in registers.
 #pragma once
 
+#include "jaxgemm/math/float8.cuh"
 #include "jaxgemm/ptx/convert.cuh"
 
 namespace jaxgemm {
@@ -8,9 +9,9 @@ namespace jaxgemm {
 template <class T>
 constexpr bool kIsHalf = kIsSame<T, bf16> || kIsSame<T, f16>;
 
-// Arithmetic on 16-bit floats is done in float.
+// Arithmetic on narrow floats is done in float.
 template <class T>
-using Value = Choose<kIsHalf<T>, float, T>;
+using Value = Choose<kIsHalf<T> || kIsFloat8<T>, float, T>;
 
 // The element that lies in the low bits of a word. The other bits may be anything.
 template <class T>
@@ -21,6 +22,8 @@ JAXGEMM_DEVICE Value<T> from_bits(uint32_t bits) {
     return ptx::bits_to_float(bits << 16);
   } else if constexpr (kIsSame<T, f16>) {
     return ptx::widen_f16(static_cast<uint16_t>(bits));
+  } else if constexpr (kIsFloat8<T>) {
+    return math::widen_float8<T>(bits);
   } else if constexpr (kIsSame<T, bool>) {
     return static_cast<uint8_t>(bits) != 0;
   } else {
@@ -35,6 +38,8 @@ JAXGEMM_DEVICE uint32_t to_bits(Value<T> value) {
     return ptx::float_to_bits(value);
   } else if constexpr (kIsHalf<T>) {
     return ptx::pack<T>(value, 0.0f);
+  } else if constexpr (kIsFloat8<T>) {
+    return math::narrow_to_float8<T>(value);
   } else {
     return static_cast<uint32_t>(value);
   }

@@ -7,8 +7,9 @@ namespace jaxgemm::math {
 
 // x^y, from e^(y log |x|).
 JAXGEMM_DEVICE float signed_power(float x, float y, float magnitude) {
-  const bool is_one = y == 0 || x == 1 || (x == -1 && abs(y) > kLargest);
-  const bool is_complex = x < 0 && is_finite(x) && truncate(y) != y;
+  // `||` and `&&` would become branches.
+  const bool is_one = (y == 0) | (x == 1) | ((x == -1) & (abs(y) > kLargest));
+  const bool is_complex = (x < 0) & is_finite(x) & (truncate(y) != y);
   const bool is_odd = abs(fma(-2, truncate(mul(0.5f, y)), y)) == 1;
   const float power = select(is_odd, with_sign(magnitude, x), magnitude);
   return select(is_one, 1.0f, select(is_complex, not_a_number(), power));

@@ -35,6 +35,19 @@ JAXGEMM_DEVICE float round_to_even(float x) { return rintf(x); }
 JAXGEMM_DEVICE int to_signed(float x) { return __float2int_rz(x); }
 JAXGEMM_DEVICE uint32_t to_unsigned(float x) { return __float2uint_rz(x); }
 
+// Undefined if y is 0, or on overflow. The compiler may narrow `/` to 16 bits, which makes a call.
+JAXGEMM_DEVICE int divide(int x, int y) {
+  int result;
+  asm("div.s32 %0, %1, %2;" : "=r"(result) : "r"(x), "r"(y));
+  return result;
+}
+
+JAXGEMM_DEVICE uint32_t divide(uint32_t x, uint32_t y) {
+  uint32_t result;
+  asm("div.u32 %0, %1, %2;" : "=r"(result) : "r"(x), "r"(y));
+  return result;
+}
+
 JAXGEMM_DEVICE int population_count(uint32_t bits) { return __popc(bits); }
 JAXGEMM_DEVICE int leading_zeros(uint32_t bits) { return __clz(bits); }
 

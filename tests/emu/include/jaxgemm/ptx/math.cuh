@@ -61,6 +61,9 @@ inline float round_to_even(float x) { return __builtin_rintf(x); }
 inline int to_signed(float x) { return emu::saturate(x, -0x1p31, 0x1p31 - 1); }
 inline uint32_t to_unsigned(float x) { return emu::saturate(x, 0, 0x1p32 - 1); }
 
+inline int divide(int x, int y) { return x / y; }
+inline uint32_t divide(uint32_t x, uint32_t y) { return x / y; }
+
 inline int population_count(uint32_t bits) { return __builtin_popcount(bits); }
 inline int leading_zeros(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
 

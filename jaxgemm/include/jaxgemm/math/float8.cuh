@@ -1,0 +1,58 @@
+// 8-bit floats, converted in software: sm_80 has no instruction for it, and that of later GPUs
+// saturates where JAX overflows.
+#pragma once
+
+#include "jaxgemm/math/arithmetic.cuh"
+
+namespace jaxgemm {
+
+// kOverflow is where the format's sequence of values would go on, and has the bits of what takes
+// its place: NaN in e4m3, and infinity in e5m2.
+struct f8e4m3 {
+  static constexpr int kFractionBits = 3, kExponentBias = 7;
+  static constexpr float kOverflow = 480;
+  uint8_t bits;
+};
+struct f8e5m2 {
+  static constexpr int kFractionBits = 2, kExponentBias = 15;
+  static constexpr float kOverflow = 65536;
+  uint8_t bits;
+};
+
+template <class T>
+constexpr bool kIsFloat8 = kIsSame<T, f8e4m3> || kIsSame<T, f8e5m2>;
+
+namespace math {
+
+constexpr uint32_t kFloat8Sign = 0x80;
+constexpr uint32_t kFloat8Nan = 0x7f;
+
+// Below the sign, the bits of a T are those of a float with another bias and a short fraction.
+template <class T>
+JAXGEMM_DEVICE float widen_float8(uint32_t bits) {
+  const uint32_t fields = bits % kFloat8Sign;
+  const float biased = ptx::bits_to_float(fields << (kFractionBits - T::kFractionBits));
+  const float finite = mul(biased, power_of_two(kExponentBias - T::kExponentBias));
+  const bool is_infinite = kIsSame<T, f8e5m2> && finite == T::kOverflow;
+  const float special = select(is_infinite, infinity(), not_a_number());
+  const float magnitude = select(finite < T::kOverflow, finite, special);
+  return select(bits & kFloat8Sign, -magnitude, magnitude);
+}
+
+// Rounds to nearest even.
+template <class T>
+JAXGEMM_DEVICE uint32_t narrow_to_float8(float x) {
+  constexpr int kDroppedBits = kFractionBits - T::kFractionBits;
+  const float magnitude = min(abs(x), T::kOverflow);
+  const float normal = max(magnitude, power_of_two(1 - T::kExponentBias));
+  // Adding this power of two pushes the dropped bits out of the sum.
+  const uint32_t exponent = ptx::float_to_bits(normal) >> kFractionBits;
+  const float shift = ptx::bits_to_float((exponent + kDroppedBits) << kFractionBits);
+  const float rounded = (magnitude + shift) - shift;
+  const float biased = mul(rounded, power_of_two(T::kExponentBias - kExponentBias));
+  const uint32_t fields = select(x == x, ptx::float_to_bits(biased) >> kDroppedBits, kFloat8Nan);
+  return fields | select(has_sign_bit(x), kFloat8Sign, 0u);
+}
+
+}  // namespace math
+}  // namespace jaxgemm
