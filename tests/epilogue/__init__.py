@@ -1,0 +1,1 @@
+"""The tests of functors, apart from any GEMM."""

@@ -1,0 +1,120 @@
+"""Each approximated primitive, in both tiers, against float64."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from tests.epilogue import numbers
+from tests.epilogue.harness import Case, Suite, casting, evaluate_in_float64
+
+X = np.concatenate([numbers.NOTABLE, numbers.floats()])
+PAIRS = tuple(
+    np.concatenate([notable, numbers.floats(seed)])
+    for seed, notable in enumerate(numbers.all_pairs(numbers.NOTABLE))
+)
+# Next to multiples of pi / 2. The last is closer to one than any other float.
+NEAR_ZEROS = np.float32([*np.arange(1, 4000, 7) * np.pi / 2, 16367173 * 2.0**72])
+ANGLES = np.concatenate([X, NEAR_ZEROS])
+FAST_ANGLE_LIMIT = 2**22
+
+
+def powers():
+    """Besides the pairs, bases and exponents whose results cover the range of float."""
+    base = abs(numbers.floats(2))
+    base = base[(base != 1) & (base != 0)]
+    exponent = np.float32(np.random.default_rng(0).uniform(-140, 127, base.size) / np.log2(base))
+    return np.concatenate([PAIRS[0], base]), np.concatenate([PAIRS[1], exponent])
+
+
+# Each function, its arguments, and its most ulps of error in float32.
+FUNCTIONS = {
+    "div": (lax.div, PAIRS, 1),
+    "reciprocal": (lambda x: 1 / x, (X,), 1),
+    "div by a literal": (lambda x: x / 30, (X,), 1),
+    "sqrt": (lax.sqrt, (X,), 1),
+    "rsqrt": (lax.rsqrt, (X,), 2.2),
+    "cbrt": (lax.cbrt, (X,), 2),
+    "exp": (lax.exp, (X,), 1.5),
+    "exp2": (lax.exp2, (X,), 1.5),
+    "expm1": (lax.expm1, (X,), 2),
+    "log": (lax.log, (X,), 1),
+    "log2": (jnp.log2, (X,), 2),
+    "log1p": (lax.log1p, (X,), 2),
+    "pow": (lax.pow, powers(), 4),
+    "pow by a literal": (lambda x: x**3.0, (X,), 2),
+    "logistic": (lax.logistic, (X,), 3),
+    "tanh": (lax.tanh, (X,), 3),
+    "erf": (lax.erf, (X,), 2),
+    "erfc": (lax.erfc, (X,), 4),
+    "sin": (lax.sin, (ANGLES,), 3),
+    "cos": (lax.cos, (ANGLES,), 3),
+    "tan": (lax.tan, (ANGLES,), 5),
+    "asin": (lax.asin, (X,), 3),
+    "acos": (lax.acos, (X,), 3),
+    "atan": (lax.atan, (X,), 3),
+    "atan2": (lax.atan2, PAIRS, 3),
+    "sinh": (lax.sinh, (X,), 3),
+    "cosh": (lax.cosh, (X,), 3),
+    "asinh": (lax.asinh, (X,), 3),
+    "acosh": (lax.acosh, (X,), 3),
+    "atanh": (lax.atanh, (X,), 3),
+}
+
+# Differences that would cancel, with a form that does not.
+COMPLEMENTS = {
+    "1 - logistic": (lambda x: 1 - lax.logistic(x), lambda x: lax.logistic(-x)),
+    "1 + tanh": (lambda x: 1 + lax.tanh(x), lambda x: 2 * lax.logistic(2 * x)),
+    "1 - tanh": (lambda x: 1 - lax.tanh(x), lambda x: 2 * lax.logistic(-2 * x)),
+    "1 + erf": (lambda x: lax.erf(x) + 1, lambda x: lax.erfc(-x)),
+    "1 - erf": (lambda x: 1 - lax.erf(x), lax.erfc),
+}
+FUNCTIONS |= {name: (function, (X,), 4) for name, (function, _) in COMPLEMENTS.items()}
+
+PRECISE = Suite({name: Case(f, xs, len(xs)) for name, (f, xs, _) in FUNCTIONS.items()})
+FAST = Suite(
+    {
+        name: x._replace(function=casting(x.function, jnp.float16))
+        for name, x in PRECISE.cases.items()
+    }
+)
+
+
+@functools.cache
+def exact():
+    stable = {name: Case(function, (X,)) for name, (_, function) in COMPLEMENTS.items()}
+    return {name: y for name, (y,) in evaluate_in_float64(PRECISE.cases | stable).items()}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_float32_is_within_a_few_ulp(device, name):
+    _, arguments, ulps = FUNCTIONS[name]
+    (actual,), expected = PRECISE.run(device)[name], exact()[name]
+    if name in ("div", "sqrt"):  # The residual of their Newton step can underflow.
+        ulps = np.where(abs(arguments[0]) < 2**-100, 4, ulps)
+    numbers.assert_close(actual, expected, ulps * numbers.ulp(expected), arguments)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_16_bits_are_within_an_eighth_of_an_ulp(device, name):
+    arguments = FUNCTIONS[name][1]
+    (actual,), expected = FAST.run(device)[name], exact()[name]
+    tolerance = numbers.FAST_ERROR * abs(expected) + 4 * numbers.FLUSHED
+    if name in ("sin", "cos"):
+        tolerance[abs(ANGLES) >= FAST_ANGLE_LIMIT] = 2
+    if name == "div":  # A subnormal dividend may count as 0.
+        tolerance[abs(arguments[0]) < numbers.FLUSHED] = np.inf
+    if "erf" in name:  # Its far tail is fitted for bfloat16, as float16 cannot hold it.
+        tolerance[abs(expected) < 2**-25] *= 4
+    numbers.assert_close(actual, expected, tolerance, arguments)
+
+
+@pytest.mark.parametrize("suite", [PRECISE, FAST], ids=["precise", "fast"])
+def test_zeros_have_the_right_sign(device, suite):
+    for name, (actual,) in suite.run(device).items():
+        zero = (exact()[name] == 0) & (actual == 0)
+        numbers.assert_same(
+            actual[zero], exact()[name][zero], [x[zero] for x in FUNCTIONS[name][1]]
+        )
