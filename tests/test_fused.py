@@ -165,8 +165,11 @@ def test_a_random_key_may_be_an_argument():
     def dropout(acc, key):
         return jnp.where(jax.random.bernoulli(key, 0.5, acc.shape), acc, 0)
 
-    key = jax.random.key(0)
-    assert_identical(jg.matmul(A, B, epilogue=dropout, epilogue_args=[key]), dropout(A @ B, key))
+    @jax.jit
+    def both(key):
+        return jg.matmul(A, B, epilogue=dropout, epilogue_args=[key]), dropout(A @ B, key)
+
+    assert_identical(*both(jax.random.key(0)))
 
 
 def test_with_jit_disabled():

@@ -120,6 +120,19 @@ def test_gemm_reads_only_what_it_needs():
     assert [inputs(beta=0), inputs(alpha=2, beta=0), inputs(), inputs(beta=2)] == [None, 1, 1, 2]
 
 
+def test_gemm_is_fused_whatever_the_scalars_dtype():
+    with jax.enable_x64(), jax.numpy_rank_promotion("raise"):
+        (record,) = jg.explain(jg.gemm, X, W, BIAS, alpha=spec(dtype="float64"), beta=2)
+    assert "epilogue fused" in str(record)
+    assert record.signature.endswith("-> bfloat16[256, 384]")
+
+
+def test_an_empty_sum_needs_no_kernel_under_shard_map():
+    sharded = jax.shard_map(layer(jnp.tanh), in_specs=(P("x"), P(), P()), out_specs=P("x"))
+    with jax.set_mesh(make_mesh(AxisType.Auto)):
+        assert calls(sharded, spec(256, 0), spec(0, 384), BIAS) == 0
+
+
 def test_a_config_from_explain_is_used():
     fn = functools.partial(jg.matmul, epilogue=jnp.tanh)
     (small,), (usual,) = jg.explain(fn, spec(8, 128), W), jg.explain(fn, spec(8192, 128), W)

@@ -73,19 +73,11 @@ def _gemm(
     # As Python's scalars do, alpha and beta can make a result float or complex, but not wider.
     promoted = jnp.result_type(*arrays, *(np.zeros((), x.dtype).item() for x in scalars.values()))
     dtype = promoted if keywords.preferred_element_type is None else product.params["dtype"]
-    if not scalars and not reads_c:
-        return bind(
-            product.contraction, product.lhs, product.rhs, **product.params | {"dtype": dtype}
-        )
-
-    def epilogue(acc: jax.Array, terms: dict[str, jax.Array]) -> jax.Array:
-        wide = {
-            name: x.astype(accumulator_dtype(promoted))
-            for name, x in (terms | {"acc": acc}).items()
-        }
-        return _scale_and_add(**wide)
-
     terms = scalars | ({"c": arrays[2]} if reads_c else {})
+    if not terms:
+        contraction, lhs, rhs, params = product
+        return bind(contraction, lhs, rhs, **params | {"dtype": dtype})
+    epilogue = functools.partial(_scale_and_add, dtype=accumulator_dtype(promoted))
     return fuse([product], epilogue, [terms], (dtype,), in_place=True)
 
 
@@ -105,12 +97,14 @@ def _check_broadcasts(shape: tuple[int, ...], product: tuple[int, ...]) -> None:
         raise ValueError(f"gemm cannot broadcast c of shape {shape} to the product's {product}")
 
 
-def _scale_and_add(acc: jax.Array, alpha: Any = None, beta: Any = None, c: Any = None) -> jax.Array:
-    scaled = acc if alpha is None else alpha * acc
-    if c is None:
+def _scale_and_add(acc: jax.Array, terms: dict[str, jax.Array], dtype: np.dtype) -> jax.Array:
+    """All in `dtype`, so that `beta * c` is not rounded to the 16 bits of c."""
+    acc, terms = jax.tree.map(lambda x: x.astype(dtype), (acc, terms))
+    scaled = terms["alpha"] * acc if "alpha" in terms else acc
+    if "c" not in terms:
         return scaled
-    c = lax.broadcast_to_rank(c, acc.ndim)
-    return scaled + (c if beta is None else _times_unless_zero(beta, c))
+    c = lax.broadcast_to_rank(terms["c"], acc.ndim)
+    return scaled + (_times_unless_zero(terms["beta"], c) if "beta" in terms else c)
 
 
 @jax.custom_jvp

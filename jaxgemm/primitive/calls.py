@@ -17,6 +17,7 @@ from jaxgemm.runtime import custom_call
 def empty(
     ctx: mlir.LoweringRuleContext, operands: Sequence[Any], epilogue: Epilogue | None
 ) -> Sequence[Any]:
+    """Sums of nothing are zeros, to which an epilogue still applies."""
     avals: Any = epilogue.jaxpr.in_avals[: epilogue.products] if epilogue else ctx.avals_out
     rule = mlir.lower_fun(lambda: [jnp.zeros(x.shape, x.dtype) for x in avals])
     zeros = rule(ctx.replace(avals_in=[], avals_out=avals))
@@ -25,18 +26,15 @@ def empty(
     return _apply(ctx, epilogue, [*zeros, *Operands.of(operands, epilogue).extra])
 
 
-def plain(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], use: UseKernel) -> Sequence[Any]:
-    return _emit(ctx, operands, use)
-
-
 def unfused(
     ctx: mlir.LoweringRuleContext, operands: Sequence[Any], use: UseKernel, epilogue: Epilogue
 ) -> Sequence[Any]:
+    """A call for each float32 product, then the epilogue."""
     values, avals = Operands.of(operands, epilogue), Operands.of(ctx.avals_in, epilogue)
     products: list[Any] = []
     for rhs, rhs_aval, aval in zip(values.rhs, avals.rhs, epilogue.jaxpr.in_avals, strict=False):
         product_ctx = ctx.replace(avals_in=[avals.lhs, rhs_aval], avals_out=[aval])
-        products += _emit(product_ctx, [values.lhs, rhs], use)
+        products += emit(product_ctx, [values.lhs, rhs], use)
     return _apply(ctx, epilogue, [*products, *values.extra])
 
 
@@ -47,13 +45,14 @@ def fused(
     epilogue: Epilogue,
     producers: Sequence[Any],
 ) -> Sequence[Any]:
+    """`producers` are the operands as the program computes them."""
     end = 1 + epilogue.products
     inputs, input_avals = _prepare(ctx.replace(avals_in=ctx.avals_in[end:]), operands[end:], use)
     aliases, buffers = {}, Operands.of([*map(buffer_of, producers)], epilogue)
     if epilogue.in_place and _is_free_to_overwrite(ctx, buffers):
         aliases = {end + i: 0 for i in _like_the_result(ctx, input_avals)[:1]}
     call_ctx = ctx.replace(avals_in=[*ctx.avals_in[:end], *input_avals])
-    return _emit(call_ctx, [*operands[:end], *inputs], use, aliases)
+    return emit(call_ctx, [*operands[:end], *inputs], use, aliases)
 
 
 def _apply(
@@ -98,13 +97,13 @@ def _like_the_result(ctx: mlir.LoweringRuleContext, avals: Sequence[Any]) -> lis
     return [i for i, x in enumerate(avals) if [(x.shape, x.dtype)] == types]
 
 
-def _emit(
+def emit(
     ctx: mlir.LoweringRuleContext,
     operands: Sequence[Any],
     use: UseKernel,
     aliases: dict[int, int] | None = None,
 ) -> Sequence[Any]:
-    """The operands are lhs, each rhs, and the functor's inputs."""
+    """The custom call itself. The operands are lhs, each rhs, and the functor's inputs."""
     lhs_order, rhs_order, out_order = use.arrangement.axis_orders
     problem = use.arrangement.problem
     orders = [lhs_order, *[rhs_order] * problem.products, *[out_order] * len(problem.inputs)]

@@ -20,15 +20,13 @@ def jvp(
 ) -> tuple[list[Any], list[Any]]:
     if epilogue is None:
         out = bilinear.product(*primals, **params)
-        return [out], [
-            bilinear.tangent(*primals, *tangents, **params) if _is_inexact(out) else _zero(out)
-        ]
+        dot = bilinear.tangent(*primals, *tangents, **params) if _is_inexact(out) else _zero(out)
+        return [out], [dot]
     if not any(map(_is_inexact, epilogue.jaxpr.out_avals)):
         results = matmul_p.bind(*primals, epilogue=epilogue, **params)
         return results, [*map(_zero, results)]
-    return _fused_jvp(
-        Operands.of(primals, epilogue), Operands.of(tangents, epilogue), epilogue, params
-    )
+    operands, dots = Operands.of(primals, epilogue), Operands.of(tangents, epilogue)
+    return _fused_jvp(operands, dots, epilogue, params)
 
 
 def _fused_jvp(
@@ -42,6 +40,7 @@ def _fused_jvp(
     all_dots = [*product_dots, *(None if isinstance(x, ad.Zero) else x for x in tangents.extra)]
     dots = {i: x for i, x in enumerate(all_dots) if x is not None and _is_inexact(x)}
 
+    # The kernel writes only those products that the derivative turns out to read.
     derivative, closure = _derivative(epilogue, dtype, dots)
     derivative, used = jaxprs.prune(derivative, [True] * len(derivative.out_avals))
     results, saved = _also_saving(primals, epilogue, used[: epilogue.products], dtype, params)

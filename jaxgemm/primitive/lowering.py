@@ -73,7 +73,7 @@ def _lower_on_cuda(
         return _lower_to_xla(ctx, *operands, **params)
 
     if epilogue is None:
-        return calls.plain(ctx, operands, decision)
+        return calls.emit(ctx, operands, decision)
     if isinstance(decision.epilogue, Unfused):
         _check_unfused(decision, decision.epilogue)
         return calls.unfused(ctx, operands, decision, epilogue)

@@ -19,7 +19,7 @@ from jaxgemm.target import Target
 _FINALISTS = 4
 _DECODE_ROWS = 128
 _WORTHWHILE = 0.995  # Less than this is noise, and no reason to leave the first config.
-_CONTRACTION = 2.0**-16
+_SLACK = 2.0**-16  # For whatever a compiler does to a functor in one kernel but not in another.
 _UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 
 Program = Callable[..., list[jax.Array]]  # From a problem's flat operands to its flat results.
@@ -108,9 +108,9 @@ def _fused_checker(problem: Problem, trusted: Program) -> Callable[[Program], bo
     def is_close(x: jax.Array, y: jax.Array) -> jax.Array:
         if not jnp.issubdtype(x.dtype, jnp.floating):
             return jnp.array_equal(x, y)
-        # Two kernels may contract the functor's multiplications and additions differently.
-        rounding = max(float(jnp.finfo(x.dtype).eps), _CONTRACTION)
-        return jnp.allclose(x, y, rtol=rounding, atol=_CONTRACTION, equal_nan=True)
+        rounding = max(float(jnp.finfo(x.dtype).eps), _SLACK)
+        x, y = x.astype(jnp.float32), y.astype(jnp.float32)
+        return jnp.allclose(x, y, rtol=rounding, atol=_SLACK, equal_nan=True)
 
     expected = trusted(*operands)
     return lambda program: all(map(is_close, program(*operands), expected))

@@ -65,7 +65,7 @@ def save(target: Target, name: str, config: Config) -> None:
         with file.with_suffix(".lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # Others may have saved since this process read.
             merged = _read(file, target.name) | {name: config}
-            entries = {name: asdict(merged[name]) for name in sorted(merged)}
+            entries = {name: _fields(merged[name]) for name in sorted(merged)}
             content = {
                 "format": _FORMAT,
                 "version": _VERSION,
@@ -109,6 +109,11 @@ def _read(file: Path, gpu: str) -> Winners:
     if not isinstance(entries := content.get("winners"), dict):
         raise ValueError("it has no table of winners")
     return {name: _config(name, fields) for name, fields in entries.items()}
+
+
+def _fields(config: Config) -> dict[str, Any]:
+    """`fixed_shape` follows from the problem, and is not tuned."""
+    return {key: value for key, value in asdict(config).items() if key != "fixed_shape"}
 
 
 def _config(name: str, fields: Any) -> Config:
