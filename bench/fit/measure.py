@@ -9,7 +9,7 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +26,7 @@ from jaxgemm.select.choose import ranked
 from jaxgemm.target import Target
 
 _CALL_US = 1000  # Short enough that the card does not throttle.
-_SLOW_US = 150  # Problems that take longer get fewer configs.
+_SLOW_US = 150  # Problems that take longer get fewer configs, as do fused ones, which compile anew.
 _REPEATS = 2
 _RUNS = 2  # In a row. The first clears the caches of what another config left there.
 
@@ -46,12 +46,14 @@ def batches(gemm: Gemm, target: Target, family: str, count: int) -> Iterator[Bat
     """The configs that the model likes best, and some that it does not, to correct it."""
     problem = problem_of(gemm)
     candidates = list(itertools.islice(ranked(problem, target, family, False), 8 * count))
-    if candidates[0][1] > _SLOW_US:
+    if candidates[0][1] > _SLOW_US or gemm.layer:
         count //= 2
     best, rest = candidates[: count * 2 // 3], candidates[count * 2 // 3 : 8 * count]
     rng = random.Random(str(gemm))
     picked = best + rng.sample(rest, min(count - len(best), len(rest)))
     rng.shuffle(picked)
+    # Compiling each for its shape would take long, and would shorten all of them alike.
+    picked = [(replace(config, fixed_shape=False), us) for config, us in picked]
     trials = [Trial(config, plans.build(problem, config, target), us) for config, us in picked]
     size = max(1, int(_CALL_US / np.mean([trial.estimate_us for trial in trials])))
     for start in range(0, len(trials), size):
@@ -60,7 +62,7 @@ def batches(gemm: Gemm, target: Target, family: str, count: int) -> Iterator[Bat
 
 def measure(work: Sequence[Batch]) -> Iterator[dict[str, Any]]:
     size = max(x.size for batch in work for x in batch.gemm.operands)
-    keys = jax.random.split(jax.random.key(0))
+    keys = jax.random.split(jax.random.key(0), max(len(batch.gemm.operands) for batch in work))
     operands = [jax.random.normal(key, (size,)).astype(jnp.bfloat16) for key in keys]
     launches = (x for batch in work for trial in batch.trials for x in trial.plan.launches)
     cache.cubins(list({(x.source, x.arch) for x in launches}))
@@ -72,7 +74,7 @@ def measure(work: Sequence[Batch]) -> Iterator[dict[str, Any]]:
             timing.REST_SECONDS * min(1, sum(t.estimate_us for t in batch.trials) / _CALL_US)
         )
         profile = Cupti(finalize=False).measure(program, aggregate=False, iterations=_REPEATS)
-        _, repeats = profile(*operands)
+        _, repeats = profile(*operands[: len(batch.gemm.operands)])
         kernel_us = iter(
             1e3 * np.median([[ms for _, ms in kernels] for kernels in repeats], axis=0)
         )
@@ -95,4 +97,4 @@ def compile_batch(batch: Batch, operands: Sequence[Any]) -> Any:
         jax.ShapeDtypeStruct((batch.gemm.result.size,), batch.gemm.dtype),
         scratch_bytes=list(map(max, scratch)),
     )
-    return jax.jit(function).lower(*operands).compile()
+    return jax.jit(function).lower(*operands[: len(batch.gemm.operands)]).compile()

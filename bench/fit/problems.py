@@ -1,10 +1,14 @@
 """What the cost model is fitted to: the benchmark's rows, and random problems of their kinds."""
 
+import functools
+import itertools
 import random
+from dataclasses import replace
 
 import jaxgemm
 from bench.gemm import LAYOUTS, Gemm
 from bench.groups import groups, random_gemms
+from bench.layers import LAYERS
 from jaxgemm.primitive.decision import UseKernel
 from jaxgemm.problem import Problem
 from jaxgemm.transform.explain import lower_dry
@@ -21,6 +25,7 @@ _KINDS: dict[str, tuple[float, Range, Range, Range, Range]] = {
     "batch": (0.08, (48, 1000), (48, 1000), (48, 1000), (100, 2000)),
 }
 _MAX_BYTES = 600e6
+_FUSED_SHARE = 0.06  # Of the problems come again, with a fused layer.
 
 
 def gemms(seed: int, count: int) -> list[Gemm]:
@@ -38,16 +43,20 @@ def gemms(seed: int, count: int) -> list[Gemm]:
         return gemm if gemm.bytes_moved < _MAX_BYTES else draw(m, n, k, batch)
 
     found = [draw(*ranges) for share, *ranges in _KINDS.values() for _ in range(int(share * count))]
-    return found + random_gemms(seed, count - len(found))
+    found += random_gemms(seed, count - len(found))
+    unbatched = [gemm for gemm in found if gemm.batch == 1]
+    layers = zip(rng.sample(unbatched, int(_FUSED_SHARE * count)), itertools.cycle(LAYERS))
+    return found + [replace(gemm, layer=layer) for gemm, layer in layers]
 
 
 def named_gemms() -> list[Gemm]:
     """The benchmark's own rows, which stand for the shapes that models use most. Not its sweep."""
-    names = ("large", "small", "decode", "deep", "odd", "batch")
+    names = ("large", "small", "decode", "deep", "odd", "batch", "fused")
     rows = (row for name in names for row in groups()[name].rows)
     return [row.gemm for row in rows if row.gemm.dtype == "bfloat16"]
 
 
+@functools.cache
 def problem_of(gemm: Gemm) -> Problem:
     with jaxgemm.options(target="h100"):
         (lowered,) = lower_dry(gemm.with_jaxgemm(), gemm.operands, {})

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,11 +43,15 @@ def is_direct(record: dict[str, Any]) -> bool:
     return "staged" in record["config"]
 
 
+def _key(config: dict[str, Any]) -> tuple[Any, ...]:
+    return tuple(value for name, value in config.items() if name != "fixed_shape")
+
+
 def samples(records: Iterable[dict[str, Any]], target: Target, family: str) -> Samples:
     measured: dict[Gemm, dict[tuple[Any, ...], float]] = defaultdict(dict)
     for record in records:
         if record["family"] == family and not is_direct(record):
-            key = tuple(record["config"].values())
+            key = _key(record["config"])
             measured[Gemm(**record["gemm"])][key] = sum(record["kernel_us"])
 
     rows = []
@@ -57,7 +60,7 @@ def samples(records: Iterable[dict[str, Any]], target: Target, family: str) -> S
         columns = np.array([np.broadcast_to(x, found.shape).ravel() for x in found.workload], float)
         for index, column in enumerate(columns.T):
             config = found.config(index)
-            if us := times.pop(tuple(vars(config).values()), None):
+            if us := times.pop(_key(vars(config)), None):
                 rows.append((number, column, us))
     problem, counts, us_column = zip(*rows, strict=True)
     workload = Workload(*np.array(counts).T)
@@ -98,11 +101,11 @@ def fit(data: Samples) -> Weights:
 
 def fit_direct(records: Iterable[dict[str, Any]], target: Target) -> dict[str, float]:
     """Least squares on relative errors. Empty if no record is of a direct kernel."""
-    shapes = [asdict(config) for config in direct.CONFIGS["sm80"]]
+    shapes = [_key(vars(config)) for config in direct.CONFIGS["sm80"]]
     times: dict[Gemm, dict[int, float]] = defaultdict(dict)
     for record in records:
-        if record["config"] in shapes:
-            times[Gemm(**record["gemm"])][shapes.index(record["config"])] = sum(record["kernel_us"])
+        if (key := _key(record["config"])) in shapes:
+            times[Gemm(**record["gemm"])][shapes.index(key)] = sum(record["kernel_us"])
     rows, importance = [], []
     for gemm, by_shape in times.items():
         counts, best_us = direct_cost.counts(problem_of(gemm), target), min(by_shape.values())

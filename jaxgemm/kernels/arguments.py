@@ -52,13 +52,13 @@ def tensor(matrix: Matrix, buffer: int, *, const: bool) -> Argument:
 
 def operands(problem: Problem, buffers: Buffers, blocks_per_layer: Argument) -> Argument:
     """`GlobalOperands`."""
-    b, *twins = buffers.b
-    return {
+    b, *twin = buffers.b
+    members: dict[str, Argument] = {
         "a": tensor(problem.a, buffers.a, const=True),
         "b": tensor(problem.b, b, const=True),
         "blocks_per_layer": blocks_per_layer,
-        **{"twin": Pointer(x, f"const {cuda_type(problem.b)}*") for x in twins},
     }
+    return members | ({"twin": Pointer(twin[0], f"const {cuda_type(problem.b)}*")} if twin else {})
 
 
 def results(problem: Problem, buffers: Buffers) -> list[Argument]:

@@ -34,6 +34,7 @@ class Config(ABC):
     splits: int = 1  # At most this many parts of K are summed apart, and added by a second kernel.
     repack_a: bool = False  # Whether to copy an unaligned operand into aligned scratch first.
     repack_b: bool = False
+    fixed_shape: bool = False  # Whether sizes are compiled in, and not passed as arguments.
 
     @property
     def keeps_bits(self) -> bool:

@@ -25,7 +25,8 @@ class Fused(NamedTuple):
 
 def fused(problem: Problem, buffers: Buffers, staged: Mapping[int, str] = {}) -> Fused:
     """`staged` has the type of the piece, by number, of each input that goes through one."""
-    types, inputs = ["Function"], []
+    types = ["Function"]
+    inputs: list[Argument] = []
     for number, (x, buffer) in enumerate(zip(problem.inputs, buffers.inputs, strict=True)):
         if number in staged:
             types.append(f"StagedInput<{staged[number]}, {list(staged).index(number)}>")
@@ -36,7 +37,7 @@ def fused(problem: Problem, buffers: Buffers, staged: Mapping[int, str] = {}) ->
     functor = problem.fusion.functor if problem.fusion else IDENTITY
     separator = ",\n    "
     definitions = f"{functor.source}using Fused = Fusion<{separator.join(types)}>;\n"
-    return Fused(definitions, {"inputs": list(inputs)})
+    return Fused(definitions, {"inputs": inputs})
 
 
 def stageable(problem: Problem) -> list[int]:
@@ -51,8 +52,10 @@ def stageable(problem: Problem) -> list[int]:
 
 def piece_width(problem: Problem) -> int:
     """The columns in a piece: one line of shared memory, for the widest dtype that is in one."""
-    arrays = (*problem.results, *(problem.inputs[i] for i in stageable(problem)))
-    return min(_WIDEST_PIECE, *(LINE_BYTES // x.dtype.itemsize for x in arrays))
+    dtypes = [x.dtype for x in problem.results] + [
+        problem.inputs[i].dtype for i in stageable(problem)
+    ]
+    return min(_WIDEST_PIECE, *(LINE_BYTES // x.itemsize for x in dtypes))
 
 
 def clipped_store(piece: str, result: Matrix, lines: int) -> str:

@@ -95,7 +95,8 @@ def build(problem: Problem, config: Config, target: Target) -> Plan:
         inner_buffers = inner_buffers._replace(inputs=(), results=partials)
         after.append(passes.reduce(problem, buffers, [(inner.out, x) for x in partials], target))
     gemm = config.launch(inner, target, inner_buffers)
-    return Plan((*before, gemm, *after), tuple(matrix.span_bytes for matrix in scratch), gemm)
+    launches = tuple(x.specialised() if config.fixed_shape else x for x in (*before, gemm, *after))
+    return Plan(launches, tuple(matrix.span_bytes for matrix in scratch), launches[len(before)])
 
 
 def most_splits(problem: Problem) -> int:

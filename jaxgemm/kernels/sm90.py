@@ -19,12 +19,15 @@ _BUFFER_BYTES = 16 * KIB  # One staging buffer for each of the eight consumer wa
 _BARRIER_BYTES_PER_STAGE = 16
 _SHORTEST_SWIZZLE_BYTES = 32
 _MAX_STAGES = 12
+MOST_STAGED_INPUTS = 2  # Their buffers must leave room for three stages.
 _TILES_PER_SHORT_LIVED_BLOCK = 4
 
 # By the most accumulators a thread: the consumers' registers, and how many unaligned chunks the
 # producer can hold with the rest.
 _REGISTER_BUDGETS = {96: (168, 8), 128: (192, 4), 176: (224, 1), 192: (232, 1)}
 _PAIRED_REGISTER_BUDGET = (80, 4)
+_MOST_PAIRED_VALUES = 48
+_SLACK_REGISTERS = 8
 
 # Hopper's encodings of L2 eviction policies. The default is not what `createpolicy` makes of
 # evict_normal, which halves the bandwidth of L2 hits.
@@ -84,6 +87,12 @@ class Sm90Config(Config):
         _, chunks_per_thread = self.register_budget()
         return _WARPGROUP_SIZE * chunks_per_thread * CHUNK_BYTES // LINE_BYTES
 
+    @property
+    def spare_registers(self) -> int:
+        """How many a fused function's inputs can have before the consumers spill."""
+        most = _MOST_PAIRED_VALUES if self.paired else max(_REGISTER_BUDGETS) + _SLACK_REGISTERS
+        return most - self.accumulators
+
     def register_budget(self, for_fusion: int = 0) -> tuple[int, int]:
         if self.paired:
             return _PAIRED_REGISTER_BUDGET
@@ -98,12 +107,13 @@ class Sm90Config(Config):
         stages = min((room - 2 * _BUFFER_BYTES) // stage_bytes, _MAX_STAGES)
         if stages < 4:  # Then a stage is worth more than a second buffer.
             stages = (room - _BUFFER_BYTES) // stage_bytes
-        buffers = min((room - stages * stage_bytes) // _BUFFER_BYTES, 4 if _uses_tma(problem) else 1)
+        buffers = min(
+            (room - stages * stage_bytes) // _BUFFER_BYTES, 4 if _uses_tma(problem) else 1
+        )
         return Memory(stages, buffers, stages * stage_bytes + (inputs + buffers) * _BUFFER_BYTES)
 
     def staged_inputs(self, problem: Problem) -> list[int]:
-        """No more than leave room for three stages."""
-        return fusion.stageable(problem)[: 1 if self.paired else 2]
+        return fusion.stageable(problem)[: 1 if self.paired else MOST_STAGED_INPUTS]
 
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
         if self.transposed:
@@ -133,7 +143,7 @@ class Sm90Config(Config):
             "a_view": _operand_view(problem.a, buffers.a, a_box, a_policy),
             "b_views": [_operand_view(problem.b, x, b_box, b_policy) for x in buffers.b],
         }
-        stores = [
+        stores: list[Argument] = [
             {"tensor": arguments.tensor(result, buffer, const=False)}
             | ({"view": _result_view(result, buffer, box, target)} if _uses_tma(problem) else {})
             for result, buffer, box in zip(

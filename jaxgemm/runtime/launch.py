@@ -5,7 +5,7 @@ list that the handler binds are generated from that tree, so they cannot disagre
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from textwrap import indent
 
@@ -64,6 +64,10 @@ class Launch:
     checks: Mapping[str, int] = field(default_factory=dict)  # What CUDA must agree with, by name.
     clear: tuple[int, ...] = ()  # Buffers to fill with zeros first.
 
+    def specialised(self) -> "Launch":
+        """The same with its integers written into the source."""
+        return replace(self, arguments={key: _literal(x) for key, x in self.arguments.items()})
+
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
         """The entry point's parameters, in order, by name."""
@@ -75,7 +79,7 @@ class Launch:
 
     @cached_property
     def source(self) -> str:
-        """The CUDA source. It holds no sizes, so one cubin serves all shapes."""
+        """The CUDA source. Unless it is specialised, it holds no sizes and serves all shapes."""
         checks = {
             "Kernel::kThreads": self.threads,
             "Kernel::kSharedBytes": self.shared_bytes,
@@ -96,6 +100,14 @@ class Launch:
                 "}\n",
             ]
         )
+
+
+def _literal(argument: Argument) -> Argument:
+    if isinstance(argument, list):
+        return list(map(_literal, argument))
+    if isinstance(argument, Mapping):
+        return {key: _literal(child) for key, child in argument.items()}
+    return argument.value if isinstance(argument, Integer) else argument
 
 
 def _leaves(name: str, argument: Argument) -> Iterator[tuple[str, Parameter]]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,19 +12,22 @@ from jaxgemm.problem import Problem
 from jaxgemm.select import cost, direct_cost, tuned, workload
 from jaxgemm.target import Target
 
+# A kernel that knows its shape starts about 0.7 us sooner, but every shape must be compiled.
+_FIXED_SHAPE_BELOW_US = 100
+
 
 def choose(problem: Problem, target: Target, family: str, batch_invariant: bool) -> Config:
     """The winner of `autotune` if there is one, and otherwise the cost model's favourite."""
     winner = tuned.winners(target).get(tuned.key(problem, family, batch_invariant))
     if winner and not plan.refusal(problem, winner, target, batch_invariant):
-        return winner
+        return _finished(winner, problem, target)
     return favourite(problem, target, family, batch_invariant)
 
 
 @functools.lru_cache(maxsize=4096)
 def favourite(problem: Problem, target: Target, family: str, batch_invariant: bool) -> Config:
     times, config_at = _estimate(problem, target, family, batch_invariant)
-    return config_at(int(times.argmin()))
+    return _finished(config_at(int(times.argmin())), problem, target)
 
 
 def ranked(
@@ -36,7 +40,18 @@ def ranked(
         config = config_at(int(index))
         if config not in seen:
             seen.add(config)
-            yield config, float(times[index])
+            yield _finished(config, problem, target), float(times[index])
+
+
+def _finished(config: Config, problem: Problem, target: Target) -> Config:
+    flops = (
+        2 * problem.products * problem.batch * problem.m * problem.n * problem.k * problem.layers
+    )
+    least_us = max(
+        flops / (target.sm_flops_per_us * target.sm_count),
+        (problem.a.nbytes + problem.b.nbytes + problem.out.nbytes) / target.bytes_per_us,
+    )
+    return replace(config, fixed_shape=least_us < _FIXED_SHAPE_BELOW_US)
 
 
 def _estimate(

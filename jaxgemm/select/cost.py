@@ -51,6 +51,16 @@ class Weights(NamedTuple):
     transposed_store_request: float = 3e-4
     clipped_line: float = 3e-3
     idle_tile_saving: float = 0.3
+    # A tile's fused function.
+    instruction: float = 8e-6
+    row_load: float = 2e-5
+    staged_line: float = 3e-3
+    scattered_load: float = 1.5e-4
+    spill: float = 2e-6
+    function_alone: float = 1.0  # How much longer one warpgroup takes than two.
+    function_power: float = 0.15
+    staged_request: float = 1e-3
+    scattered_request: float = 1.4e-4
     # Memory, and the other kernels.
     memory: float = 1.05
     memory_writes: float = 0.1
@@ -87,6 +97,7 @@ def fitted(family: str) -> Weights:
 
 def estimate_us(load: Workload, w: Weights) -> Any:
     storing = (w.out_line + w.transposed_out_line * load.transposed) * load.out_lines
+    storing = storing + _function_us(load, w) * (1 + w.function_alone * load.pingpong)
     computing = _busiest_sm_us(load, w, storing)
     slowdown = (
         1
@@ -109,6 +120,16 @@ def estimate_us(load: Workload, w: Weights) -> Any:
     return launch + last_store + _other_kernels_us(load, w) + _overlap(computing, memory, showing)
 
 
+def _function_us(load: Workload, w: Weights) -> Any:
+    return (
+        w.instruction * load.instructions
+        + w.row_load * load.row_loads
+        + w.staged_line * load.staged_lines
+        + w.scattered_load * load.scattered_loads
+        + w.spill * load.spills
+    )
+
+
 def _other_kernels_us(load: Workload, w: Weights) -> Any:
     repack = w.repack_launch * (load.repack_us > 0) + w.repack * load.repack_us
     reduce = (load.splits > 1) * (w.reduce_launch + w.reduce_split * load.splits)
@@ -126,7 +147,13 @@ def _busiest_sm_us(load: Workload, w: Weights, storing: Any) -> Any:
     block = _overlap(_multiply_us(load, w), np.maximum(_load_us(load, w), copying), w.show_loads)
     # Stores share the path to L2 with loads, so they delay a mainloop even when hidden behind it.
     per_request = w.store_request + w.transposed_store_request * load.transposed
-    sending = per_request * load.store_requests + w.clipped_line * load.clipped_lines
+    sending = (
+        per_request * load.store_requests
+        + w.clipped_line * load.clipped_lines
+        + w.staged_request * load.staged_lines
+        + w.scattered_request * load.scattered_loads
+        + w.function_power * w.instruction * load.instructions
+    )
     # With SMs idle in the last wave, the others run faster.
     tiles = load.tiles - w.idle_tile_saving * load.idle_tiles * (load.tiles > 1)
     shared = tiles * (load.k_blocks * block + sending)

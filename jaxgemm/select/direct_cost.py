@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxgemm.kernels import direct
 from jaxgemm.problem import LINE_BYTES, Problem
-from jaxgemm.select import cost
+from jaxgemm.select import cost, fused_counts
 from jaxgemm.target import Target
 
 _LONGEST_K = 1024  # Beyond this they lose to a pipeline, and were not fitted.
@@ -33,9 +33,12 @@ def counts(problem: Problem, target: Target) -> dict[str, np.ndarray]:
     unaligned = not (a.aligned and b.aligned)
     # The share of its own size that a tile reads, or writes, within the matrices.
     filled = problem.m * problem.n * problem.batch / (all_tiles * tile_m * tile_n)
-    out_lines = tile_m * tile_n * filled * (out.dtype.itemsize / LINE_BYTES)
+    out_lines = (
+        tile_m * tile_n * filled * sum(x.dtype.itemsize for x in problem.results) / LINE_BYTES
+    )
     clipped = staged * (not out.aligned)
-    nbytes = a.nbytes + b.nbytes + out.nbytes
+    nbytes = fused_counts.read_bytes(problem) + sum(x.nbytes for x in problem.results)
+    fused = fused_counts.counts(problem, stages_inputs=False)
     return {
         # One after the other, in a wave.
         "launch": np.ones_like(tiles),
@@ -52,6 +55,8 @@ def counts(problem: Problem, target: Target) -> dict[str, np.ndarray]:
         "scattered_line": tiles * out_lines * (1 - staged),
         "staged_line": tiles * out_lines * staged,
         "clipped_line": tiles * out_lines * clipped,
+        "instruction": tiles * tile_m * tile_n * fused.instructions,
+        "input": tiles * tile_m * tile_n * (fused.row_loads / 4 + fused.scattered_loads),
         "memory": np.full_like(tiles, max(nbytes - target.l2_bytes / 2, 0) / target.bytes_per_us),
     }
 

@@ -15,6 +15,7 @@ from jaxgemm.target import Target
 CONFIGS: dict[str, tuple[Config, ...]] = {"sm80": sm80.CONFIGS, "sm90": sm90.CONFIGS}
 
 _ELEMENT_BYTES = 2
+_MMA_SPARE_REGISTERS = 64  # Those of the fragments, which are free after the mainloop.
 
 
 class Side(NamedTuple):
@@ -46,6 +47,7 @@ class Table(NamedTuple):
     read_lines: np.ndarray
     transposed_lines: np.ndarray
     requests_per_out_line: np.ndarray
+    spare_registers: np.ndarray
 
 
 def table(family: str, target: Target, problem: Problem) -> Table:
@@ -114,13 +116,16 @@ def _table(family: str, target: Target, kind: Problem) -> Table:
         persistent=column("persistent", False),
         shallow=np.array(
             [
-                isinstance(config, sm90.Sm90Config) and config.memory(kind.transposed() if config.transposed else kind, target).stages < 4
+                isinstance(config, sm90.Sm90Config)
+                and config.memory(kind.transposed() if config.transposed else kind, target).stages
+                < 4
                 for config in configs
             ]
         ),
         mma_us=2 * tile_m * tile_n * tile_k / flops_per_us,
         read_lines=column("warps_n", 1) * tile_m * lines_per_row + b_reads,
         transposed_lines=b_reads * n_side_column_major,
+        spare_registers=column("spare_registers", _MMA_SPARE_REGISTERS),
         requests_per_out_line=np.where(
             transposed, 1, sm90.PANEL / np.gcd(tile_n // kind.products, sm90.PANEL)
         ),

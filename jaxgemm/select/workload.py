@@ -15,7 +15,8 @@ from jaxgemm.kernels import plan
 from jaxgemm.kernels.config import Config
 from jaxgemm.kernels.plan import padded
 from jaxgemm.problem import LINE_BYTES, SECTOR_BYTES, Matrix, Problem
-from jaxgemm.select.table import Side, table
+from jaxgemm.select import fused_counts
+from jaxgemm.select.table import Side, Table, table
 from jaxgemm.target import Target
 
 _WAVES_TO_FILL = np.array([[0], [0.5], [1], [2], [3]])  # By splitting K. 0 leaves it whole.
@@ -39,6 +40,11 @@ class Workload(NamedTuple):
     out_lines: Any
     clipped_lines: Any  # Those of them that leave element by element.
     store_requests: Any
+    instructions: Any  # Of a fused function. The next four are for its inputs.
+    row_loads: Any
+    staged_lines: Any
+    scattered_loads: Any
+    spills: Any
     # Of a block of K.
     mma_us: Any
     read_lines: Any  # From shared memory into the tensor cores.
@@ -87,11 +93,15 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
     relaunches = ~configs.persistent & (tiles > configs.blocks_per_sm)
 
     loads = _load(a, configs.a, repack_a) + _load(b, configs.b, repack_b)
-    out_lines = configs.tile_elements / LINE_BYTES * np.where(is_split, 4, out.dtype.itemsize)
+    result_size = sum(result.dtype.itemsize for result in problem.results)
+    written_bytes = sum(result.nbytes for result in problem.results)
+    out_lines = (
+        configs.tile_elements / LINE_BYTES * np.where(is_split, 4 * problem.products, result_size)
+    )
     inside = problem.m * problem.n * problem.batch / (whole_tiles * configs.tile_elements)
     out_straddles = 1 - out.alignment / LINE_BYTES
-    nbytes = a.nbytes + b.nbytes + out.nbytes
-    repack_bytes = (np.array(repacks) @ [a.nbytes, b.nbytes])[:, None, None]
+    nbytes = fused_counts.read_bytes(problem) + written_bytes
+    repack_bytes = (np.array(repacks) @ [a.nbytes, b.nbytes * problem.products])[:, None, None]
     l2_share = (nbytes + repack_bytes) / target.l2_bytes
     misses = np.interp(l2_share, (_L2_SHARE_WITHOUT_MISSES, _L2_SHARE_WITHOUT_HITS), (0, 1))
     workload = Workload(
@@ -108,6 +118,7 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
         out_lines=out_lines,
         clipped_lines=out_lines * np.sqrt(inside) * (~is_split & (not out.aligned)),
         store_requests=out_lines * (inside * (configs.requests_per_out_line + out_straddles)),
+        **_fused(problem, family, configs, is_split),
         mma_us=configs.mma_us,
         read_lines=configs.read_lines,
         transposed_lines=configs.transposed_lines,
@@ -120,7 +131,7 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
         busy_share=np.minimum(mean_tiles, 1),
         memory_us=nbytes / target.bytes_per_us,
         misses=misses,
-        write_share=out.nbytes / nbytes,
+        write_share=written_bytes / nbytes,
         scatter=(relaunches | (configs.blocks_per_sm > 1))
         * (configs.b.rows < problem.n)
         * np.square(64 / configs.b.rows),
@@ -139,9 +150,24 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
     return Candidates(workload, shape, config)
 
 
+def _fused(problem: Problem, family: str, configs: Table, is_split: Any) -> dict[str, Any]:
+    """The workload's counts from `instructions` to `spills`. Split, they fall to the reduction."""
+    counts: Any = fused_counts.counts(problem, stages_inputs=family == "sm90")
+    if problem.fusion and configs.transposed.any():
+        turned = fused_counts.counts(problem.transposed(), stages_inputs=True)
+        counts = counts._make(
+            np.where(configs.transposed, *x) for x in zip(turned, counts, strict=True)
+        )
+    per_element = counts._asdict()
+    per_element["spills"] = np.maximum(per_element.pop("registers") - configs.spare_registers, 0)
+    elements = configs.tile_elements * ~is_split if problem.fusion else 0
+    return {name: count * elements for name, count in per_element.items()}
+
+
 def _load(matrix: Matrix, side: Side, repacked: tuple[bool, ...]) -> np.ndarray:
     """An operand's part of the workload's six counts from `lines` to `unaligned_passes`."""
     inside = side.lines * np.minimum(matrix.rows / side.rows, 1)
+    arriving = side.lines if matrix.column_major else inside  # Rows past the edge are skipped.
     none = np.zeros_like(inside)
 
     def counts(stored: Matrix) -> list[np.ndarray]:
@@ -151,7 +177,7 @@ def _load(matrix: Matrix, side: Side, repacked: tuple[bool, ...]) -> np.ndarray:
         own = inside / side.sharers
         straddling = own * (1 - alignment / LINE_BYTES + side.narrow / 2)
         split = own * (alignment < SECTOR_BYTES)
-        return [side.lines, own + straddling, straddling, split, none, none]
+        return [arriving, own + straddling, straddling, split, none, none]
 
     by_choice = {choice: counts(padded(matrix) if choice else matrix) for choice in set(repacked)}
     return np.array([by_choice[choice] for choice in repacked]).swapaxes(0, 1)[:, :, None]

@@ -26,15 +26,10 @@ struct Epilogue {
     return {own + Fusion::kBuffers * Piece::kWarps * kBufferBytesPerWarp, barrier};
   }
 
-  // Call before the mainloop, so that the inputs travel meanwhile.
+  // Call before the mainloop, so that the first inputs travel meanwhile.
   template <class Acc>
   JAXGEMM_DEVICE void prepare(const Work& work, WarpOrigin origin, const Writers& writers) const {
-    const Cut<Acc> cut{work, origin, writers};
-    fusion.request(cut.place(0));
-#pragma unroll 1
-    for (int piece = 1; Fusion::kBuffers > 0 && piece < cut.kPieces; ++piece) {
-      fusion.prefetch(cut.place(piece));
-    }
+    fusion.request(Cut<Acc>{work, origin, writers}.place(0));
   }
 
   // Registers cannot be indexed, so every piece has its own copy of the code.

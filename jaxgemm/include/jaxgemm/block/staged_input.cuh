@@ -38,13 +38,6 @@ struct StagedInput {
     }
   }
 
-  // Starts a later piece on its way from memory to L2.
-  JAXGEMM_DEVICE void prefetch(const Place<Writers>& place) const {
-    const auto from = Piece::clip(tensor.window(place.position), place.width);
-    const auto line = from.moved(ptx::opaque(Writers::rank()), 0);
-    if (line.outer_left > 0 && line.inner_left > 0) ptx::prefetch_to_l2(line.origin);
-  }
-
   template <int kWidth>
   JAXGEMM_DEVICE Fragment<kWidth> fragment(const Place<Writers>& place) const {
     Fragment<kWidth> result;

@@ -37,15 +37,8 @@ JAXGEMM_DEVICE auto load_global_if(bool wanted, const void* address) {
 #undef JAXGEMM_LOAD_IF
 }
 
-JAXGEMM_DEVICE void prefetch_to_l1(const void* address) {
-#ifndef NOPF
+JAXGEMM_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-#endif
-}
-JAXGEMM_DEVICE void prefetch_to_l2(const void* address) {
-#ifndef NOPF
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
 }
 
 JAXGEMM_DEVICE void store_global(void* address, uint8_t value) {

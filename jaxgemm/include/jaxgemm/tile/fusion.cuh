@@ -28,12 +28,7 @@ struct Fusion {
         [&](const Inputs&... input) { return call(products, input.at(element)...); });
   }
 
-  // Inputs take three steps: an optional `prefetch` far ahead, a `request`, and the `load`.
-  template <class Place>
-  JAXGEMM_DEVICE void prefetch(const Place& place) const {
-    inputs.unpack([&](const Inputs&... input) { (input.prefetch(place), ...); });
-  }
-
+  // Starts a piece's inputs on their way, for the next `load`.
   template <class Place>
   JAXGEMM_DEVICE void request(const Place& place) const {
     inputs.unpack([&](const Inputs&... input) { (input.request(place), ...); });

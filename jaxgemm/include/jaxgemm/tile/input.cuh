@@ -57,11 +57,8 @@ struct Input {
   template <class Writers>
   JAXGEMM_DEVICE void request(const Place<Writers>& place) const {
     const Line from = line(place.first);
-    if (from.left > 0) ptx::prefetch_to_l1(from.start);
+    if (from.left > 0) ptx::prefetch(from.start);
   }
-
-  template <class Writers>
-  JAXGEMM_DEVICE void prefetch(const Place<Writers>&) const {}
 
   template <int kWidth, class Writers>
   JAXGEMM_DEVICE Fragment<kWidth> fragment(const Place<Writers>& place) const {

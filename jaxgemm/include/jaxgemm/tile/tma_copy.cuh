@@ -44,9 +44,6 @@ class TmaCopy {
         offset_(sharers.share * kBoxOuter * Tile::kLineBytes),
         ranks_(sharers.ranks) {
     const auto window = tensor.window(first);
-#ifdef NOSKIP
-    boxes_ = Tile::kPanels; bytes_ = Tile::kBytes; return;
-#endif
     if constexpr (kColumnMajor) {
       boxes_ = ceil_div(clamp(window.inner_left, Tile::kInner), kBoxInner);
       bytes_ = boxes_ * Tile::kPanelBytes;
@@ -62,14 +59,9 @@ class TmaCopy {
   JAXGEMM_DEVICE void issue(SharedAddress tile, SharedAddress barrier) const {
     ptx::mbarrier_arrive_expecting(barrier, bytes_);
     TmaCoordinates from = from_;
-#ifdef ROLL
-#pragma unroll 1
-    for (int box = 0; box < min_of(boxes_, Tile::kPanels); ++box, from.at[0] += kBoxInner) {
-#else
 #pragma unroll
     for (int box = 0; box < Tile::kPanels; ++box, from.at[0] += kBoxInner) {
       if (box >= boxes_) return;
-#endif
       const SharedAddress to = tile + offset_ + box * Tile::kPanelBytes;
       if constexpr (kSharers == 1) {
         ptx::tma_load(to, map_, from.at, barrier, policy_);

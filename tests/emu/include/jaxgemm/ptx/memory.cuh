@@ -28,12 +28,9 @@ auto load_global_if(bool wanted, const void* address, Site site = Site()) {
 }
 
 // A prefetch of an address that is not mapped may fault, as a load would.
-inline void prefetch_to_l2(const void* address, Site site = Site()) {
+inline void prefetch(const void* address, Site site = Site()) {
   uint8_t byte;
   load_global(byte, address, site);
-}
-inline void prefetch_to_l1(const void* address, Site site = Site()) {
-  prefetch_to_l2(address, site);
 }
 
 template <class Value>
