@@ -21,6 +21,7 @@ from tests.epilogue.harness import Case, Program, casting
 SUITES = (test_functions.PRECISE, test_functions.FAST, test_activations.PRECISE, test_exact.SUITE)
 RECENT_PRIMITIVES = ("fmuladd", "log2", "one_minus_square", "polynomial")
 NOT_IN_THIS_JAX = {name for name in RECENT_PRIMITIVES if not hasattr(jax.lax, f"{name}_p")}
+DISASSEMBLER = "nvidia-cuda-nvdisasm"
 NOT_ARITHMETIC = {"BRA", "EXIT", "LDC", "LDG", "NOP", "STG", "ULDC"}
 
 
@@ -41,7 +42,9 @@ def unrolled(programs, times=1):
 
 
 def opcodes(source):
-    (tool,) = (x for x in metadata.files("nvidia-cuda-nvdisasm") if x.name == "nvdisasm")
+    if not any(metadata.distributions(name=DISASSEMBLER)):
+        pytest.skip(f"needs {DISASSEMBLER}, of the test extra")
+    (tool,) = (x for x in metadata.files(DISASSEMBLER) if x.name == "nvdisasm")
     with tempfile.NamedTemporaryFile() as file:
         file.write(nvrtc.compile_cubin(source, "sm_90a").cubin)
         file.flush()
@@ -93,11 +96,11 @@ def test_the_compiler_finds_nothing_to_contract(monkeypatch):
 def test_instructions_an_element(function, budget):
     elements, constants = 16, 2  # A constant or two go into registers, once for all elements.
     program = Program(Case(casting(function, jnp.bfloat16), (np.ones(2, np.float32),) * 2))
+    assert program.functor.instructions == budget
     counts = opcodes(unrolled([program], elements))
     arithmetic = sum(count for name, count in counts.items() if name not in NOT_ARITHMETIC)
     assert arithmetic <= budget * elements + constants, counts
     assert counts["MUFU"] <= 2 * elements
-    assert program.functor.instructions == budget
 
 
 def test_every_operation_has_a_case():
