@@ -116,3 +116,4 @@ CHAINED = (
     _chained(("bf16", "float"), "NNN", "bf16, N"),
     _chained(("f16", "f16"), "TTN", "__half, T"),
 )
+CROWDED = Kernel("Crowded<{}>", "f16", "float", "NNN", (64, 64), 2, 24 * 1024)

@@ -17,7 +17,7 @@ using namespace jaxgemm::block;
 
 // The layouts, by the letters that name a GEMM's.
 constexpr Layout N = Layout::kRowMajor;
-constexpr Layout T = Layout::kColumnMajor;
+[[maybe_unused]] constexpr Layout T = Layout::kColumnMajor;
 
 // Where a matrix lies within a flat buffer.
 template <class Element, Layout kLayout>
@@ -137,5 +137,63 @@ struct Chained {
     second.for_each(
         [&](int r, int column, float& value) { value += memory.result.get(r, column); });
     second.store(c.matrix().from(row, 0), memory.result);
+  }
+};
+
+// C = A B + 64 for 64 x 64 ones. Right before and after each collective function, threads touch the
+// memory that it uses, with no barrier of their own.
+template <class Of>
+struct Crowded {
+  static constexpr int kSide = 64;
+  using Sum = Product<kSide, kSide, 2, 1>;
+  union Memory {
+    Pipeline<Sum> pipeline;
+    Tile<f16, 3 * kSide, kSide> all;
+    Tile<f16, kSide, kSide> tile;
+  };
+  static constexpr int kThreads = Sum::kThreads;
+  static constexpr int kSharedBytes = sizeof(Memory);
+
+  template <class Target>
+  static __device__ void scribble(Target& target, float value, int rows = kSide) {
+    for (int row = 0; row < rows; ++row) target.set(row, threadIdx.x, value);
+  }
+
+  template <class Target>
+  static __device__ int count_other(const Target& target, float value) {
+    int count = 0;
+    for (int row = 0; row < kSide; ++row) count += target.get(row, threadIdx.x) != value;
+    return count;
+  }
+
+  static __device__ void run(typename Of::A a, typename Of::B b, typename Of::C placed_c) {
+    constexpr float kJunk = 9;
+    Memory& memory = dynamic_shared<Memory>();
+    auto& tile = memory.tile;
+    const auto c = placed_c.matrix();
+    Sum sum;
+    int wrong = 0;
+
+    scribble(tile, kJunk);
+    tile.fill([](int, int) { return 2.0f; });
+    wrong += count_other(tile, 2);
+    tile.load(a.matrix());
+    wrong += count_other(tile, 1);
+
+    sum.store(tile);
+    wrong += count_other(tile, 0);
+    scribble(tile, 1);
+    sum.accumulate(tile, tile);
+    scribble(memory.all, kJunk, 3 * kSide);
+    sum.accumulate(a.matrix(), b.matrix(), memory.pipeline);
+    scribble(memory.all, kJunk, 3 * kSide);
+
+    wrong += count_other(tile, kJunk);
+    sum.store(c, memory.pipeline);
+    wrong += count_other(c, 2 * kSide);
+    scribble(c, kJunk);
+    sum.store(c);
+    wrong += count_other(c, 2 * kSide);
+    if (wrong > 0) scribble(c, -wrong);
   }
 };

@@ -12,7 +12,7 @@ from bench import block_api
 from bench.gemm import Gemm
 from jaxgemm import target as targets
 from jaxgemm.runtime.launch import Integer, Launch
-from tests.block_api.catalogue import CHAINED, DTYPES, STREAMED, TILED, Placed
+from tests.block_api.catalogue import CHAINED, CROWDED, DTYPES, STREAMED, TILED, Placed
 from tests.block_api.runners import run_on_emulator, run_on_gpu
 from tests.emu.driver import KernelFault
 from tests.support import integers
@@ -92,6 +92,11 @@ def test_a_product_feeds_a_second_one(run, kernel):
     i, j = np.indices((50, 64))
     expected = 2 * np.maximum(a @ b, 0) @ ((i + 2 * j) % 5 - 2) + 1
     check(run, kernel, a, b, expected, ALIGNED)
+
+
+def test_collective_functions_are_barriers_before_and_after(run):
+    ones = np.ones((64, 64))
+    check(run, CROWDED, ones, ones, ones @ ones + 64, ALIGNED)
 
 
 def test_the_benchmarks_gemm(run):
