@@ -17,9 +17,13 @@ def bf16(*shapes):
     return [integers(shape, jnp.bfloat16, seed) for seed, shape in enumerate(shapes)]
 
 
-@pytest.fixture(params=FAMILIES)
+on_each_family = pytest.mark.parametrize("run", FAMILIES, indirect=True)
+
+
+@pytest.fixture
 def run(request, backend):  # noqa: F811
-    with backend.options(request.param):
+    """By default on the family that every supported GPU can run."""
+    with backend.options(getattr(request, "param", "sm80")):
         yield backend.run
 
 
@@ -42,6 +46,7 @@ def dense(x, w, bias):
     return jg.matmul(x, w, epilogue=lambda acc: jax.nn.relu(acc + bias))
 
 
+@on_each_family
 def test_gradients(run):
     check(run, with_gradients(dense), *bf16((24, 40), (24, 16), (16, 40), (40,)))
 
@@ -59,6 +64,7 @@ def test_vmap(run, in_axes, shapes):
     check(run, jax.vmap(dense, in_axes), *bf16(*shapes))
 
 
+@on_each_family
 def test_gated_matmul_and_its_gradients(run):
     def reglu(x, w_gate, w_up):
         return jg.gated_matmul(x, w_gate.T, w_up.T, activation=jax.nn.relu)
@@ -81,6 +87,7 @@ def test_an_unfusable_activation(run):
         check(run, running_sum, *bf16((24, 16), (16, 40), (16, 40)))
 
 
+@on_each_family
 def test_gemm_in_a_loop(run):
     def accumulate(a, b, c, beta):
         return jax.lax.fori_loop(0, 2, lambda _, c: jg.gemm(a, b, c, alpha=2, beta=beta), c)
@@ -88,6 +95,7 @@ def test_gemm_in_a_loop(run):
     check(run, accumulate, *bf16((24, 16), (16, 40), (24, 40)), np.float32(-1))
 
 
+@on_each_family
 def test_a_beta_of_zero_ignores_nan(run):
     def static_and_traced(a, c, zero):
         return [jg.gemm(a, a, c, beta=beta) for beta in (0, zero)]

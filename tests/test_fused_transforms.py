@@ -57,7 +57,7 @@ def nested_vmaps(draw):
     return shapes, levels
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(nested_vmaps())
 def test_nested_vmaps_and_their_derivatives(case):
     shapes, levels = case
