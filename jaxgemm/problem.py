@@ -49,6 +49,7 @@ class Matrix:
     stride: int
     stack: tuple[int, ...] = (1, 1, 1)
     stack_strides: tuple[int, ...] = (0, 0, 0)
+    padded: bool = False  # Whether lines may be read, as zeros, and written to a chunk's end.
 
     @property
     def inner(self) -> int:

@@ -17,6 +17,7 @@ H100 = targets.named("h100")
 PROBLEM = problem(256, 512, 1024)
 KEY = tuned.key(PROBLEM, "sm90", False)
 WINNER = replace(CONFIGS["sm90"][-1], splits=3, fixed_shape=True)
+FIELDS = {key: value for key, value in asdict(WINNER).items() if key != "fixed_shape"}
 RELEASED = Path(__file__).parent / "data" / "tuning_v1.json"
 
 
@@ -29,11 +30,11 @@ def file(tmp_path, monkeypatch):
 
 def text(**changes):
     content = {"format": "jaxgemm-tuning", "version": 1, "gpu": "h100"}
-    return json.dumps(content | {"winners": {KEY: asdict(WINNER)}} | changes, indent=1)
+    return json.dumps(content | {"winners": {KEY: FIELDS}} | changes, indent=1)
 
 
 def with_fields(**fields):
-    return text(winners={KEY: asdict(WINNER) | fields})
+    return text(winners={KEY: FIELDS | fields})
 
 
 def test_a_winner_reaches_lowering_in_this_process_and_the_next(file):

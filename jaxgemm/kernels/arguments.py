@@ -3,7 +3,7 @@
 import math
 
 from jaxgemm.kernels.config import Buffers
-from jaxgemm.problem import CHUNK_BYTES, ELEMENT_TYPES, Input, Matrix, Problem, ceil_div
+from jaxgemm.problem import CHUNK_BYTES, ELEMENT_TYPES, Input, Matrix, Problem, ceil_div, round_up
 from jaxgemm.runtime.launch import Argument, Integer, Pointer, TensorMap
 
 CUDA_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "float"}
@@ -74,7 +74,9 @@ def tma_view(
     size = matrix.dtype.itemsize
     # The driver forbids stride 0. Such an axis has the extent 1, so any other stride will do.
     strides = [stride * size or CHUNK_BYTES for stride in (matrix.stride, *matrix.stack_strides)]
-    extents = (matrix.inner, matrix.outer, *matrix.stack)
+    # TMA takes ten times as long over a line that ends within a chunk.
+    length = round_up(matrix.inner, CHUNK_BYTES // size) if matrix.padded else matrix.inner
+    extents = (length, matrix.outer, *matrix.stack)
     inner, outer = box
 
     def tensor_map(lines: int) -> TensorMap:

@@ -41,12 +41,14 @@ def fused(problem: Problem, buffers: Buffers, staged: Mapping[int, str] = {}) ->
 
 
 def stageable(problem: Problem) -> list[int]:
-    """The inputs that are whole matrices, with aligned lines that run as the result's do."""
+    """The inputs that are whole matrices, laid out as the results are, and all aligned."""
 
     def fits(x: Input) -> bool:
         step = x.row_stride if problem.out.column_major else x.column_stride
         return step == 1 and x.row_stride * x.column_stride > 1 and _as_matrix(problem, x).aligned
 
+    if not all(result.aligned for result in problem.results):
+        return []
     return [number for number, x in enumerate(problem.inputs) if fits(x)]
 
 

@@ -111,7 +111,7 @@ using Kernel = Sm80Gemm<
 
 
 def _store(problem: Problem, result: Matrix, edges: bool) -> str:
-    piece = f"Piece<{cuda_type(result)}, false, false, {fusion.piece_width(problem)}>"
+    piece = f"Piece<{cuda_type(result)}, {fusion.piece_width(problem)}>"
     if result.aligned:
         return f"VectorStore<{piece}, {cuda_bool(edges)}>"
     return fusion.clipped_store(piece, result, _CLIPPED_LINES)

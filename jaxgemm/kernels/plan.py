@@ -128,4 +128,5 @@ def padded(matrix: Matrix) -> Matrix:
     """Lines start on cache lines, which TMA reads twice as fast, unless they are far shorter."""
     size = matrix.dtype.itemsize
     long = matrix.inner * size > LINE_BYTES // 2
-    return matrix.packed(round_up(matrix.inner, (LINE_BYTES if long else CHUNK_BYTES) // size))
+    stride = round_up(matrix.inner, (LINE_BYTES if long else CHUNK_BYTES) // size)
+    return replace(matrix.packed(stride), padded=True)

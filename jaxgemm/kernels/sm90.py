@@ -12,7 +12,8 @@ from jaxgemm.runtime.launch import Argument, Launch
 from jaxgemm.target import KIB, Target
 
 _THREADS = 384
-_WARPGROUP_SIZE = 128
+_WARPS_PER_GROUP = 4
+_WARPGROUP_SIZE = _WARPS_PER_GROUP * arguments.WARP_SIZE
 WGMMA_ROWS = 64
 PANEL = 64  # Elements in a line of an operand's shared tile: the 128 bytes of the swizzle.
 _BUFFER_BYTES = 16 * KIB  # One staging buffer for each of the eight consumer warps.
@@ -226,8 +227,10 @@ def _operand_view(operand: Matrix, buffer: int, box: Box, policy: int) -> Argume
 
 
 def _piece(problem: Problem, array: Matrix | Input, *grain: int) -> str:
-    sizes = ", ".join(map(str, (fusion.piece_width(problem), *grain)))
-    return f"Piece<{cuda_type(array)}, true, {cuda_bool(problem.out.column_major)}, {sizes}>"
+    out = problem.out
+    warps = _WARPS_PER_GROUP if _uses_tma(problem) or out.column_major else 1
+    parameters = (fusion.piece_width(problem), "true", warps, cuda_bool(out.column_major), *grain)
+    return f"Piece<{cuda_type(array)}, {', '.join(map(str, parameters))}>"
 
 
 def _uses_tma(problem: Problem) -> bool:
@@ -266,6 +269,7 @@ def _tiles(m: int, widths: tuple[int, ...], **fields: Any) -> list[Sm90Config]:
 CONFIGS = (
     *_tiles(64, (16, 32, 48, 64, 96, 128, 256), pingpong=True),
     *_tiles(128, (64, 128, 144, 160, 176, 192), pingpong=True),
+    *_tiles(192, (64, 80, 96, 112, 128), pingpong=True),
     *_tiles(128, (48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)),
     *_tiles(256, (96, 128, 144, 160, 176)),
     # Pairs of blocks share the larger operand.
@@ -281,5 +285,6 @@ CONFIGS = (
     *_tiles(128, (16, 32, 64), paired=True),
     *_tiles(64, (64,), pingpong=True, paired=True),
     *_tiles(64, (64,), pingpong=True, paired=True, persistent=False),
+    *_tiles(128, (64,), paired=True, persistent=False),
     *_tiles(128, (128,), pingpong=True, persistent=False),
 )

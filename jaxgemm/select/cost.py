@@ -37,6 +37,8 @@ class Weights(NamedTuple):
     request: float = 1.1e-3
     straddling_request: float = 3e-4
     block_latency: float = 0.07
+    l2_latency: float = 0.6
+    memory_latency: float = 0.4
     unaligned_block: float = 0.3
     unaligned_line: float = 2e-3
     unaligned_pass: float = 0.1
@@ -158,8 +160,10 @@ def _busiest_sm_us(load: Workload, w: Weights, storing: Any) -> Any:
     tiles = load.tiles - w.idle_tile_saving * load.idle_tiles * (load.tiles > 1)
     shared = tiles * (load.k_blocks * block + sending)
 
+    # One stage is being read, and only the others can hide the trip to memory.
+    trip = (w.l2_latency + w.memory_latency * load.misses) / (load.stages - 1)
     mainloop = (
-        load.k_blocks * _overlap(block, copying + w.block_latency, w.show_latency)
+        load.k_blocks * _overlap(block, np.maximum(copying + w.block_latency, trip), w.show_latency)
         + w.tile
         + w.unaligned_tile * is_unaligned
         + w.relaunch_line * load.relaunches * load.out_lines
@@ -176,7 +180,7 @@ def _busiest_sm_us(load: Workload, w: Weights, storing: Any) -> Any:
 
 def _multiply_us(load: Workload, w: Weights) -> Any:
     power = (
-        (w.mma_power + w.shallow_ring * load.shallow) * load.mma_us
+        (w.mma_power + w.shallow_ring * (load.stages < 4)) * load.mma_us
         + w.transposed_line_power * load.transposed_lines
         + w.request_power * load.requests
     )

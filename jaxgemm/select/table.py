@@ -42,7 +42,7 @@ class Table(NamedTuple):
     pingpong: np.ndarray
     transposed: np.ndarray
     persistent: np.ndarray
-    shallow: np.ndarray
+    stages: np.ndarray
     mma_us: np.ndarray
     read_lines: np.ndarray
     transposed_lines: np.ndarray
@@ -114,14 +114,7 @@ def _table(family: str, target: Target, kind: Problem) -> Table:
         pingpong=column("pingpong", False),
         transposed=transposed,
         persistent=column("persistent", False),
-        shallow=np.array(
-            [
-                isinstance(config, sm90.Sm90Config)
-                and config.memory(kind.transposed() if config.transposed else kind, target).stages
-                < 4
-                for config in configs
-            ]
-        ),
+        stages=np.array([_stages(config, kind, target) for config in configs]),
         mma_us=2 * tile_m * tile_n * tile_k / flops_per_us,
         read_lines=column("warps_n", 1) * tile_m * lines_per_row + b_reads,
         transposed_lines=b_reads * n_side_column_major,
@@ -130,3 +123,10 @@ def _table(family: str, target: Target, kind: Problem) -> Table:
             transposed, 1, sm90.PANEL / np.gcd(tile_n // kind.products, sm90.PANEL)
         ),
     )
+
+
+def _stages(config: Config, kind: Problem, target: Target) -> int:
+    if isinstance(config, sm90.Sm90Config):
+        return config.memory(kind.transposed() if config.transposed else kind, target).stages
+    assert isinstance(config, sm80.Sm80Config)
+    return config.stages

@@ -31,7 +31,7 @@ class Workload(NamedTuple):
     blocks_per_sm: Any
     pingpong: Any
     transposed: Any
-    shallow: Any  # Whether its ring has too few stages to ride out a slow load.
+    stages: Any
     clustered: Any
     static: Any  # Whether many tiles are dealt out in advance.
     relaunches: Any  # Whether blocks exit to make room for others.
@@ -110,7 +110,7 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
         blocks_per_sm=configs.blocks_per_sm,
         pingpong=configs.pingpong,
         transposed=configs.transposed,
-        shallow=configs.shallow,
+        stages=configs.stages,
         clustered=configs.cluster > 1,
         static=configs.persistent & (tiles > 8),
         relaunches=relaunches,

@@ -42,7 +42,8 @@ struct ClippedStore : ThreadStore<Piece_> {
     const int inner = rank % kWarpSize * kPerWord;
     writers.sync();
 #pragma unroll 1
-    for (int line = rank / kWarpSize * kLines; line < to.outer_left; line += Piece::kWarps * kLines) {
+    for (int line = rank / kWarpSize * kLines; line < to.outer_left;
+         line += Piece::kWarps * kLines) {
       send_lines(to.moved(line, inner), writers.buffer(), Tile::offset(line, inner));
     }
   }

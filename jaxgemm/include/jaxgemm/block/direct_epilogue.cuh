@@ -40,7 +40,8 @@ struct DirectEpilogue {
   template <class Acc>
   static JAXGEMM_DEVICE Place<Writers> place(const Work& work, WarpOrigin origin) {
     const int lane = ptx::thread_index() % kWarpSize;
-    const Element first = work.element(origin.row + lane_row(lane), origin.column + lane_column(lane));
+    const Element first =
+        work.element(origin.row + lane_row(lane), origin.column + lane_column(lane));
     return {{}, work.locate<false>(first.row, first.column, work.split), first, Acc::kColumns};
   }
 

@@ -43,7 +43,8 @@ struct Epilogue {
       const auto inputs = fusion.template load<Piece::kWidth>(place);
       if (piece + 1 < cut.kPieces) fusion.request(cut.place(piece + 1));
       emit<0>(writers, place.position, place.width, [&](int index) {
-        return fusion.apply(acc.products(cut.strip(piece), cut.column(piece), index), inputs, index);
+        return fusion.apply(acc.products(cut.strip(piece), cut.column(piece), index), inputs,
+                            index);
       });
     }
   }

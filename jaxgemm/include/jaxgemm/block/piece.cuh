@@ -43,15 +43,15 @@ struct PieceWriters {
   }
 };
 
-// Up to kWidth columns of one strip of each of kWarps warps. Hopper's pieces take a warpgroup: TMA
-// is faster with fewer boxes, and a column-major line then fills a cache line. Every piece's width
+// Up to kWidth columns of one strip of each of kWarps warps. Warps that share a piece wait for each
+// other, but TMA is faster with fewer boxes, and four fill a column-major line. Every piece's width
 // is a multiple of kGrain, the last one's too.
-template <class T_, bool kHopper = false, bool kColumnMajor_ = false,
-          int kWidth_ = kBankRowBytes / sizeof(T_), int kGrain_ = kWidth_>
+template <class T_, int kWidth_ = kBankRowBytes / sizeof(T_), bool kHopper = false, int kWarps_ = 1,
+          bool kColumnMajor_ = false, int kGrain_ = kWidth_>
 struct Piece {
   using T = T_;
   static constexpr bool kColumnMajor = kColumnMajor_;
-  static constexpr int kWarps = kHopper ? kWarpsPerGroup : 1;
+  static constexpr int kWarps = kWarps_;
   static constexpr int kRows = kWarps * kStripRows;
   static constexpr int kWidth = kWidth_;
   static constexpr int kGrain = kGrain_;
@@ -59,7 +59,7 @@ struct Piece {
   using Writers = PieceWriters<kWarps>;
   using Tile =
       Choose<kColumnMajor, SharedTile<T, kWidth, kRows>, SharedTile<T, kRows, kWidth, kGrain>>;
-  static_assert(kHopper || !kColumnMajor, "a column-major result needs Hopper");
+  static_assert(!kColumnMajor || (kHopper && kWarps == kWarpsPerGroup));
   static_assert(Tile::kBytes <= kWarps * kBufferBytesPerWarp);
 
   // What of a window that starts at a piece lies within it.
@@ -103,7 +103,8 @@ struct Piece {
       if (column >= width) continue;
       const int first = column / kSquare * kPairsPerSquare;
       uint32_t square[kPairsPerSquare];
-      if constexpr (kUsesStmatrix) ptx::ldmatrix<kColumnMajor>(square, tile + moved(start, 0, column));
+      if constexpr (kUsesStmatrix)
+        ptx::ldmatrix<kColumnMajor>(square, tile + moved(start, 0, column));
 #pragma unroll
       for (int i = first; i < first + kPairsPerSquare; ++i) {
         if constexpr (kUsesStmatrix) {

@@ -59,7 +59,8 @@ struct StagedInput {
       const int line = i / Tile::kInner;
       const int inner = i % Tile::kInner;
       const bool is_inside = line < from.outer_left && inner < from.inner_left;
-      const Bits<T> bits = ptx::load_global_if<sizeof(T)>(is_inside, from.moved(line, inner).origin);
+      const Bits<T> bits =
+          ptx::load_global_if<sizeof(T)>(is_inside, from.moved(line, inner).origin);
       ptx::store_shared(buffer + Tile::offset(line, inner), bits);
     }
   }

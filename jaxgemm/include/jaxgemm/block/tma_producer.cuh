@@ -10,7 +10,8 @@
 namespace jaxgemm {
 
 // Each tile of a stage has a warp of its own, of which one thread does everything. TMA cannot read
-// an unaligned operand, so then the whole warpgroup copies that one, kBatch chunks a thread at a time.
+// an unaligned operand, so then the whole warpgroup copies that one, kBatch chunks a thread at a
+// time.
 template <class A, class B, class Cluster_, int kStageCount, int kBatch>
 struct TmaProducer {
   using Cluster = Cluster_;

@@ -1,5 +1,5 @@
-// Copies operands into scratch memory whose lines are padded to start on chunks. That pays when
-// the GEMM reads each element many times.
+// Copies operands into scratch memory whose lines are padded with zeros to start on chunks. That
+// pays when the GEMM reads each element many times.
 #pragma once
 
 #include "jaxgemm/kernel/chunk_grid.cuh"
@@ -63,14 +63,15 @@ class Repack {
 
   static JAXGEMM_DEVICE Cover load(const Window<const T>& from) {
     Cover cover{};
-    // What runs on into the next line only reaches the padding, which the GEMM does not read.
-    if (from.inner_left + (from.outer_left > 1 ? from.stride : 0) >= 2 * kElements) {
+    // Whole chunks may reach into the next line, but not past the end of the array.
+    const int64_t readable = from.inner_left + (from.outer_left > 1 ? from.stride : 0);
+    if (from.inner_left >= kElements && readable >= 2 * kElements) {
       cover.shift = bytes_past_chunk(from.origin);
       const T* aligned = from.origin - cover.shift / int{sizeof(T)};
       ptx::load_global(cover.low, aligned);
       ptx::load_global(cover.high, aligned + kElements);
     } else {
-      cover.low = load_elements(from);  // Whole chunks might reach past the end of the array.
+      cover.low = load_elements(from);
     }
     return cover;
   }
