@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -85,7 +86,7 @@ def test_winners_are_saved_and_used(tmp_path, monkeypatch, capsys):
     assert "[2/2]" in capsys.readouterr().err
     saved = tuned._read(tuned.path(use.target), use.target.name)
     assert len(saved) == 2
-    assert {record.config for record in report} == set(saved.values())
+    assert {replace(record.config, fixed_shape=False) for record in report} == set(saved.values())
     a, b = a.astype(np.float32), b.astype(np.float32)
     for result, expected in zip(results, (a @ b, -a @ b, a.T @ a), strict=True):
         np.testing.assert_array_equal(result, expected.astype(jnp.bfloat16))
@@ -107,4 +108,4 @@ def test_fused_problems_have_winners_of_their_own(tmp_path, monkeypatch):
     target = targets.of_device(jax.devices()[0])
     saved = tuned._read(tuned.path(target), target.name)
     assert len(saved) == 3
-    assert {record.config for record in report} == set(saved.values())
+    assert {replace(record.config, fixed_shape=False) for record in report} == set(saved.values())

@@ -8,6 +8,7 @@ from jaxgemm.runtime.launch import Argument, Integer, Pointer, TensorMap
 
 CUDA_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "float"}
 WARP_SIZE = 32
+_NEIGHBOURS = 16  # About as many SMs as share a path to L2.
 
 
 def cuda_type(array: Matrix | Input) -> str:
@@ -90,13 +91,15 @@ def tma_view(
 
 
 def schedule(
-    problem: Problem, tile_m: int, tile_n: int, tile_k: int, concurrent: int
+    problem: Problem, tile_m: int, tile_n: int, tile_k: int, concurrent: int, cluster: int = 1
 ) -> tuple[int, Argument]:
     """The number of tiles, and a `BandScheduler` for when `concurrent` of them run at a time."""
     rows, columns = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
     square_wave_rows = math.sqrt(concurrent * tile_n / tile_m)
     band_rows = ceil_div(rows, min(rows, max(1, round(rows / square_wave_rows))))
     last_band = (rows - 1) // band_rows
+    width = max(1, min(columns, round(math.sqrt(_NEIGHBOURS / cluster * tile_m / tile_n))))
+    last_group = (columns - 1) // width
     splits, first_batch_axis, _ = problem.out.stack
     count = rows * columns * splits * problem.batch
     k_blocks = problem.k_blocks(tile_k)
@@ -107,6 +110,9 @@ def schedule(
         "band_rows": divisor(band_rows),
         "last_band_rows": divisor(rows - last_band * band_rows),
         "last_band": Integer(last_band),
+        "group_columns": divisor(width),
+        "last_group_columns": divisor(columns - last_group * width),
+        "last_group": Integer(last_group),
         "columns": Integer(columns),
         "splits": divisor(splits),
         "first_batch_axis": divisor(first_batch_axis),

@@ -43,7 +43,14 @@ class Sm80Config(MmaConfig):
         )
         schedule = arguments.schedule(problem, *tile, target.sm_count * self.blocks_per_sm(target))
         return self._compose(
-            problem, target, buffers, name="multistage", parts=parts, schedule=schedule, edges=edges
+            problem,
+            target,
+            buffers,
+            name="multistage",
+            parts=parts,
+            schedule=schedule,
+            edges=edges,
+            layered=problem.layers > 1,
         )
 
 

@@ -20,6 +20,7 @@ _BUFFER_BYTES = 16 * KIB  # One staging buffer for each of the eight consumer wa
 _BARRIER_BYTES_PER_STAGE = 16
 _SHORTEST_SWIZZLE_BYTES = 32
 _MAX_STAGES = 12
+_WELL_REUSED = 4096  # The M and N from which each operand is read many times.
 MOST_STAGED_INPUTS = 2  # Their buffers must leave room for three stages.
 _TILES_PER_SHORT_LIVED_BLOCK = 4
 
@@ -32,7 +33,7 @@ _SLACK_REGISTERS = 8
 
 # Hopper's encodings of L2 eviction policies. The default is not what `createpolicy` makes of
 # evict_normal, which halves the bandwidth of L2 hits.
-_EVICT_NORMALLY, _EVICT_FIRST, _EVICT_LAST = 0x1000 << 48, 0x12F0 << 48, 0x14F0 << 48
+_EVICT_NORMALLY, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
 
 Box = tuple[int, int]  # What one TMA instruction moves: the length of a line, and how many.
 
@@ -106,12 +107,20 @@ class Sm90Config(Config):
         b_rows = round_up(self.tile_n, self._b_panel(problem) if problem.b.column_major else 1)
         stage_bytes = (self.tile_m + b_rows) * LINE_BYTES + _BARRIER_BYTES_PER_STAGE
         stages = min((room - 2 * _BUFFER_BYTES) // stage_bytes, _MAX_STAGES)
-        if stages < 4:  # Then a stage is worth more than a second buffer.
+        if self._stages_whole_tiles(problem):
+            stages = 3
+        elif stages < 4:  # Then a stage is worth more than a second buffer.
             stages = (room - _BUFFER_BYTES) // stage_bytes
         buffers = min(
             (room - stages * stage_bytes) // _BUFFER_BYTES, 4 if _uses_tma(problem) else 1
         )
         return Memory(stages, buffers, stages * stage_bytes + (inputs + buffers) * _BUFFER_BYTES)
+
+    def _stages_whole_tiles(self, problem: Problem) -> bool:
+        """Whether to give a stage for buffers, so that no consumer waits for its stores to drain.
+        Three stages suffice where nearly all loads hit L2."""
+        is_largest = (self.tile_m, self.tile_n, self.pingpong) == (128, 256, False)
+        return is_largest and not problem.fusion and min(problem.m, problem.n) >= _WELL_REUSED
 
     def staged_inputs(self, problem: Problem) -> list[int]:
         return fusion.stageable(problem)[: 1 if self.paired else MOST_STAGED_INPUTS]
@@ -122,7 +131,9 @@ class Sm90Config(Config):
         cluster = self.cluster_m * self.cluster_n
         span_m, span_n = self.tile_m * self.cluster_m, self.columns(problem) * self.cluster_n
         clusters = target.clusters(cluster) * self.blocks_per_sm(target)
-        tiles, scheduler = arguments.schedule(problem, span_m, span_n, self.tile_k, clusters)
+        tiles, scheduler = arguments.schedule(
+            problem, span_m, span_n, self.tile_k, clusters, cluster
+        )
         if not self.persistent:
             clusters = max(clusters, ceil_div(tiles, _TILES_PER_SHORT_LIVED_BLOCK))
         elif not self.pingpong:
@@ -246,16 +257,19 @@ def _result_view(result: Matrix, buffer: int, box: Box, target: Target) -> Argum
 
 
 def _operand_policies(problem: Problem, span_m: int, span_n: int, target: Target) -> list[int]:
-    """For a and b: what passes through L2 once should not push out what is needed again."""
+    """For a and b: what passes through L2 once should not push out what is needed again. With a
+    result of more than a few megabytes, though, the hint costs more than it saves."""
     l2 = target.l2_bytes
-    nbytes = (problem.a.nbytes, problem.b.nbytes * problem.products)
-    policies = [_EVICT_NORMALLY] * 2
-    for index, read_once in enumerate((problem.n <= span_n, problem.m <= span_m)):
-        other = nbytes[1 - index]
-        if read_once and nbytes[index] > l2 and other <= l2 // 2:
-            policies[index] = _EVICT_FIRST
-            policies[1 - index] = _EVICT_LAST if other <= l2 // 12 else _EVICT_NORMALLY
-    return policies
+    a_bytes, b_bytes = problem.a.nbytes, problem.b.nbytes * problem.products
+
+    def policy(read_once: bool, own: int, other: int) -> int:
+        streams = read_once and own > l2 and other <= l2 // 2 and problem.out.nbytes <= l2 // 16
+        return _EVICT_FIRST if streams else _EVICT_NORMALLY
+
+    return [
+        policy(problem.n <= span_n, a_bytes, b_bytes),
+        policy(problem.m <= span_m, b_bytes, a_bytes),
+    ]
 
 
 def _tiles(m: int, widths: tuple[int, ...], **fields: Any) -> list[Sm90Config]:

@@ -15,6 +15,8 @@ from jaxgemm.select.workload import Workload
 
 WEIGHTS_FILE = Path(__file__).with_name("weights.json")
 
+_MOST_REREADS = 4  # Beyond this, L2 and not memory is what a kernel waits for.
+
 
 class Weights(NamedTuple):
     """In microseconds a count, or a factor on microseconds. The defaults are where a fit starts."""
@@ -67,6 +69,7 @@ class Weights(NamedTuple):
     memory: float = 1.05
     memory_writes: float = 0.1
     memory_scattered_writes: float = 0.1
+    memory_rereads: float = 0.03
     memory_static: float = 0.03
     memory_clustered: float = 0.01
     memory_unpaired: float = 0.01
@@ -106,6 +109,7 @@ def estimate_us(load: Workload, w: Weights) -> Any:
         + (w.memory_writes + w.memory_scattered_writes * load.scatter) * load.write_share
         + w.memory_clustered * load.clustered
         + w.memory_unpaired * (load.blocks_per_sm == 1)
+        + w.memory_rereads * np.minimum(load.rereads, _MOST_REREADS)
         + w.memory_static * load.static
     )
     memory = load.misses * (

@@ -60,6 +60,7 @@ class Workload(NamedTuple):
     memory_us: Any  # If everything missed L2.
     misses: Any  # The share that does.
     write_share: Any
+    rereads: Any  # The bytes that L2 serves, for each that memory moves.
     scatter: Any  # 1 where blocks that are out of step write single lines.
     repack_us: Any
     splits: Any
@@ -131,6 +132,7 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
         busy_share=np.minimum(mean_tiles, 1),
         memory_us=nbytes / target.bytes_per_us,
         misses=misses,
+        rereads=mean_tiles * k_blocks * loads[1] * (target.sm_count * LINE_BYTES / nbytes),
         write_share=written_bytes / nbytes,
         scatter=(relaunches | (configs.blocks_per_sm > 1))
         * (configs.b.rows < problem.n)

@@ -37,40 +37,47 @@ struct ClippedStore : ThreadStore<Piece_> {
         return ClippedStore<Piece, 1>{.tensor = tensor}.send(writers, at, width);
       }
     }
-    const Window<T> to = Piece::clip(tensor.window(at), width);
-    const int rank = ptx::opaque(writers.rank());  // Or all pieces' addresses would hold registers.
+    // Otherwise the addresses of all pieces are computed at once, and hold registers.
+    const uint32_t rank = ptx::opaque(writers.rank()) % Writers::kThreads;
     const int inner = rank % kWarpSize * kPerWord;
+    int line = rank / kWarpSize * kLinesPerWarp;
+    Window<T> to = Piece::clip(tensor.window(at), width).moved(line, inner);
+    to.outer_left = to.inner_left > 0 ? min_of(to.outer_left, kLinesPerWarp) : 0;
     writers.sync();
-#pragma unroll 1
-    for (int line = rank / kWarpSize * kLines; line < to.outer_left;
-         line += Piece::kWarps * kLines) {
-      send_lines(to.moved(line, inner), writers.buffer(), Tile::offset(line, inner));
-    }
+    send_batches<min_of(kLines, kLinesPerWarp)>(to, writers.buffer(), line, inner);
+    if constexpr (kLines > 1) send_batches<1>(to, writers.buffer(), line, inner);
   }
 
  private:
   static constexpr int kPerWord = sizeof(Word) / sizeof(T);
   static constexpr int kPerStore = kWarpSize * kPerWord;
   static constexpr int kStoresPerLine = ceil_div(Tile::kInner, kPerStore);
+  static constexpr int kLinesPerWarp = Tile::kOuter / Piece::kWarps;
 
-  // From offset `start` in the tile. All loads come first, so that their latencies overlap.
-  static JAXGEMM_DEVICE void send_lines(Window<T> to, SharedAddress tile, uint32_t start) {
-    Word words[kLines][kStoresPerLine];
-#pragma unroll
-    for (int i = 0; i < kStoresPerLine; ++i) {
-      if (i * kPerStore >= to.inner_left) continue;
-#pragma unroll
-      for (int line = 0; line < kLines; ++line) {
-        const uint32_t offset = Tile::moved(start ^ Tile::offset(line, 0), 0, i * kPerStore);
-        ptx::load_shared(words[line][i], tile + offset);
-      }
-    }
-#pragma unroll
-    for (int line = 0; line < kLines; ++line, to = to.moved(1, 0)) {
+  // Moves `to` and `line` on by as many whole batches of lines as are left. A batch's loads come
+  // first, so that their latencies overlap.
+  template <int kBatch>
+  static JAXGEMM_DEVICE void send_batches(Window<T>& to, SharedAddress tile, int& line, int inner) {
+#pragma unroll 1
+    for (; to.outer_left >= kBatch; line += kBatch) {
+      Word words[kBatch][kStoresPerLine];
 #pragma unroll
       for (int i = 0; i < kStoresPerLine; ++i) {
-        if (to.outer_left <= 0 || i * kPerStore >= to.inner_left) continue;
-        ptx::store_global(to.origin + i * kPerStore, words[line][i]);
+        // Past the edge a lane loads its first word again, which is quicker than a branch.
+        const int along = inner + (i * kPerStore < to.inner_left ? i * kPerStore : 0);
+#pragma unroll
+        for (int j = 0; j < kBatch; ++j) {
+          ptx::load_shared(words[j][i], tile + (Tile::offset(line, along) ^ Tile::offset(j, 0)));
+        }
+      }
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j, to = to.moved(1, 0)) {
+        to.origin = ptx::opaque(to.origin);  // Or it is worked out from the start for each batch.
+#pragma unroll
+        for (int i = 0; i < kStoresPerLine; ++i) {
+          if (i > 0 && i * kPerStore >= to.inner_left) continue;
+          ptx::store_global(to.origin + i * kPerStore, words[j][i]);
+        }
       }
     }
   }

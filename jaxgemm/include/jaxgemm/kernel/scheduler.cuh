@@ -1,9 +1,12 @@
 // Which tile comes when.
 //
 // Blocks that run at the same time should need the same rows of A and B, so that L2 serves all but
-// the first of them. So tiles are numbered down bands of a few rows, column after column, which
-// makes each wave roughly square; and every other band runs backwards, so that it starts on the
-// columns that are still cached. Splits of K and batch entries are the slower axes.
+// the first of them. So tiles are numbered in bands of a few rows, from left to right, which makes
+// each wave roughly square; and every other band runs backwards, so that it starts on the columns
+// that are still cached. Splits of K and batch entries are the slower axes.
+//
+// Consecutive blocks are faster still if they share their rows, by up to a fifth for small tiles.
+// So a band is cut into groups of a few columns, each of which is numbered row after row.
 #pragma once
 
 #include "jaxgemm/block/cluster.cuh"
@@ -22,6 +25,9 @@ struct BandScheduler {
   Divisor band_rows;
   Divisor last_band_rows;
   int last_band;
+  Divisor group_columns;
+  Divisor last_group_columns;
+  int last_group;
   int columns;
   Divisor splits;
   Divisor first_batch_axis;
@@ -37,8 +43,12 @@ struct BandScheduler {
     const auto [entry, split] = splits.divide(matrix);
     const auto [batch1, batch0] = first_batch_axis.divide(entry);
     const auto [band, within] = per_band.divide(tile);
-    const auto [step, row_in_band] =
-        band == last_band ? last_band_rows.divide(within) : band_rows.divide(within);
+    const Divisor rows = band == last_band ? last_band_rows : band_rows;
+    const int group = group_columns.divide(rows.divide(within).quotient).quotient;
+    const int first_step = group * group_columns.value;
+    const Divisor width = group == last_group ? last_group_columns : group_columns;
+    const auto [row_in_band, step_in_group] = width.divide(within - first_step * rows.value);
+    const int step = first_step + step_in_group;
     const int row = band * band_rows.value + row_in_band;
     const int column = band & 1 ? columns - 1 - step : step;
     const int k_begin = split * blocks_per_split;

@@ -31,6 +31,11 @@ JAXGEMM_DEVICE uint32_t opaque(uint32_t value) {
   asm volatile("" : "+r"(value));
   return value;
 }
+template <class T>
+JAXGEMM_DEVICE T* opaque(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
 
 // The low word of high:low shifted right by `bits` modulo 32.
 JAXGEMM_DEVICE uint32_t funnel_shift_right(uint32_t low, uint32_t high, int bits) {

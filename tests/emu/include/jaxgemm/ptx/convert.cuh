@@ -21,5 +21,9 @@ inline uint32_t funnel_shift_right(uint32_t low, uint32_t high, int bits) {
 }
 
 inline uint32_t opaque(uint32_t value) { return value; }
+template <class T>
+T* opaque(T* pointer) {
+  return pointer;
+}
 
 }  // namespace jaxgemm::ptx
