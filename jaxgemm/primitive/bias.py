@@ -51,6 +51,8 @@ def _identity(dtype: np.dtype, x: jax.Array) -> jax.Array:
 
 @_identity.defjvp
 def _rounded_tangent(dtype: np.dtype, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    (x,), (dot,), bits = primals, tangents, jnp.finfo(dtype)
-    # This changes no value, but XLA would remove a bare pair of casts.
-    return x, lax.reduce_precision(dot.astype(dtype), bits.nexp, bits.nmant).astype(x.dtype)
+    (x,), (dot,) = primals, tangents
+    # This changes no value, but XLA would remove a bare pair of casts. With float16's own exponent
+    # bits it would flush subnormals, which is what many cotangents are.
+    bits = jnp.finfo(x.dtype).nexp, jnp.finfo(dtype).nmant
+    return x, lax.reduce_precision(dot.astype(dtype), *bits).astype(x.dtype)
