@@ -21,7 +21,8 @@ from jaxgemm.epilogue.expression import (
 from jaxgemm.epilogue.operations import FAST, OPERATIONS
 
 # The least error in the argument of one of these can change its result by a whole step.
-_STEPS = frozenset({"ceil", "convert", "floor", "round_away", "round_to_even", "to_bits"})
+_STEPS = frozenset({"ceil", "convert", "floor", "round_away", "round_to_even", "sign", "to_bits"})
+_COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
 
 # The hardware's exponential has base 2. The change of base can often join another factor.
 _IN_BASE_TWO = {
@@ -55,7 +56,13 @@ def _precise_nodes(results: Sequence[Node], dtypes: Sequence[np.dtype]) -> set[N
 
 
 def _is_step(node: Node) -> bool:
-    return isinstance(node, Call) and node.operation in _STEPS and node.arguments[0].dtype == FLOAT
+    if not isinstance(node, Call) or node.arguments[0].dtype != FLOAT:
+        return False
+    if node.operation in _COMPARISONS:
+        x, y = node.arguments
+        # No small error makes a NaN or an infinity, which is all that some comparisons look for.
+        return x != y and not (isinstance(y, Literal) and math.isinf(y.value))
+    return node.operation in _STEPS
 
 
 def _relax(node: Call) -> Node:

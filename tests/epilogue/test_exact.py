@@ -141,6 +141,12 @@ KNOWN = {
         41 * WHOLE,
         WHOLE,
     ),
+    "so does a comparison": (
+        lambda x: jnp.where((x * x) / x == x, x, 0).astype(jnp.float16),
+        WHOLE,
+        WHOLE,
+    ),
+    "so does a sign": (lambda x: jnp.sign((x * x) / x - x).astype(jnp.float16), WHOLE, 0 * WHOLE),
     "a cast in the middle rounds": (
         lambda x: x.astype(jnp.bfloat16).astype(jnp.float32),
         WHOLE,

@@ -115,6 +115,13 @@ def test_xla_is_left_no_arithmetic(name):
     assert {equation.primitive.name for equation in jaxpr.eqns} <= VIEWS
 
 
+def test_looking_for_nan_and_infinity_needs_no_precision():
+    def function(acc):
+        return jnp.nan_to_num(jnp.exp(acc)).astype(jnp.bfloat16)
+
+    assert "fast::exp2" in Program(Case(function, (ACC,))).functor.source
+
+
 def test_a_random_mask_is_read_as_bools():
     assert SUITE.programs["dropout"].inputs[1].dtype == bool
 
