@@ -189,6 +189,7 @@ def test_with_jit_disabled():
         ({"epilogue": lambda acc: "acc"}, TypeError, "epilogue's result.*this str"),
         ({"epilogue": abs, "preferred_element_type": (None, None)}, ValueError, "2 dtypes.*1 arr"),
         ({"preferred_element_type": (jnp.float32,)}, TypeError, "tuple only for an epilogue"),
+        ({"epilogue": abs, "preferred_element_type": ["f4"]}, TypeError, "must be one dtype"),
         ({"epilogue": abs, "transpose_b": True}, TypeError, "cannot contract"),
         ({"epilogue": abs, "config": "fast"}, TypeError, "config must be"),
     ],

@@ -155,6 +155,7 @@ def test_gradient_of_one_weight():
         (UP[:, :1], {}, ValueError, r"w_gate has \(4, 5\) and w_up has \(4, 1\)"),
         (None, {}, TypeError, "gated_matmul requires numeric arrays"),
         (UP, {"activation": "silu"}, TypeError, "activation must be a function"),
+        (UP, {"activation": lambda x: (x, x)}, TypeError, "activation's result.*this tuple"),
     ],
 )
 def test_bad_input_to_gated_matmul(w_up, kwargs, error, message):

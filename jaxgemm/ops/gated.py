@@ -58,7 +58,11 @@ def _gated(x: Any, w_gate: Any, w_up: Any, activation: Any, keywords: Keywords) 
         dtype = jnp.result_type(w_gate, w_up)
         w_gate, w_up = w_gate.astype(dtype), w_up.astype(dtype)
     products = [describe(x, w, keywords) for w in (w_gate, w_up)]
-    return fuse(products, lambda gate, up: activation(gate) * up, ())
+
+    def gating(gate: jax.Array, up: jax.Array) -> jax.Array:
+        return as_array(activation(gate), "an activation's result") * up
+
+    return fuse(products, gating, ())
 
 
 _jitted = jax.jit(_gated, static_argnames=("activation", "keywords"), inline=INLINE)

@@ -55,8 +55,12 @@ def matmul(
       The product, of shape `(..., M, N)`, less the axis that a vector lacks. With an epilogue, what
       that returns.
     """
-    # Each line on the way to this call adds to the cost of an eager one, and so would keywords.
+    # Each line on the way adds to the cost of an eager call, and so does each static argument.
     if epilogue is None and (epilogue_args is _NO_ARGS or not jax.tree.leaves(epilogue_args)):
+        if precision is preferred_element_type is out_sharding is config is None and (
+            transpose_a is transpose_b is False
+        ):
+            return _matmul(a, b)
         return _matmul(
             a, b, transpose_a, transpose_b, precision, preferred_element_type, out_sharding, config
         )

@@ -22,12 +22,12 @@ INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 class Keywords(NamedTuple):
     """The static arguments that all operations share."""
 
-    transpose_a: bool
-    transpose_b: bool
-    precision: lax.PrecisionLike
-    preferred_element_type: Any
-    out_sharding: jax.NamedSharding | jax.P | None
-    config: object | None
+    transpose_a: bool = False
+    transpose_b: bool = False
+    precision: lax.PrecisionLike = None
+    preferred_element_type: Any = None
+    out_sharding: jax.NamedSharding | jax.P | None = None
+    config: object | None = None
 
 
 class Product(NamedTuple):
@@ -51,8 +51,11 @@ def describe(a: Any, b: Any, keywords: Keywords) -> Product:
         raise TypeError(
             f"config must be the `.config` of a record from jaxgemm.explain, not {config!r}"
         )
-    if isinstance(keywords.preferred_element_type, tuple):
-        raise TypeError("preferred_element_type can be a tuple only for an epilogue's results")
+    if isinstance(keywords.preferred_element_type, tuple | list):
+        raise TypeError(
+            "preferred_element_type must be one dtype. It can be a tuple only for an epilogue's "
+            "results."
+        )
     a, b = as_array(a, "matmul"), as_array(b, "matmul")
     # jnp.matmul itself checks the rest, and settles the result's type and the precision.
     traced = _with_jnp.trace(jax.typeof(a), jax.typeof(b), keywords).jaxpr
@@ -111,9 +114,9 @@ def _labels(
     def of(x: jax.Array, matrix: tuple[int, int]) -> tuple[int, ...]:
         return (_K,) * x.ndim if x.ndim < 2 else (*range(2 - x.ndim, 0), *matrix)
 
-    return of(a, (_K, _M) if transpose_a else (_M, _K)), of(
-        b, (_N, _K) if transpose_b else (_K, _N)
-    )
+    lhs = of(a, (_K, _M) if transpose_a else (_M, _K))
+    rhs = of(b, (_N, _K) if transpose_b else (_K, _N))
+    return lhs, rhs
 
 
 def _drop_broadcast_axes(
