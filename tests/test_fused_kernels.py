@@ -64,6 +64,13 @@ def test_vmap(run, in_axes, shapes):
     check(run, jax.vmap(dense, in_axes), *bf16(*shapes))
 
 
+def test_results_may_gain_axes_of_size_1(run):
+    def layer(x, w, bias):
+        return jg.matmul(x, w, epilogue=lambda acc: (acc + bias, acc[:, None] > 0, acc))
+
+    check(run, layer, *bf16((24, 16), (16, 40), (1, 1, 40)))
+
+
 @on_each_family
 def test_gated_matmul_and_its_gradients(run):
     def reglu(x, w_gate, w_up):

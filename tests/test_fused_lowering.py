@@ -9,8 +9,11 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import jaxgemm as jg
+from jaxgemm.primitive.fusion import MOST_INPUTS, MOST_RESULTS
 from jaxgemm.runtime.attributes import TARGET
+from jaxgemm.runtime.launch import TensorMap
 from jaxgemm.select import tuned
+from jaxgemm.target import FAMILIES
 from jaxgemm.transform.explain import lower_dry
 from tests.support import fake_compiler, lower_for_cuda, on_cpu, spec  # noqa: F401
 from tests.test_sharding import make_mesh
@@ -61,10 +64,70 @@ def test_an_unfusable_epilogue_is_named_or_refused():
     assert "cumsum" in record.unfused
 
 
+def many_arrays(results):
+    def fn(x, w, *arrays):
+        return jg.matmul(x, w, epilogue=lambda acc: [sum(arrays, acc) + i for i in range(results)])
+
+    return fn
+
+
+def many_steps(x):
+    return functools.reduce(lambda x, _: jnp.tan(x), range(4), x)
+
+
+@pytest.mark.parametrize(
+    ("fn", "args", "reason"),
+    [
+        (many_arrays(1), [BIAS] * 13, "13 arrays to read, and a kernel takes at most 12"),
+        (many_arrays(9), [], "9 results, and a kernel takes at most 8"),
+        (layer(many_steps), [BIAS], "321 instructions an element, and a kernel takes at most 300"),
+        (layer(lambda x: x.reshape(256, 6, 64)), [BIAS], "`reshape` is not elementwise"),
+    ],
+    ids=["inputs", "results", "instructions", "heads"],
+)
+def test_what_a_kernel_cannot_hold_is_refused(fn, args, reason):
+    with pytest.raises(NotImplementedError, match=reason):
+        lower_for_cuda(fn, X, W, *args)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_largest_fusion_fits_the_arguments_of_a_kernel(family):
+    x, w, full = spec(8, 3, 4096, 4096), spec(8, 1, 4096, 4096), spec(8, 3, 4096, 4096)
+    with jg.options(family=family):
+        (matmul,) = lower_dry(many_arrays(MOST_RESULTS), (x, w, *[full] * MOST_INPUTS), {})
+    parameters = matmul.decision.plan.gemm.parameters.values()
+    assert len(parameters) <= 256
+    # A tensor map has 128 bytes, and is aligned to 64.
+    assert sum(192 if isinstance(x, TensorMap) else 8 for x in parameters) <= 4096
+
+
 @pytest.mark.parametrize(
     ("fn", "bias"),
-    [(jax.vmap(layer(jnp.tanh), (None, None, 0)), spec(3, 384)), (layer(jnp.tanh), spec(3, 1, 1))],
+    [(jax.vmap(layer(jnp.tanh), (None, None, 0)), spec(1, 384)), (layer(jnp.tanh), spec(1, 1, 1))],
     ids=["mapped", "broadcast"],
+)
+def test_new_axes_of_size_1_are_fused(fn, bias):
+    assert "epilogue fused" in str(jg.explain(fn, X, W, bias))
+    assert calls(fn, X, W, bias) == 1
+
+
+@pytest.mark.parametrize(
+    ("axis_type", "place"),
+    [(AxisType.Auto, jax.lax.with_sharding_constraint), (AxisType.Explicit, jax.sharding.reshard)],
+)
+def test_naming_a_sharding_on_one_device_is_fused(axis_type, place):
+    with jax.set_mesh(make_mesh(axis_type, (1, 1))):
+        assert calls(layer(lambda x: jnp.tanh(place(x, P("x")))), X, W, BIAS) == 1
+
+
+@pytest.mark.parametrize(
+    ("fn", "bias"),
+    [
+        (jax.vmap(layer(jnp.tanh), (None, None, 0)), spec(3, 384)),
+        (layer(jnp.tanh), spec(3, 1, 1)),
+        (layer(jnp.tanh), spec(0, 1, 1)),
+    ],
+    ids=["mapped", "broadcast", "empty"],
 )
 def test_a_product_that_is_shared_is_computed_once(fn, bias):
     (record,) = jg.explain(fn, X, W, bias)

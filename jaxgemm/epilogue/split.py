@@ -12,7 +12,7 @@ from jaxgemm.epilogue.dataflow import Array, Step
 from jaxgemm.epilogue.expression import BOOL, Element, Literal, Node, literal, register_dtype
 from jaxgemm.epilogue.operations import OPERATIONS
 from jaxgemm.epilogue.unfusable import Unfusable
-from jaxgemm.epilogue.views import View, look_through, only_rearranges
+from jaxgemm.epilogue.views import View, long_sizes, look_through, only_rearranges
 from jaxgemm.epilogue.walk import postorder
 from jaxgemm.problem import ELEMENT_TYPES
 
@@ -27,16 +27,17 @@ class Iota(NamedTuple):
     dtype: np.dtype
 
 
-def split(results: Sequence[Array], shape: tuple[int, ...]) -> list[Node]:
+def split(results: Sequence[Array], product: Array) -> list[Node]:
     """An expression for each result. Its elements have a `View` or an `Iota` as their origin."""
     for array in postorder(results, lambda array: array.sources):
         if array.from_product and array.step:
             _check(array.step)
     for result in results:
-        if result.aval.shape != shape:
-            raise Unfusable(f"a result has the shape {result.aval.shape}, and the product {shape}")
+        if long_sizes(result) != long_sizes(product):
+            shapes = result.aval.shape, product.aval.shape
+            raise Unfusable("a result has the shape {}, and the product {}".format(*shapes))
 
-    roots = [View.aligned(result) for result in results]
+    roots = [View.reshaped(result, View.aligned(product).long_axes) for result in results]
     nodes: dict[View, Node] = {}
     shared: dict[Node, Node] = {}
     for view in postorder(roots, _sources):

@@ -24,13 +24,16 @@ class Translation(NamedTuple):
 
 
 def translate(jaxpr: ClosedJaxpr, products: int) -> Translation:
-    """The first `products` inputs of the jaxpr are float32 accumulators. Raises `Unfusable`."""
+    """The first `products` inputs of the jaxpr are float32 accumulators. Raises `Unfusable`.
+
+    A result must have their shape, give or take axes of size 1.
+    """
     arguments = [Array(aval, from_product=i < products) for i, aval in enumerate(jaxpr.in_avals)]
     accumulators, operands = arguments[:products], arguments[products:]
     shape = accumulators[0].aval.shape
 
     results = dataflow.inline(jaxpr, arguments)
-    expressions = split(results, shape)
+    expressions = split(results, accumulators[0])
     expressions = optimize(expressions, [result.aval.dtype for result in results])
 
     names = {Element(View.aligned(x), FLOAT): f"p{i}" for i, x in enumerate(accumulators)}

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jaxgemm.epilogue.dataflow import Array, Step
 
 # These keep the elements as they are, provided that they only add and remove axes of size 1.
-_RESHAPES = frozenset(
-    {"copy", "name", "pvary", "reduce_sum", "reshape", "slice", "squeeze", "stage", "stop_gradient"}
+_RESHAPES = frozenset({"reduce_sum", "reshape", "slice", "squeeze"})
+# A kernel sees only one device's arrays, so not even those that name a sharding move anything.
+_IDENTITIES = frozenset(
+    {"copy", "name", "pvary", "reshard", "sharding_constraint", "stage", "stop_gradient"}
 )
 
 
@@ -30,6 +32,12 @@ class View(NamedTuple):
     def aligned(cls, array: Array) -> "View":
         return cls.of(array, range(array.aval.ndim))
 
+    @classmethod
+    def reshaped(cls, array: Array, long_axes: Iterable[int]) -> "View":
+        """The array with its axes along these, apart from those of size 1."""
+        axes = iter(long_axes)
+        return cls(array, tuple(None if size == 1 else next(axes) for size in array.aval.shape))
+
     @property
     def long_axes(self) -> list[int]:
         return [axis for axis in self.axes if axis is not None]
@@ -38,8 +46,8 @@ class View(NamedTuple):
 def only_rearranges(step: Step) -> bool:
     if step.name in _RESHAPES:
         transposes = step.name == "reshape" and step.params["dimensions"] is not None
-        return not transposes and _long_sizes(step.inputs[0]) == _long_sizes(step.outputs[0])
-    return step.name in ("broadcast_in_dim", "transpose")
+        return not transposes and long_sizes(step.inputs[0]) == long_sizes(step.outputs[0])
+    return step.name in _IDENTITIES or step.name in ("broadcast_in_dim", "transpose")
 
 
 def look_through(step: Step, view: View) -> View:
@@ -50,8 +58,7 @@ def look_through(step: Step, view: View) -> View:
     if step.name == "transpose":
         order = step.params["permutation"]
         return View.of(source, (view.axes[order.index(i)] for i in range(len(order))))
-    axes = iter(view.long_axes)
-    return View(source, tuple(None if size == 1 else next(axes) for size in source.aval.shape))
+    return View.reshaped(source, view.long_axes)
 
 
 def align(value: jax.Array, view: View, rank: int) -> jax.Array:
@@ -61,5 +68,5 @@ def align(value: jax.Array, view: View, rank: int) -> jax.Array:
     return jnp.expand_dims(ordered, [axis for axis in range(rank) if axis not in axes])
 
 
-def _long_sizes(array: Array) -> list[int]:
+def long_sizes(array: Array) -> list[int]:
     return [size for size in array.aval.shape if size != 1]

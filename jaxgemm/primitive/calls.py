@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jaxgemm.primitive.decision import UseKernel
@@ -51,8 +53,20 @@ def fused(
     aliases, buffers = {}, Operands.of([*map(buffer_of, producers)], epilogue)
     if epilogue.in_place and _is_free_to_overwrite(ctx, buffers):
         aliases = {end + i: 0 for i in _like_the_result(ctx, input_avals)[:1]}
-    call_ctx = ctx.replace(avals_in=[*ctx.avals_in[:end], *input_avals])
-    return emit(call_ctx, [*operands[:end], *inputs], use, aliases)
+    # The call's results are shaped as the product. The epilogue's may differ in axes of size 1.
+    product: Any = epilogue.jaxpr.in_avals[0]
+    results: Sequence[Any] = ctx.avals_out
+    call_ctx = ctx.replace(
+        avals_in=[*ctx.avals_in[:end], *input_avals],
+        avals_out=[product.update(dtype=x.dtype) for x in results],
+    )
+    values = emit(call_ctx, [*operands[:end], *inputs], use, aliases)
+    return [_reshaped(value, x.shape) for value, x in zip(values, results, strict=True)]
+
+
+def _reshaped(value: Any, shape: tuple[int, ...]) -> Any:
+    wanted = ir.RankedTensorType.get(shape, value.type.element_type)
+    return value if value.type == wanted else stablehlo.reshape(wanted, value)
 
 
 def _apply(

@@ -65,9 +65,8 @@ def decide(
         return UseXla("its shapes are symbolic")
     if lhs.size == 0 or rhs.size == 0:
         return UseZeros()
-    if reason := _uncovered_types(lhs, rhs, params["dtype"], params["precision"]) or _partitioned(
-        ctx
-    ):
+    uncovered = _uncovered_types(lhs, rhs, params["dtype"], params["precision"])
+    if reason := uncovered or _partitioned(ctx):
         return UseXla(reason)
 
     options: Options = params["options"]

@@ -11,6 +11,13 @@ from jaxgemm.epilogue import Unfusable, translate
 from jaxgemm.primitive.epilogue import Epilogue
 from jaxgemm.problem import Functor
 
+# A kernel has at most 256 arguments, of 4 KiB in all. An input takes up to 9 of them, a result 10
+# with a tensor map of 128 bytes, and everything else about 65.
+MOST_INPUTS = 12
+MOST_RESULTS = 8
+# A kernel holds up to 192 copies of the function, so a longer one takes minutes to compile.
+MOST_INSTRUCTIONS = 300
+
 
 @dataclass(frozen=True)
 class Fused:
@@ -31,16 +38,20 @@ def attempt(epilogue: Epilogue) -> Fused | Unfused:
     avals: list[Any] = epilogue.jaxpr.in_avals
     results: list[Any] = epilogue.jaxpr.out_avals
     product, operands = avals[0], avals[epilogue.products :]
-    if operands and any(x.ndim > product.ndim or x.size > product.size for x in results):
-        reason = (
-            "its operands broadcast the product to a larger shape, and it is computed only once"
-        )
+    if operands and not all(0 < x.size <= product.size for x in results):
+        reason = "its operands broadcast the product, which is computed only once"
         return Unfused(reason, is_best=True)
     try:
         functor, prepare = translate(epilogue.jaxpr, epilogue.products)
     except Unfusable as error:
         return Unfused(str(error))
     inputs = jax.make_jaxpr(prepare)(*operands).out_avals
-    return Fused(
-        functor, prepare, tuple(inputs), tuple(x.dtype for x in results), epilogue.products
-    )
+    for count, most, what in (
+        (len(inputs), MOST_INPUTS, "arrays to read"),
+        (len(results), MOST_RESULTS, "results"),
+        (functor.instructions, MOST_INSTRUCTIONS, "instructions an element"),
+    ):
+        if count > most:
+            return Unfused(f"it has {count} {what}, and a kernel takes at most {most}")
+    dtypes = tuple(x.dtype for x in results)
+    return Fused(functor, prepare, tuple(inputs), dtypes, epilogue.products)
