@@ -37,10 +37,13 @@ def main() -> None:
 def _measure(arguments: argparse.Namespace) -> None:
     machine.require_gpu()
     target = targets.of_device(jax.devices()[0])
+    named = problems.named_gemms()
     work = [
         batch
-        for gemm in problems.gemms(arguments.seed, arguments.problems) + problems.named_gemms()
-        for batch in measure.batches(gemm, target, arguments.family, arguments.configs)
+        for gemm in problems.gemms(arguments.seed, arguments.problems) + named
+        for batch in measure.batches(
+            gemm, target, arguments.family, arguments.configs, gemm in named
+        )
     ]
     with arguments.file.open("w") as file:
         for record in measure.measure(work):

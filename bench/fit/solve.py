@@ -21,9 +21,7 @@ _REGRET_WEIGHT = 20
 _STAKES_AT_US, _STAKES = (5, 12, 60, 200), (0.4, 1, 1, 3)
 _NAMED_STAKE = 10
 _PRIOR_WEIGHT = 0.3  # Holds a weight that the data say nothing about where it started.
-# Held near their defaults. The first two follow from the datasheet. The others are set, not fitted:
-# their values are ones with which the large shapes choose well.
-_KNOWN, _KNOWN_WEIGHT = ("mma", "memory", "idle_tile_saving", "shallow_ring", "show_loads"), 30
+_KNOWN, _KNOWN_WEIGHT = ("mma", "memory"), 3  # These follow from the datasheet.
 _NOISE = 0.03
 
 
@@ -93,7 +91,7 @@ def fit(data: Samples) -> Weights:
         return np.concatenate(terms)
 
     logs = start
-    for softness in (None, 0.04, 0.02, 0.01, 0.005):
+    for softness in (None, 0.08, 0.04, 0.02, 0.01, 0.005):
         options = {"loss": "soft_l1", "f_scale": _NOISE, "max_nfev": 30}
         logs = least_squares(residuals, logs, args=(softness,), **options).x
     return Weights(*(float(f"{weight:.4g}") for weight in np.exp(logs)))

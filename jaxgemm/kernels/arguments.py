@@ -8,7 +8,7 @@ from jaxgemm.runtime.launch import Argument, Integer, Pointer, TensorMap
 
 CUDA_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "float"}
 WARP_SIZE = 32
-_NEIGHBOURS = 16  # About as many SMs as share a path to L2.
+_GROUP_COLUMNS = 4  # Of tiles: see kernel/scheduler.cuh.
 
 
 def cuda_type(array: Matrix | Input) -> str:
@@ -91,14 +91,19 @@ def tma_view(
 
 
 def schedule(
-    problem: Problem, tile_m: int, tile_n: int, tile_k: int, concurrent: int, cluster: int = 1
+    problem: Problem,
+    tile_m: int,
+    tile_n: int,
+    tile_k: int,
+    concurrent: int,
+    clustered: bool = False,
 ) -> tuple[int, Argument]:
     """The number of tiles, and a `BandScheduler` for when `concurrent` of them run at a time."""
     rows, columns = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
     square_wave_rows = math.sqrt(concurrent * tile_n / tile_m)
     band_rows = ceil_div(rows, min(rows, max(1, round(rows / square_wave_rows))))
     last_band = (rows - 1) // band_rows
-    width = max(1, min(columns, round(math.sqrt(_NEIGHBOURS / cluster * tile_m / tile_n))))
+    width = 1 if clustered else min(columns, _GROUP_COLUMNS)  # Clusters gain nothing from groups.
     last_group = (columns - 1) // width
     splits, first_batch_axis, _ = problem.out.stack
     count = rows * columns * splits * problem.batch

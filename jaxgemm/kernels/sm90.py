@@ -132,7 +132,7 @@ class Sm90Config(Config):
         span_m, span_n = self.tile_m * self.cluster_m, self.columns(problem) * self.cluster_n
         clusters = target.clusters(cluster) * self.blocks_per_sm(target)
         tiles, scheduler = arguments.schedule(
-            problem, span_m, span_n, self.tile_k, clusters, cluster
+            problem, span_m, span_n, self.tile_k, clusters, cluster > 1
         )
         if not self.persistent:
             clusters = max(clusters, ceil_div(tiles, _TILES_PER_SHORT_LIVED_BLOCK))
