@@ -7,9 +7,13 @@ from dataclasses import replace
 import jax.numpy as jnp
 import pytest
 
+import jaxgemm
+from bench.gemm import Gemm
+from bench.layers import LAYERS
 from jaxgemm import target as targets
 from jaxgemm.kernels import direct, plan, sm80, sm90
 from jaxgemm.runtime import nvrtc
+from jaxgemm.transform.explain import lower_dry
 from tests.kernels.catalogue import SCALE
 from tests.support import problem
 
@@ -59,6 +63,15 @@ def assert_compiles_well(launch):
 def test_gemm(card, config, size, dtype, layout):
     built = plan.build(problem(size, size, size, layout, dtype), config, targets.named(card))
     assert_compiles_well(built.gemm)
+
+
+@pytest.mark.parametrize("card", ["h100", "rtx4090"])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_the_kernel_chosen_for_a_fused_layer(layer, card):
+    gemm = Gemm(16384, 3072, 768, layer=layer)
+    with jaxgemm.options(target=card):
+        (lowered,) = lower_dry(gemm.with_jaxgemm(), gemm.operands, {})
+    assert_compiles_well(lowered.decision.plan.gemm)
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,15 @@ def test_an_unaligned_operand_is_repacked_only_if_it_is_read_often(family):
     assert not choose(problem(8, 9001, 7001), H100, family, False).repack_b
 
 
+def test_only_short_problems_are_compiled_for_their_shape():
+    def source(*sizes):
+        config = choose(problem(*sizes), H100, "sm90", False)
+        return plan.build(problem(*sizes), config, H100).gemm.source
+
+    assert source(8192, 8192, 8192) == source(8192, 8192, 16384)
+    assert ".inner = 520" in source(512, 512, 520)
+
+
 def test_few_rows_take_the_narrow_side_of_wgmma():
     config = choose(problem(8, 14336, 4096), H100, "sm90", False)
     assert config.transposed and config.tile_n <= 32

@@ -3,10 +3,9 @@
 import math
 
 from jaxgemm.kernels.config import Buffers
-from jaxgemm.problem import CHUNK_BYTES, ELEMENT_TYPES, Input, Matrix, Problem, ceil_div, round_up
-from jaxgemm.runtime.launch import Argument, Integer, Pointer, TensorMap
+from jaxgemm.problem import CHUNK_BYTES, ELEMENT_TYPES, Input, Matrix, Problem, ceil_div
+from jaxgemm.runtime.launch import Argument, Integer, Pointer
 
-CUDA_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "float"}
 WARP_SIZE = 32
 _GROUP_COLUMNS = 4  # Of tiles: see kernel/scheduler.cuh.
 
@@ -66,28 +65,6 @@ def results(problem: Problem, buffers: Buffers) -> list[Argument]:
     """A `GlobalTensor` for each result."""
     pairs = zip(problem.results, buffers.results, strict=True)
     return [tensor(matrix, buffer, const=False) for matrix, buffer in pairs]
-
-
-def tma_view(
-    matrix: Matrix, buffer: int, box: tuple[int, int], policy: int, *, edge: bool = False
-) -> Argument:
-    """A `TmaView` whose boxes measure (inner, outer). With `edge`, it has an edge map too."""
-    size = matrix.dtype.itemsize
-    # The driver forbids stride 0. Such an axis has the extent 1, so any other stride will do.
-    strides = [stride * size or CHUNK_BYTES for stride in (matrix.stride, *matrix.stack_strides)]
-    # TMA takes ten times as long over a line that ends within a chunk.
-    length = round_up(matrix.inner, CHUNK_BYTES // size) if matrix.padded else matrix.inner
-    extents = (length, matrix.outer, *matrix.stack)
-    inner, outer = box
-
-    def tensor_map(lines: int) -> TensorMap:
-        return TensorMap(buffer, size, extents, tuple(strides), (inner, lines, 1, 1, 1))
-
-    view: dict[str, Argument] = {
-        "map": tensor_map(outer),
-        "policy": Integer(policy, "unsigned long long"),
-    }
-    return view | ({"edge_map": tensor_map(matrix.outer % outer or outer)} if edge else {})
 
 
 def schedule(

@@ -18,12 +18,12 @@ _PAIR_PITCH = 8  # A lane holds one pair of a row in this many columns.
 _REGISTER_BYTES = 4
 
 
-class Fused(NamedTuple):
+class Instance(NamedTuple):
     definitions: str  # Of the type `Fused`.
     argument: Argument
 
 
-def fused(problem: Problem, buffers: Buffers, staged: Mapping[int, str] = {}) -> Fused:
+def fused(problem: Problem, buffers: Buffers, staged: Mapping[int, str] = {}) -> Instance:
     """`staged` has the type of the piece, by number, of each input that goes through one."""
     types = ["Function"]
     inputs: list[Argument] = []
@@ -37,7 +37,7 @@ def fused(problem: Problem, buffers: Buffers, staged: Mapping[int, str] = {}) ->
     functor = problem.fusion.functor if problem.fusion else IDENTITY
     separator = ",\n    "
     definitions = f"{functor.source}using Fused = Fusion<{separator.join(types)}>;\n"
-    return Fused(definitions, {"inputs": inputs})
+    return Instance(definitions, {"inputs": inputs})
 
 
 def stageable(problem: Problem) -> list[int]:

@@ -12,7 +12,6 @@ from jax.interpreters import mlir
 
 from jaxgemm import target as targets
 from jaxgemm.kernels import plan as plans
-from jaxgemm.kernels.arguments import CUDA_TYPES
 from jaxgemm.kernels.config import Config
 from jaxgemm.primitive import fusion
 from jaxgemm.primitive.core import contraction_of
@@ -112,7 +111,7 @@ def _arrange(
 
 def _uncovered_types(lhs: Any, rhs: Any, out: np.dtype, precision: Any) -> str | None:
     algorithm = _ALGORITHMS.get(lhs.dtype.name)
-    if algorithm is None or lhs.dtype != rhs.dtype or out.name not in CUDA_TYPES:
+    if algorithm is None or lhs.dtype != rhs.dtype or out.name not in (*_ALGORITHMS, "float32"):
         aside = " (a backward pass multiplies in the dtype of the forward result)"
         mixed = lhs.dtype != rhs.dtype
         return f"no kernel covers {lhs.dtype} x {rhs.dtype} -> {out}{aside if mixed else ''}"

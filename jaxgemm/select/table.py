@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgemm.kernels import mma, sm80, sm90
+from jaxgemm.kernels import mma, sm80, sm90, tma
 from jaxgemm.kernels.config import Config
 from jaxgemm.kernels.fusion import IDENTITY
 from jaxgemm.problem import LINE_BYTES, Matrix, Problem
@@ -97,7 +97,7 @@ def _table(family: str, target: Target, kind: Problem) -> Table:
         )
 
     # A warp reads all of its own rows and columns. With wgmma, 64 rows share one read of B.
-    b_readers = column("warps_m") if family == "sm80" else tile_m // sm90.WGMMA_ROWS
+    b_readers = column("warps_m") if family == "sm80" else tile_m // tma.WGMMA_ROWS
     b_reads = b_readers * tile_n * lines_per_row
     flops_per_us = target.sm_flops_per_us
     if family == "sm80" and target.capability == 90:

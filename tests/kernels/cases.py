@@ -37,11 +37,7 @@ class Kernel:
 
     @property
     def cluster(self):
-        return (
-            self.config.cluster_m * self.config.cluster_n
-            if isinstance(self.config, Sm90Config)
-            else 1
-        )
+        return self.config.cluster if isinstance(self.config, Sm90Config) else 1
 
     @property
     def footprint(self):

@@ -31,9 +31,7 @@ def check(backend, kernel, sizes, function, inputs, dtypes=None, batch=(), offse
     rng, dtype = np.random.default_rng(m), DTYPES[kernel.dtype]
     a = reference.integers(rng, (*batch, m, k), dtype)
     bs = [reference.integers(rng, (k, n), dtype) for _ in range(1 + gated)]
-    values = [
-        rng.integers(-2 * (x != bool), 2, shape, endpoint=False).astype(x) for shape, x in inputs
-    ]
+    values = [rng.integers(-2, 2, shape).astype(x) for shape, x in inputs]
     transpose_a, transpose_b = (letter == "T" for letter in kernel.layout)
     keywords = {"transpose_a": transpose_a, "transpose_b": transpose_b, "config": kernel.config}
     keywords["preferred_element_type"] = dtypes or DTYPES[kernel.out]

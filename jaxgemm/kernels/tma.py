@@ -1,0 +1,122 @@
+"""How Hopper's kernels move operands and results: tensor maps, their boxes, and hints for L2."""
+
+import math
+from typing import NamedTuple
+
+from jaxgemm.kernels import arguments, fusion
+from jaxgemm.kernels.arguments import cuda_bool, cuda_type
+from jaxgemm.kernels.config import Buffers
+from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Input, Matrix, Problem, round_up
+from jaxgemm.runtime.launch import Argument, Integer, TensorMap
+from jaxgemm.target import Target
+
+WARPS_PER_GROUP = 4
+WGMMA_ROWS = 64
+_SHORTEST_SWIZZLE_BYTES = 32
+
+# Hopper's encodings of L2 eviction policies. The default is not what `createpolicy` makes of
+# evict_normal, which halves the bandwidth of L2 hits.
+_EVICT_NORMALLY, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
+
+Box = tuple[int, int]  # What one TMA instruction moves: the length of a line, and how many.
+
+
+class Store(NamedTuple):
+    type: str
+    argument: Argument
+    box: Box | None
+
+
+def operand_views(
+    problem: Problem,
+    buffers: Buffers,
+    boxes: tuple[Box, Box],
+    span: tuple[int, int],
+    target: Target,
+) -> dict[str, Argument]:
+    """The producer's `TmaView`s. `span` is the rows and columns that a cluster computes."""
+    l2 = target.l2_bytes
+    a_bytes, b_bytes = problem.a.nbytes, problem.b.nbytes * problem.products
+
+    def policy(read_once: bool, own: int, other: int) -> int:
+        """What passes through L2 once should not push out what is needed again. With a result of
+        more than a few megabytes, though, the hint costs more than it saves."""
+        streams = read_once and own > l2 and other <= l2 // 2 and problem.out.nbytes <= l2 // 16
+        return _EVICT_FIRST if streams else _EVICT_NORMALLY
+
+    a_policy = policy(problem.n <= span[1], a_bytes, b_bytes)
+    b_policy = policy(problem.m <= span[0], b_bytes, a_bytes)
+    return {
+        "a_view": _operand_view(problem.a, buffers.a, boxes[0], a_policy),
+        "b_views": [_operand_view(problem.b, x, boxes[1], b_policy) for x in buffers.b],
+    }
+
+
+def takes_results(problem: Problem) -> bool:
+    """Whether TMA can store them. They share their buffers, so all have one kind of store."""
+    return all(result.aligned for result in problem.results)
+
+
+def can_stage(problem: Problem, columns: int) -> bool:
+    """Whether a tile of this width is cut into pieces whose lines can be swizzled."""
+    narrowest = min(x.dtype.itemsize for x in problem.results)
+    return _grain(problem, columns) * narrowest >= _SHORTEST_SWIZZLE_BYTES
+
+
+def piece(problem: Problem, array: Matrix | Input, *grain: int) -> str:
+    """The C++ type of an array's pieces."""
+    out = problem.out
+    warps = WARPS_PER_GROUP if takes_results(problem) or out.column_major else 1
+    parameters = (fusion.piece_width(problem), "true", warps, cuda_bool(out.column_major), *grain)
+    return f"Piece<{cuda_type(array)}, {', '.join(map(str, parameters))}>"
+
+
+def stores(
+    problem: Problem, buffers: Buffers, target: Target, *, columns: int, turns: int, lines: int
+) -> list[Store]:
+    """For tiles of this many columns. TMA takes `turns` through buffers. Without it, a thread holds
+    this many `lines` at a time."""
+    grain = _grain(problem, columns)
+
+    def store(result: Matrix, buffer: int) -> Store:
+        tensor = arguments.tensor(result, buffer, const=False)
+        if not takes_results(problem):
+            kind = fusion.clipped_store(piece(problem, result), result, lines)
+            return Store(kind, {"tensor": tensor}, None)
+        line = min(LINE_BYTES // result.dtype.itemsize, WGMMA_ROWS)
+        box = (line, grain) if result.column_major else (grain, WGMMA_ROWS)
+        # A line that leaves L2 half written costs memory a second visit.
+        whole_lines = result.alignment == box[0] * result.dtype.itemsize == LINE_BYTES
+        streams = whole_lines and result.nbytes > target.l2_bytes
+        view = _view(result, buffer, box, _EVICT_FIRST if streams else _EVICT_NORMALLY)
+        kind = f"TmaStore<{piece(problem, result, grain)}, {turns}>"
+        return Store(kind, {"tensor": tensor, "view": view}, box)
+
+    return list(map(store, problem.results, buffers.results))
+
+
+def _grain(problem: Problem, columns: int) -> int:
+    return math.gcd(fusion.piece_width(problem), columns)
+
+
+def _operand_view(operand: Matrix, buffer: int, box: Box, policy: int) -> Argument:
+    """Lines past the end of K must arrive as zeros. Those past the last row need not arrive."""
+    view = _view(operand, buffer, box, policy)
+    if not operand.column_major:
+        inner, outer = box
+        view["edge_map"] = _map(operand, buffer, (inner, operand.outer % outer or outer))
+    return view
+
+
+def _view(matrix: Matrix, buffer: int, box: Box, policy: int) -> dict[str, Argument]:
+    return {"map": _map(matrix, buffer, box), "policy": Integer(policy, "unsigned long long")}
+
+
+def _map(matrix: Matrix, buffer: int, box: Box) -> TensorMap:
+    size = matrix.dtype.itemsize
+    # The driver forbids stride 0. Such an axis has the extent 1, so any other stride will do.
+    strides = [stride * size or CHUNK_BYTES for stride in (matrix.stride, *matrix.stack_strides)]
+    # TMA takes several times as long over a line that ends within a chunk.
+    length = round_up(matrix.inner, CHUNK_BYTES // size) if matrix.padded else matrix.inner
+    extents = (length, matrix.outer, *matrix.stack)
+    return TensorMap(buffer, size, extents, tuple(strides), (*box, 1, 1, 1))
