@@ -65,6 +65,17 @@ def test_wrong_flags_name_their_cure(tmp_path, flags, cure):
     assert f"compile with {cure}" in nvcc(HEADER, tmp_path, "-E", *flags).stderr
 
 
+def test_what_only_reads_can_be_const():
+    source = f"""{HEADER}using namespace jaxgemm::block;
+        __device__ float dot(const Product<32, 32>& product, Matrix<const f16> matrix) {{
+          float sum = 0;
+          product.for_each([&](int r, int c, float value) {{ sum += value * matrix.get(r, c); }});
+          return sum;
+        }}
+        __global__ void kernel(Matrix<f16> matrix, float* out) {{ *out = dot({{}}, matrix); }}"""
+    assert "warning" not in nvrtc.compile_cubin(source, "sm_80").log
+
+
 def test_the_benchmarks_gemm_does_not_spill():
     assert_compiles_well(block_api.launch(cube(4096), "sm_90a"))
 
@@ -89,6 +100,8 @@ def test_the_manuals_kernels_compile():
         ("Product<16, 64> q;", "and at least 16"),
         ("Product<96, 64, 3, 1> q;", "warps must number a power of two"),
         ("Product<256, 256> q;", "use more warps"),
+        ("Product<256, 256, 4, 4> q;", "at most 32768 elements"),
+        ("Matrix<f16> m = Matrix((const f16*)0, 1, 1);", "no suitable user-defined conversion"),
         ("dynamic_shared<Pipeline<P, 16>>();", "depth must be a power of two, and at least 32"),
         ("dynamic_shared<Pipeline<P, 32, 2>>();", "at least 3 stages"),
         ("dynamic_shared<Pipeline<Product<16, 16, 1, 1>>>();", "at least 2 warps"),

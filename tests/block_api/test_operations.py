@@ -117,6 +117,7 @@ def test_the_benchmarks_gemm(run):
         ("Product<32, 32> product;", 0, "the block has Product::kThreads threads"),
         ("Tile<f16, 16, 16> tile; tile.set(0, 0, 1);", 0, "lies in shared memory"),
         ("dynamic_shared<Tile<f16, 16, 16>>();", 496, "bytes of dynamic shared memory"),
+        ("Matrix((f16*)nullptr, 8, 8).from(0, -1);", 0, "no negative row or column"),
         (
             "using Sum = Product<32, 16, 2, 1>; const f16* data = nullptr; Sum().accumulate("
             "Matrix(data, 8, 8), Matrix(data, 9, 8), dynamic_shared<Pipeline<Sum>>());",

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "jaxgemm/block/api/element.cuh"
+#include "jaxgemm/ptx/launch.cuh"
 #include "jaxgemm/tile/global_tensor.cuh"
 
 namespace jaxgemm {
@@ -23,8 +24,17 @@ struct Matrix {
   JAXGEMM_CONSTEXPR Matrix(T* data, int rows, int columns)
       : Matrix(data, rows, columns, kIsRowMajor ? columns : rows) {}
 
+  // As a pointer does, it converts to const.
+  template <class Writable>
+    requires kIsSame<const Writable, T>
+  JAXGEMM_CONSTEXPR Matrix(const Matrix<Writable, kLayout>& other)
+      : Matrix(other.data, other.rows, other.columns, other.leading) {}
+
   // The part whose first element is (row, column), neither negative. Past an edge, it is empty.
   JAXGEMM_CONSTEXPR Matrix from(int row, int column) const {
+#if defined(__CUDA_ARCH__) || !defined(__CUDACC__)  // nvcc's host code has no device assertions.
+    if (row < 0 || column < 0) ptx::require(false, "a part starts at no negative row or column");
+#endif
     return {address(row, column), max_of(rows - row, 0), max_of(columns - column, 0), leading};
   }
 

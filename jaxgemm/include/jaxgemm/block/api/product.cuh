@@ -35,6 +35,8 @@ class Product {
                 "a Product's warps must number a power of two each way, and at most 32 in all");
   static_assert(sizeof(Acc) <= 128 * sizeof(float),
                 "a thread has registers for at most 128 elements of a Product: use more warps");
+  static_assert(kRows_ * kColumns_ <= 128 * 256,
+                "a block has registers for at most 32768 elements of a Product");
 
  public:
   static constexpr int kRows = kRows_;
@@ -95,6 +97,15 @@ class Product {
   template <class Function>
   JAXGEMM_DEVICE void for_each(Function visit) {
     for_each_pair(acc_, [&](int row, int column, float& left, float& right) {
+      visit(row, column, left);
+      visit(row, column + 1, right);
+    });
+  }
+
+  // The same with a `float`.
+  template <class Function>
+  JAXGEMM_DEVICE void for_each(Function visit) const {
+    for_each_pair(acc_, [&](int row, int column, const float left, const float right) {
       visit(row, column, left);
       visit(row, column + 1, right);
     });
