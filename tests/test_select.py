@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jaxgemm
 from jaxgemm import target as targets
 from jaxgemm.kernels import plan
 from jaxgemm.select.choose import choose, ranked
-from tests.support import problem
+from tests.support import problem, spec
 
 H100 = targets.named("h100")
 PAIRS = [
@@ -63,12 +64,25 @@ def test_an_unaligned_operand_is_repacked_only_if_it_is_read_often(family):
 
 
 def test_only_short_problems_are_compiled_for_their_shape():
-    def source(*sizes):
-        config = choose(problem(*sizes), H100, "sm90", False)
-        return plan.build(problem(*sizes), config, H100).gemm.source
+    def sources(*problems):
+        config = choose(problems[0], H100, "sm90", False)
+        return {plan.build(x, config, H100).gemm.source for x in problems}
 
-    assert source(8192, 8192, 8192) == source(8192, 8192, 16384)
-    assert ".inner = 520" in source(512, 512, 520)
+    assert len(sources(problem(8192, 8192, 8192), problem(9000, 8200, 16384))) == 1
+    assert len(sources(problem(512, 512, 512), problem(512, 512, 1024))) == 2
+
+
+@pytest.mark.parametrize("count", [3, 12])
+def test_many_inputs_get_a_tile_that_leaves_them_registers(count):
+    matrix, float32 = spec(8192, 8192), spec(8192, 8192, dtype=jnp.float32)
+
+    def multiply(a, *inputs):
+        return jaxgemm.matmul(a, a, epilogue=lambda acc: acc * sum(inputs))
+
+    with jaxgemm.options(target="h100"):
+        (record,) = jaxgemm.explain(multiply, matrix, *[float32] * count)
+    needed = 16 * count  # Two rows of eight values for each.
+    assert record.config.spare_registers >= needed - 24
 
 
 def test_few_rows_take_the_narrow_side_of_wgmma():

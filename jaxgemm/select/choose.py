@@ -36,7 +36,7 @@ def ranked(
     """Every candidate with its estimated microseconds, fastest first."""
     times, config_at = _estimate(problem, target, family, batch_invariant)
     seen = set()
-    for index in np.argsort(times, kind="stable"):
+    for index in np.argsort(times, kind="stable")[: np.isfinite(times).sum()]:
         config = config_at(int(index))
         if config not in seen:
             seen.add(config)
@@ -58,7 +58,8 @@ def _estimate(
     problem: Problem, target: Target, family: str, batch_invariant: bool
 ) -> tuple[np.ndarray, Callable[[int], Config]]:
     candidates = workload.candidates(problem, target, family, may_split=not batch_invariant)
-    times = cost.estimate_us(candidates.workload, cost.fitted(family)).ravel()
+    estimates = cost.estimate_us(candidates.workload, cost.fitted(family))
+    times = np.where(candidates.usable, estimates, np.inf).ravel()
     if batch_invariant or not direct_cost.applies(problem):
         return times, candidates.config
 

@@ -51,7 +51,8 @@ class Table(NamedTuple):
 
 
 def table(family: str, target: Target, problem: Problem) -> Table:
-    """Of the configs that can compute the problem."""
+    """Of the configs that can compute the problem. Where its sizes or its inputs cost a config a
+    stage, that is not counted."""
 
     def sizeless(x: Matrix) -> Matrix:
         return Matrix(x.dtype, 1, 1, x.column_major, 1)

@@ -22,6 +22,7 @@ from jaxgemm.target import Target
 _WAVES_TO_FILL = np.array([[0], [0.5], [1], [2], [3]])  # By splitting K. 0 leaves it whole.
 # L2 is two halves that each keep their own copy of a line, so misses begin when about half is used.
 _L2_SHARE_WITHOUT_MISSES, _L2_SHARE_WITHOUT_HITS = 0.5, 0.8
+_TOLERABLE_SPILLS = 24  # Registers a thread.
 
 
 class Workload(NamedTuple):
@@ -70,6 +71,7 @@ class Workload(NamedTuple):
 class Candidates(NamedTuple):
     workload: Workload
     shape: tuple[int, int, int]
+    usable: Any  # False where a fused function would spill so much that compiling takes minutes.
     config: Callable[[int], Config]  # By flat index.
 
 
@@ -149,7 +151,7 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
             configs.configs[c], splits=int(splits[s, c]), repack_a=repack_a[r], repack_b=repack_b[r]
         )
 
-    return Candidates(workload, shape, config)
+    return Candidates(workload, shape, _usable(workload, configs), config)
 
 
 def _fused(problem: Problem, family: str, configs: Table, is_split: Any) -> dict[str, Any]:
@@ -164,6 +166,11 @@ def _fused(problem: Problem, family: str, configs: Table, is_split: Any) -> dict
     per_element["spills"] = np.maximum(per_element.pop("registers") - configs.spare_registers, 0)
     elements = configs.tile_elements * ~is_split if problem.fusion else 0
     return {name: count * elements for name, count in per_element.items()}
+
+
+def _usable(workload: Workload, configs: Table) -> Any:
+    shortfall = workload.spills / configs.tile_elements
+    return shortfall <= max(_TOLERABLE_SPILLS, np.atleast_2d(shortfall)[0].min())  # Of the unsplit.
 
 
 def _load(matrix: Matrix, side: Side, repacked: tuple[bool, ...]) -> np.ndarray:

@@ -7,8 +7,6 @@ namespace jaxgemm {
 
 template <class... Members>
 struct Tuple {
-  static constexpr int kSize = 0;
-
   template <class F, class... Earlier>
   JAXGEMM_DEVICE auto unpack(F f, const Earlier&... earlier) const {
     return f(earlier...);
@@ -17,8 +15,6 @@ struct Tuple {
 
 template <class First, class... Rest>
 struct Tuple<First, Rest...> {
-  static constexpr int kSize = 1 + sizeof...(Rest);
-
   First first;
   Tuple<Rest...> rest;
 

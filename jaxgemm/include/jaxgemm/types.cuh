@@ -36,8 +36,6 @@ constexpr int kWarpSize = 32;
 constexpr int kWarpsPerGroup = 4;
 constexpr int kWarpgroupSize = kWarpsPerGroup * kWarpSize;
 
-constexpr int kCacheLineBytes = 128;
-
 // The widest access of one thread, and the alignment that cp.async and TMA demand.
 constexpr int kChunkBytes = 16;
 struct alignas(kChunkBytes) Chunk {

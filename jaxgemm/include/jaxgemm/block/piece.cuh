@@ -103,8 +103,9 @@ struct Piece {
       if (column >= width) continue;
       const int first = column / kSquare * kPairsPerSquare;
       uint32_t square[kPairsPerSquare];
-      if constexpr (kUsesStmatrix)
+      if constexpr (kUsesStmatrix) {
         ptx::ldmatrix<kColumnMajor>(square, tile + moved(start, 0, column));
+      }
 #pragma unroll
       for (int i = first; i < first + kPairsPerSquare; ++i) {
         if constexpr (kUsesStmatrix) {

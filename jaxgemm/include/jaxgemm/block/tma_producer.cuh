@@ -90,13 +90,13 @@ struct TmaProducer {
     return {operands.a, a_view, operands.a_position(work, block), sharers};
   }
   JAXGEMM_DEVICE CopyB b_copy(const Work& work, int block, int part) const {
-    TmaView view = b_views[0];
+    TmaView view = b_views[0];  // Indexing by `part` would move the views to local memory.
     if (part > 0) view = {b_views[B::kParts - 1].map, view.policy, b_views[B::kParts - 1].edge_map};
     const Sharers sharers{Cluster::row(), Cluster::same_column()};
     return {operands.b, view, operands.b_position(work, block), sharers};
   }
 
-  // `tile` lies in the first stage.
+  // Layer by layer, and block by block within each. `tile` lies in the first stage.
   template <class StartCopy>
   JAXGEMM_DEVICE void stream(const Work& work, SharedAddress tile, Ring& ring,
                              StartCopy start_copy) const {

@@ -54,8 +54,9 @@ class Reduce {
 #pragma unroll
       for (const Chunk& part : parts) {
 #pragma unroll
-        for (int i = 0; i < kElements; ++i)
+        for (int i = 0; i < kElements; ++i) {
           sums[i].values[product] += ptx::bits_to_float(part.word[i]);
+        }
       }
     }
   }

@@ -11,7 +11,8 @@ JAXGEMM_DEVICE SharedAddress shared_memory() {
   return static_cast<SharedAddress>(__cvta_generic_to_shared(dynamic_shared_memory));
 }
 
-// Global loads take the read-only path: no kernel reads what it has written.
+// Global loads take the read-only path: no kernel uses what it has written. Where a result
+// overwrites an input, each element is stored only after its own load.
 JAXGEMM_DEVICE void load_global(uint16_t& value, const void* address) {
   asm volatile("ld.global.nc.b16 %0, [%1];" : "=h"(value) : "l"(address));
 }
