@@ -21,7 +21,7 @@ _REGRET_WEIGHT = 20
 _STAKES_AT_US, _STAKES = (5, 12, 60, 200), (0.4, 1, 1, 3)
 _NAMED_STAKE = 10
 _PRIOR_WEIGHT = 0.3  # Holds a weight that the data say nothing about where it started.
-_KNOWN, _KNOWN_WEIGHT = ("mma", "memory"), 3  # These follow from the datasheet.
+_KNOWN, _KNOWN_WEIGHT = ("mma", "memory"), 30  # These follow from the datasheet.
 _NOISE = 0.03
 
 

@@ -7,7 +7,7 @@ from jaxgemm.problem import CHUNK_BYTES, ELEMENT_TYPES, Input, Matrix, Problem, 
 from jaxgemm.runtime.launch import Argument, Integer, Pointer
 
 WARP_SIZE = 32
-_GROUP_COLUMNS = 4  # Of tiles: see kernel/scheduler.cuh.
+_GROUP_COLUMNS = (4, 5, 3)  # Of tiles, the best first: see kernel/scheduler.cuh.
 
 
 def cuda_type(array: Matrix | Input) -> str:
@@ -80,7 +80,9 @@ def schedule(
     square_wave_rows = math.sqrt(concurrent * tile_n / tile_m)
     band_rows = ceil_div(rows, min(rows, max(1, round(rows / square_wave_rows))))
     last_band = (rows - 1) // band_rows
-    width = 1 if clustered else min(columns, _GROUP_COLUMNS)  # Clusters gain nothing from groups.
+    # A narrow last group would be the slowest. Clusters gain nothing from groups.
+    best = max(_GROUP_COLUMNS, key=lambda size: min((columns - 1) % size + 1, min(_GROUP_COLUMNS)))
+    width = 1 if clustered else min(columns, best)
     last_group = (columns - 1) // width
     splits, first_batch_axis, _ = problem.out.stack
     count = rows * columns * splits * problem.batch

@@ -33,11 +33,13 @@ class Weights(NamedTuple):
     read_line: float = 6e-4
     # A block of K, on its way in.
     line: float = 8e-4
+    short_line: float = 2e-3
     split_sector: float = 4e-4
     multicast_block: float = 0.03
     multicast_line: float = 2e-4
     request: float = 1.1e-3
-    straddling_request: float = 3e-4
+    halved_request: float = 6e-4
+    straddling_request: float = 1.4e-3
     block_latency: float = 0.07
     l2_latency: float = 0.6
     memory_latency: float = 0.4
@@ -186,7 +188,7 @@ def _multiply_us(load: Workload, w: Weights) -> Any:
     power = (
         (w.mma_power + w.shallow_ring * (load.stages < 4)) * load.mma_us
         + w.transposed_line_power * load.transposed_lines
-        + w.request_power * load.requests
+        + w.request_power * (load.requests + load.straddling_requests + load.halved_requests)
     )
     unthrottled = _overlap(w.mma * load.mma_us, w.read_line * load.read_lines, w.show_reads)
     return unthrottled + load.busy_share * power
@@ -196,9 +198,14 @@ def _load_us(load: Workload, w: Weights) -> Any:
     receiving = (
         (w.line + w.multicast_line * load.clustered) * load.lines
         + w.multicast_block * load.clustered
+        + w.short_line * load.short_lines
         + w.split_sector * load.split_sectors
     )
-    serving = w.request * load.requests + w.straddling_request * load.straddling_requests
+    serving = (
+        w.request * load.requests
+        + w.halved_request * load.halved_requests
+        + w.straddling_request * load.straddling_requests
+    )
     return _overlap(receiving, load.busy_share * serving, w.show_requests)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from jaxgemm.kernels import plan
 from jaxgemm.kernels.config import Config
 from jaxgemm.kernels.plan import padded
+from jaxgemm.kernels.sm90 import PANEL
 from jaxgemm.problem import LINE_BYTES, SECTOR_BYTES, Matrix, Problem
 from jaxgemm.select import fused_counts
 from jaxgemm.select.table import Side, Table, table
@@ -52,7 +53,9 @@ class Workload(NamedTuple):
     transposed_lines: Any  # Those of them that are B's and column-major.
     lines: Any  # Arriving by TMA, or by plain cp.async.
     requests: Any  # To L2. Multicast shares them.
-    straddling_requests: Any  # Those of them for the second part of a line.
+    straddling_requests: Any  # More, for the second part of a line.
+    halved_requests: Any  # Those of `requests` that are made in two halves.
+    short_lines: Any  # Lines of a column-major operand that has fewer rows than half a panel.
     split_sectors: Any  # Lines requested that start within a sector.
     unaligned_lines: Any  # Copied and shifted by threads.
     unaligned_passes: Any
@@ -66,6 +69,11 @@ class Workload(NamedTuple):
     repack_us: Any
     splits: Any
     partials_us: Any
+
+
+_LOAD_COUNTS = Workload._fields[
+    Workload._fields.index("lines") : Workload._fields.index("unaligned_passes") + 1
+]
 
 
 class Candidates(NamedTuple):
@@ -125,16 +133,14 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
         mma_us=configs.mma_us,
         read_lines=configs.read_lines,
         transposed_lines=configs.transposed_lines,
-        lines=loads[0],
-        requests=loads[1],
-        straddling_requests=loads[2],
-        split_sectors=loads[3],
-        unaligned_lines=loads[4],
-        unaligned_passes=loads[5],
+        **dict(zip(_LOAD_COUNTS, loads, strict=True)),
         busy_share=np.minimum(mean_tiles, 1),
         memory_us=nbytes / target.bytes_per_us,
         misses=misses,
-        rereads=mean_tiles * k_blocks * loads[1] * (target.sm_count * LINE_BYTES / nbytes),
+        rereads=mean_tiles
+        * k_blocks
+        * loads[_LOAD_COUNTS.index("requests")]
+        * (target.sm_count * LINE_BYTES / nbytes),
         write_share=written_bytes / nbytes,
         scatter=(relaunches | (configs.blocks_per_sm > 1))
         * (configs.b.rows < problem.n)
@@ -174,19 +180,21 @@ def _usable(workload: Workload, configs: Table) -> Any:
 
 
 def _load(matrix: Matrix, side: Side, repacked: tuple[bool, ...]) -> np.ndarray:
-    """An operand's part of the workload's six counts from `lines` to `unaligned_passes`."""
+    """An operand's part of `_LOAD_COUNTS`."""
     inside = side.lines * np.minimum(matrix.rows / side.rows, 1)
     arriving = side.lines if matrix.column_major else inside  # Rows past the edge are skipped.
     none = np.zeros_like(inside)
 
     def counts(stored: Matrix) -> list[np.ndarray]:
         if not stored.aligned:
-            return [none, inside, none, none, side.lines, side.unaligned_passes]
+            return [none, inside, none, none, none, none, side.lines, side.unaligned_passes]
         alignment = np.minimum(side.alignment, stored.alignment)
         own = inside / side.sharers
-        straddling = own * (1 - alignment / LINE_BYTES + side.narrow / 2)
+        parts = 1 + side.narrow
+        straddling = own * parts * np.maximum(1 - parts * alignment / LINE_BYTES, 0)
+        short = (matrix.column_major and matrix.rows < PANEL // 2) * PANEL / side.sharers
         split = own * (alignment < SECTOR_BYTES)
-        return [arriving, own + straddling, straddling, split, none, none]
+        return [arriving, own, straddling, own * side.narrow, short, split, none, none]
 
     by_choice = {choice: counts(padded(matrix) if choice else matrix) for choice in set(repacked)}
     return np.array([by_choice[choice] for choice in repacked]).swapaxes(0, 1)[:, :, None]
