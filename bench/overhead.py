@@ -41,6 +41,7 @@ def _operands(gemm: Gemm) -> list[jax.Array]:
 
 def _start(gemm: Gemm, kernel_cache: str) -> None:
     os.environ["JAXGEMM_CACHE_DIR"] = kernel_cache
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache of its own.
     jax.config.update("jax_enable_compilation_cache", False)
     _operands(gemm)
 

@@ -49,7 +49,7 @@ class Matrix:
     stride: int
     stack: tuple[int, ...] = (1, 1, 1)
     stack_strides: tuple[int, ...] = (0, 0, 0)
-    padded: bool = False  # Whether lines go on to a chunk's end; an operand's with zeros.
+    padded: bool = False  # Whether lines go on for the whole stride; an operand's with zeros.
 
     @property
     def inner(self) -> int:

@@ -16,11 +16,14 @@ from jaxgemm.select.workload import Workload, candidates
 from jaxgemm.target import Target
 
 _ABSOLUTE_WEIGHT = 0.5  # Only the order within a problem decides a choice.
-_REGRET_WEIGHT = 20
+_REGRET_WEIGHT = 5
+_LAG_WEIGHT = 5
+_TIE = 0.008  # A config this close to the best is as good.
+_MARGIN = 0.003  # By which the model should prefer a good config to the others.
 # Long kernels are measured more precisely, and a percent of them is worth more.
 _STAKES_AT_US, _STAKES = (5, 12, 60, 200), (0.4, 1, 1, 3)
 _NAMED_STAKE = 10
-_PRIOR_WEIGHT = 0.3  # Holds a weight that the data say nothing about where it started.
+_PRIOR_WEIGHT = 0.1  # Holds a weight that the data say nothing about where it started.
 _KNOWN, _KNOWN_WEIGHT = ("mma", "memory"), 30  # These follow from the datasheet.
 _NOISE = 0.03
 
@@ -46,11 +49,11 @@ def _key(config: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def samples(records: Iterable[dict[str, Any]], target: Target, family: str) -> Samples:
-    measured: dict[Gemm, dict[tuple[Any, ...], float]] = defaultdict(dict)
+    measured: dict[Gemm, dict[tuple[Any, ...], list[float]]] = defaultdict(dict)
     for record in records:
         if record["family"] == family and not is_direct(record):
             key = _key(record["config"])
-            measured[Gemm(**record["gemm"])][key] = sum(record["kernel_us"])
+            measured[Gemm(**record["gemm"])].setdefault(key, []).append(sum(record["kernel_us"]))
 
     rows = []
     for number, (gemm, times) in enumerate(measured.items()):
@@ -59,7 +62,7 @@ def samples(records: Iterable[dict[str, Any]], target: Target, family: str) -> S
         for index, column in enumerate(columns.T):
             config = found.config(index)
             if us := times.pop(_key(vars(config)), None):
-                rows.append((number, column, us))
+                rows.append((number, column, np.mean(us)))
     problem, counts, us_column = zip(*rows, strict=True)
     workload = Workload(*np.array(counts).T)
     return Samples(list(measured), np.array(problem), workload, np.array(us_column))
@@ -74,6 +77,7 @@ def fit(data: Samples) -> Weights:
     stakes = np.interp(np.log(best_us), np.log(_STAKES_AT_US), _STAKES)
     stakes *= np.where([gemm in named for gemm in data.gemms], _NAMED_STAKE, 1)
     regrets = np.log(data.us / best_us[problem])
+    is_good = regrets < _TIE
     # Slow configs only need to stay slow.
     importance = np.minimum(stakes, 3)[problem] * np.exp(-3 * regrets)
 
@@ -88,6 +92,9 @@ def fit(data: Samples) -> Weights:
         if softness is not None:  # A choice has no gradient, so take the odds of each.
             odds = np.exp((_least(problem, estimates)[problem] - estimates) / softness)
             terms.append(_REGRET_WEIGHT * stakes * mean(regrets, odds))
+            # Odds vanish for a winner that the model rates far too slow. This still pulls it in.
+            good, bad = (_least(problem, estimates + x) for x in (~is_good, is_good))
+            terms.append(_LAG_WEIGHT * stakes * np.maximum(good - bad + _MARGIN, 0))
         return np.concatenate(terms)
 
     logs = start
@@ -124,5 +131,10 @@ def _least(problem: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 def choices(data: Samples, weights: Weights) -> np.ndarray:
     """For each problem, the index of the measured config that the model would choose."""
-    order = np.lexsort((estimate_us(data.workload, weights), data.problem))
-    return order[np.unique(data.problem[order], return_index=True)[1]]
+    return _first(data.problem, estimate_us(data.workload, weights))
+
+
+def _first(problem: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each problem, the index of its least value."""
+    order = np.lexsort((values, problem))
+    return order[np.unique(problem[order], return_index=True)[1]]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from jaxgemm.kernels import arguments, fusion
 from jaxgemm.kernels.arguments import cuda_type
 from jaxgemm.kernels.config import Buffers
-from jaxgemm.problem import SECTOR_BYTES, Matrix, Problem, ceil_div, round_up
+from jaxgemm.problem import Matrix, Problem, ceil_div
 from jaxgemm.runtime.launch import Argument, Integer, Launch
 from jaxgemm.target import Target
 
@@ -23,11 +23,7 @@ def repack(copies: Sequence[tuple[Placed, Placed]], target: Target) -> Launch:
     total_blocks = 0
     for source, destination in copies:
         matrix, _ = destination
-        # Writing part of a sector would make memory read the rest, so some padding is written too.
-        length = min(
-            round_up(matrix.inner, 2 * SECTOR_BYTES // matrix.dtype.itemsize), matrix.stride
-        )
-        chunks, grid = arguments.chunk_grid(matrix, length)
+        chunks, grid = arguments.chunk_grid(matrix, matrix.stride)
         blocks = ceil_div(chunks, _THREADS * _CHUNKS_PER_THREAD)
         total_blocks += blocks
         jobs.append(

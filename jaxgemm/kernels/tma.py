@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jaxgemm.kernels import arguments, fusion
 from jaxgemm.kernels.arguments import cuda_bool, cuda_type
 from jaxgemm.kernels.config import Buffers
-from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Input, Matrix, Problem, round_up
+from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Input, Matrix, Problem
 from jaxgemm.runtime.launch import Argument, Integer, TensorMap
 from jaxgemm.target import Target
 
@@ -116,7 +116,7 @@ def _map(matrix: Matrix, buffer: int, box: Box) -> TensorMap:
     size = matrix.dtype.itemsize
     # The driver forbids stride 0. Such an axis has the extent 1, so any other stride will do.
     strides = [stride * size or CHUNK_BYTES for stride in (matrix.stride, *matrix.stack_strides)]
-    # TMA takes several times as long over a line that ends within a chunk.
-    length = round_up(matrix.inner, CHUNK_BYTES // size) if matrix.padded else matrix.inner
+    # TMA takes several times as long over a line that it must fill up with zeros.
+    length = matrix.stride if matrix.padded else matrix.inner
     extents = (length, matrix.outer, *matrix.stack)
     return TensorMap(buffer, size, extents, tuple(strides), (*box, 1, 1, 1))

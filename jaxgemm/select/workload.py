@@ -23,6 +23,7 @@ from jaxgemm.target import Target
 _WAVES_TO_FILL = np.array([[0], [0.5], [1], [2], [3]])  # By splitting K. 0 leaves it whole.
 # L2 is two halves that each keep their own copy of a line, so misses begin when about half is used.
 _L2_SHARE_WITHOUT_MISSES, _L2_SHARE_WITHOUT_HITS = 0.5, 0.8
+_SHORTEST_SPLIT_K = 256  # A sum this short takes less time than a second kernel.
 _TOLERABLE_SPILLS = 24  # Registers a thread.
 
 
@@ -71,9 +72,13 @@ class Workload(NamedTuple):
     partials_us: Any
 
 
-_LOAD_COUNTS = Workload._fields[
-    Workload._fields.index("lines") : Workload._fields.index("unaligned_passes") + 1
-]
+def _fields(first: str, last: str) -> tuple[str, ...]:
+    names = Workload._fields
+    return names[names.index(first) : names.index(last) + 1]
+
+
+_FUSED_COUNTS = _fields("instructions", "spills")
+_LOAD_COUNTS = _fields("lines", "unaligned_passes")
 
 
 class Candidates(NamedTuple):
@@ -93,7 +98,8 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
     whole_tiles = clusters * configs.cluster * problem.batch
     all_blocks = problem.layers * np.ceil(problem.k / configs.tile_k)
     partial_bytes = plan.partial_bytes(problem)
-    most_splits = plan.most_splits(problem) if may_split else 1
+    is_deep = problem.layers * problem.k > _SHORTEST_SPLIT_K
+    most_splits = plan.most_splits(problem) if may_split and is_deep else 1
     waves = _WAVES_TO_FILL if most_splits > 1 else _WAVES_TO_FILL[:1]
     wanted = np.floor(waves * (configs.sms * configs.blocks_per_sm) / whole_tiles)
     k_blocks = np.ceil(all_blocks / np.minimum(np.maximum(wanted, 1), most_splits))
@@ -103,7 +109,8 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
     tiles = np.ceil(whole_tiles * splits / configs.sms)
     relaunches = ~configs.persistent & (tiles > configs.blocks_per_sm)
 
-    loads = _load(a, configs.a, repack_a) + _load(b, configs.b, repack_b)
+    both = _load(a, configs.a, repack_a) + _load(b, configs.b, repack_b)
+    loads = dict(zip(_LOAD_COUNTS, both, strict=True))
     result_size = sum(result.dtype.itemsize for result in problem.results)
     written_bytes = sum(result.nbytes for result in problem.results)
     out_lines = (
@@ -133,14 +140,11 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
         mma_us=configs.mma_us,
         read_lines=configs.read_lines,
         transposed_lines=configs.transposed_lines,
-        **dict(zip(_LOAD_COUNTS, loads, strict=True)),
+        **loads,
         busy_share=np.minimum(mean_tiles, 1),
         memory_us=nbytes / target.bytes_per_us,
         misses=misses,
-        rereads=mean_tiles
-        * k_blocks
-        * loads[_LOAD_COUNTS.index("requests")]
-        * (target.sm_count * LINE_BYTES / nbytes),
+        rereads=mean_tiles * k_blocks * loads["requests"] * (target.sm_count * LINE_BYTES / nbytes),
         write_share=written_bytes / nbytes,
         scatter=(relaunches | (configs.blocks_per_sm > 1))
         * (configs.b.rows < problem.n)
@@ -161,16 +165,18 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
 
 
 def _fused(problem: Problem, family: str, configs: Table, is_split: Any) -> dict[str, Any]:
-    """The workload's counts from `instructions` to `spills`. Split, they fall to the reduction."""
+    """`_FUSED_COUNTS`. Split, they fall to the reduction."""
+    if problem.fusion is None:
+        return dict.fromkeys(_FUSED_COUNTS, 0)
     counts: Any = fused_counts.counts(problem, stages_inputs=family == "sm90")
-    if problem.fusion and configs.transposed.any():
+    if configs.transposed.any():
         turned = fused_counts.counts(problem.transposed(), stages_inputs=True)
         counts = counts._make(
             np.where(configs.transposed, *x) for x in zip(turned, counts, strict=True)
         )
     per_element = counts._asdict()
     per_element["spills"] = np.maximum(per_element.pop("registers") - configs.spare_registers, 0)
-    elements = configs.tile_elements * ~is_split if problem.fusion else 0
+    elements = configs.tile_elements * ~is_split
     return {name: count * elements for name, count in per_element.items()}
 
 
