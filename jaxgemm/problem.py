@@ -185,6 +185,10 @@ class Problem:
     def batch(self) -> int:
         return math.prod(self.out.stack[1:])
 
+    @property
+    def flops(self) -> int:
+        return 2 * self.products * self.batch * self.m * self.n * self.k * self.layers
+
     def k_blocks(self, depth: int) -> int:
         """How many blocks of this depth cover K. Each layer starts a new one."""
         return self.layers * ceil_div(self.k, depth)

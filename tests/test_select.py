@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import jaxgemm
 from jaxgemm import target as targets
 from jaxgemm.kernels import plan
+from jaxgemm.kernels.direct import DirectConfig
 from jaxgemm.select.choose import choose, ranked
 from tests.support import problem, spec
 
@@ -83,6 +84,11 @@ def test_many_inputs_get_a_tile_that_leaves_them_registers(count):
         (record,) = jaxgemm.explain(multiply, matrix, *[float32] * count)
     needed = 16 * count  # Two rows of eight values for each.
     assert record.config.spare_registers >= needed - 24
+
+
+def test_a_large_unaligned_result_of_a_short_sum_is_left_to_many_warps():
+    config = choose(problem(11000, 4500, 45, "TT"), H100, "sm90", False)
+    assert isinstance(config, DirectConfig) and config.repack_b and not config.repack_a
 
 
 def test_few_rows_take_the_narrow_side_of_wgmma():

@@ -5,8 +5,10 @@ import math
 from jaxgemm.kernels.config import Buffers
 from jaxgemm.problem import CHUNK_BYTES, ELEMENT_TYPES, Input, Matrix, Problem, ceil_div
 from jaxgemm.runtime.launch import Argument, Integer, Pointer
+from jaxgemm.target import Target
 
 WARP_SIZE = 32
+_STORING_BAND_ROWS = 2
 _GROUP_COLUMNS = (4, 5, 3)  # Of tiles, the best first: see kernel/scheduler.cuh.
 
 
@@ -69,6 +71,7 @@ def results(problem: Problem, buffers: Buffers) -> list[Argument]:
 
 def schedule(
     problem: Problem,
+    target: Target,
     tile_m: int,
     tile_n: int,
     tile_k: int,
@@ -78,7 +81,8 @@ def schedule(
     """The number of tiles, and a `BandScheduler` for when `concurrent` of them run at a time."""
     rows, columns = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
     square_wave_rows = math.sqrt(concurrent * tile_n / tile_m)
-    band_rows = ceil_div(rows, min(rows, max(1, round(rows / square_wave_rows))))
+    wanted_rows = _STORING_BAND_ROWS if _waits_for_stores(problem, target) else square_wave_rows
+    band_rows = ceil_div(rows, min(rows, max(1, round(rows / wanted_rows))))
     last_band = (rows - 1) // band_rows
     # A narrow last group would be the slowest. Clusters gain nothing from groups.
     best = max(_GROUP_COLUMNS, key=lambda size: min((columns - 1) % size + 1, min(_GROUP_COLUMNS)))
@@ -103,6 +107,13 @@ def schedule(
         "blocks_per_split": Integer(ceil_div(k_blocks, splits)),
         "k_blocks": Integer(k_blocks),
     }
+
+
+def _waits_for_stores(problem: Problem, target: Target) -> bool:
+    """Then low bands are faster: they finish the lines that neighbouring tiles share sooner."""
+    out, l2 = problem.out, target.l2_bytes
+    operands_stay = problem.a.nbytes + problem.b.nbytes <= l2 // 8
+    return operands_stay and out.nbytes > l2 and not out.aligned and not out.column_major
 
 
 def chunk_grid(matrix: Matrix, length: int) -> tuple[int, Argument]:

@@ -41,7 +41,9 @@ class Sm80Config(MmaConfig):
             "BandScheduler<A::kRows, B::kRows, Cluster<1, 1>>",
             f"MultistageMainloop<Mma, {self.stages}, {cuda_bool(edges)}, {chunks}>",
         )
-        schedule = arguments.schedule(problem, *tile, target.sm_count * self.blocks_per_sm(target))
+        schedule = arguments.schedule(
+            problem, target, *tile, target.sm_count * self.blocks_per_sm(target)
+        )
         return self._compose(
             problem,
             target,

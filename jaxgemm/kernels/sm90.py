@@ -16,6 +16,8 @@ PANEL = 64  # Elements in a line of an operand's shared tile: the 128 bytes of t
 _BUFFER_BYTES = 16 * KIB  # One staging buffer for each of the eight consumer warps.
 _BARRIER_BYTES_PER_STAGE = 16
 _MAX_STAGES = 12
+# More of these in flight slow a stream from memory down.
+_LARGE_STAGE_BYTES, _MAX_LARGE_STAGES = 32 * KIB, 5
 _MAX_BUFFERS = 4
 _WELL_REUSED = 4096  # The M and N from which each operand is read many times.
 MOST_STAGED_INPUTS = 2  # Their buffers must leave room for three stages.
@@ -99,7 +101,8 @@ class Sm90Config(Config):
         room = target.shared_bytes_each(self.blocks_per_sm(target)) - inputs * _BUFFER_BYTES
         b_rows = round_up(self.tile_n, self._b_panel(problem) if problem.b.column_major else 1)
         stage_bytes = (self.tile_m + b_rows) * LINE_BYTES + _BARRIER_BYTES_PER_STAGE
-        stages = min((room - 2 * _BUFFER_BYTES) // stage_bytes, _MAX_STAGES)
+        most = _MAX_STAGES if stage_bytes < _LARGE_STAGE_BYTES else _MAX_LARGE_STAGES
+        stages = min((room - 2 * _BUFFER_BYTES) // stage_bytes, most)
         if self._stages_whole_tiles(problem):
             stages = 3
         elif stages < 4:  # Then a stage is worth more than a second buffer.
@@ -166,7 +169,7 @@ class Sm90Config(Config):
         """The number of blocks, and their scheduler."""
         clusters = target.clusters(self.cluster) * self.blocks_per_sm(target)
         tiles, scheduler = arguments.schedule(
-            problem, *span, self.tile_k, clusters, self.cluster > 1
+            problem, target, *span, self.tile_k, clusters, self.cluster > 1
         )
         if not self.persistent:
             clusters = max(clusters, ceil_div(tiles, _TILES_PER_SHORT_LIVED_BLOCK))

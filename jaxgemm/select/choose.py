@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxgemm.kernels import direct, plan
+from jaxgemm.kernels import plan
 from jaxgemm.kernels.config import Config
 from jaxgemm.problem import Problem
 from jaxgemm.select import cost, direct_cost, tuned, workload
@@ -44,11 +44,8 @@ def ranked(
 
 
 def _finished(config: Config, problem: Problem, target: Target) -> Config:
-    flops = (
-        2 * problem.products * problem.batch * problem.m * problem.n * problem.k * problem.layers
-    )
     least_us = max(
-        flops / (target.sm_flops_per_us * target.sm_count),
+        problem.flops / (target.sm_flops_per_us * target.sm_count),
         (problem.a.nbytes + problem.b.nbytes + problem.out.nbytes) / target.bytes_per_us,
     )
     return replace(config, fixed_shape=least_us < _FIXED_SHAPE_BELOW_US)
@@ -63,8 +60,10 @@ def _estimate(
     if batch_invariant or not direct_cost.applies(problem):
         return times, candidates.config
 
+    direct_configs, direct_times = direct_cost.candidates(problem, target, family)
+
     def config_at(index: int) -> Config:
         is_direct = index >= len(times)
-        return direct.CONFIGS[family][index - len(times)] if is_direct else candidates.config(index)
+        return direct_configs[index - len(times)] if is_direct else candidates.config(index)
 
-    return np.concatenate([times, direct_cost.estimate_us(problem, target)]), config_at
+    return np.concatenate([times, direct_times]), config_at

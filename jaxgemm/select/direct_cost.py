@@ -1,25 +1,71 @@
 """The time of a direct kernel. Nothing in one overlaps, so it is a plain weighted sum."""
 
 import functools
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from jaxgemm.kernels import direct
+from jaxgemm.kernels import direct, mma
+from jaxgemm.kernels.config import Config
+from jaxgemm.kernels.plan import padded
 from jaxgemm.problem import LINE_BYTES, Problem
 from jaxgemm.select import cost, fused_counts
-from jaxgemm.target import Target
+from jaxgemm.target import TARGETS, Target
 
 _LONGEST_K = 1024  # Beyond this they lose to a pipeline, and were not fitted.
+_LEAST_US_TO_REPACK = 10  # A shorter call cannot win back a second launch.
+# The config for `_only_stores`, and its measured time over that of the result at peak bandwidth.
+_STORING = [(c.tile_m, c.tile_n) for c in direct.CONFIGS["sm80"]].index((64, 128))
+_STORING_SLOWDOWN = 1.6
 
 
 def applies(problem: Problem) -> bool:
     return problem.k * problem.layers <= _LONGEST_K and problem.products == 1
 
 
-def estimate_us(problem: Problem, target: Target) -> np.ndarray:
-    """For each of a family's direct configs."""
+def candidates(problem: Problem, target: Target, family: str) -> tuple[list[Config], np.ndarray]:
+    """The family's direct configs, and their times."""
+    configs: list[Config] = list(direct.CONFIGS[family])
+    times = _estimate_us(problem, target)
+    unaligned_bytes = sum(x.nbytes for x in (problem.a, problem.b) if not x.aligned)
+    if unaligned_bytes and times.min() > _LEAST_US_TO_REPACK:
+        w = cost.fitted(family)
+        repacking = w.repack_launch + w.repack * unaligned_bytes / target.bytes_per_us
+        repacked = replace(problem, a=padded(problem.a), b=padded(problem.b))
+        choices: dict[str, Any] = {
+            "repack_a": not problem.a.aligned,
+            "repack_b": not problem.b.aligned,
+        }
+        configs += [replace(config, **choices) for config in configs]
+        times = np.concatenate([times, _estimate_us(repacked, target) + repacking])
+    return configs, times
+
+
+def _estimate_us(problem: Problem, target: Target) -> np.ndarray:
     weights = cost.saved_weights("direct")
-    return sum((weights[name] * x for name, x in counts(problem, target).items()), np.zeros(1))
+    times = sum((weights[name] * x for name, x in counts(problem, target).items()), np.zeros(1))
+    times += _slower_mma_us(problem, target)
+    if _only_stores(problem, target):
+        times[_STORING] = _STORING_SLOWDOWN * problem.out.nbytes / target.bytes_per_us
+    return times
+
+
+def _slower_mma_us(problem: Problem, target: Target) -> float:
+    """The weights include an H100's time on the tensor cores. Other cards take this much longer."""
+    fitted_rate = TARGETS["h100"].sm_flops_per_us * mma.SHARE_OF_HOPPER_PEAK
+    us_per_flop = max(1 / target.sm_flops_per_us - 1 / fitted_rate, 0)
+    return problem.flops / target.sm_count * us_per_flop
+
+
+def _only_stores(problem: Problem, target: Target) -> bool:
+    """One block of K into a large unaligned result. Then the blocks of an SM do overlap, and their
+    many warps store it faster than a pipeline's eight."""
+    a, b, out = problem.a, problem.b, problem.out
+    is_shallow = problem.layers == 1 and problem.k <= direct.CONFIGS["sm80"][_STORING].tile_k
+    is_large = out.nbytes > max(target.l2_bytes, 8 * (a.nbytes + b.nbytes))
+    is_plain = problem.fusion is None and a.aligned and b.aligned
+    return is_plain and is_shallow and is_large and not out.aligned
 
 
 def counts(problem: Problem, target: Target) -> dict[str, np.ndarray]:
