@@ -186,6 +186,10 @@ class Problem:
         return math.prod(self.out.stack[1:])
 
     @property
+    def has_aligned_results(self) -> bool:
+        return all(result.aligned for result in self.results)
+
+    @property
     def flops(self) -> int:
         return 2 * self.products * self.batch * self.m * self.n * self.k * self.layers
 

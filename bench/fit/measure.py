@@ -24,11 +24,11 @@ from jaxgemm.kernels import plan as plans
 from jaxgemm.kernels.config import Config
 from jaxgemm.runtime import cache, direct, timing
 from jaxgemm.select.choose import ranked
+from jaxgemm.select.trial import DECODE_ROWS
 from jaxgemm.target import Target
 
 _CALL_US = 1000  # Short enough that the card does not throttle.
 _SLOW_US = 150  # Problems that take longer get fewer configs, as do fused ones, which compile anew.
-_DECODE_ROWS = 128
 _REPEATS = 2
 _RUNS = 2  # In a row. The first clears the caches of what another config left there.
 
@@ -95,7 +95,7 @@ def _time_together(batch: Batch, program: Any, pools: Sequence[Any]) -> list[lis
 def _time_alone(batch: Batch, program: Any, pools: Sequence[Any]) -> list[list[float]]:
     """As the benchmark would. Weights that it rotates are too large for L2 to hold two of."""
     gemm, count = batch.gemm, len(batch.gemm.operands)
-    turns = range(2 if gemm.m <= _DECODE_ROWS else 1)
+    turns = range(2 if gemm.m <= DECODE_ROWS else 1)
     call = timing.Call(program, *([pools[0], *pools[1 + i : count + i]] for i in turns))
     return [timing.compare_us([call], rounds=_REPEATS, calls=calls_per_burst(gemm))]
 

@@ -47,7 +47,7 @@ def stageable(problem: Problem) -> list[int]:
         step = x.row_stride if problem.out.column_major else x.column_stride
         return step == 1 and x.row_stride * x.column_stride > 1 and _as_matrix(problem, x).aligned
 
-    if not all(result.aligned for result in problem.results):
+    if not problem.has_aligned_results:
         return []
     return [number for number, x in enumerate(problem.inputs) if fits(x)]
 

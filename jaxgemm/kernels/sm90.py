@@ -107,7 +107,7 @@ class Sm90Config(Config):
             stages = 3
         elif stages < 4:  # Then a stage is worth more than a second buffer.
             stages = (room - _BUFFER_BYTES) // stage_bytes
-        wanted = _MAX_BUFFERS if tma.takes_results(problem) else 1
+        wanted = _MAX_BUFFERS if problem.has_aligned_results else 1
         buffers = min((room - stages * stage_bytes) // _BUFFER_BYTES, wanted)
         return Memory(stages, buffers, stages * stage_bytes + (inputs + buffers) * _BUFFER_BYTES)
 

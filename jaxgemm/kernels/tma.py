@@ -52,11 +52,6 @@ def operand_views(
     }
 
 
-def takes_results(problem: Problem) -> bool:
-    """Whether TMA can store them. They share their buffers, so all have one kind of store."""
-    return all(result.aligned for result in problem.results)
-
-
 def can_stage(problem: Problem, columns: int) -> bool:
     """Whether a tile of this width is cut into pieces whose lines can be swizzled."""
     narrowest = min(x.dtype.itemsize for x in problem.results)
@@ -66,7 +61,7 @@ def can_stage(problem: Problem, columns: int) -> bool:
 def piece(problem: Problem, array: Matrix | Input, *grain: int) -> str:
     """The C++ type of an array's pieces."""
     out = problem.out
-    warps = WARPS_PER_GROUP if takes_results(problem) or out.column_major else 1
+    warps = WARPS_PER_GROUP if problem.has_aligned_results or out.column_major else 1
     parameters = (fusion.piece_width(problem), "true", warps, cuda_bool(out.column_major), *grain)
     return f"Piece<{cuda_type(array)}, {', '.join(map(str, parameters))}>"
 
@@ -80,7 +75,7 @@ def stores(
 
     def store(result: Matrix, buffer: int) -> Store:
         tensor = arguments.tensor(result, buffer, const=False)
-        if not takes_results(problem):
+        if not problem.has_aligned_results:  # They share buffers, so all have one kind of store.
             kind = fusion.clipped_store(piece(problem, result), result, lines)
             return Store(kind, {"tensor": tensor}, None)
         line = min(LINE_BYTES // result.dtype.itemsize, WGMMA_ROWS)

@@ -17,7 +17,7 @@ from jaxgemm.runtime import direct, timing
 from jaxgemm.target import Target
 
 _FINALISTS = 4
-_DECODE_ROWS = 128
+DECODE_ROWS = 128
 _WORTHWHILE = 0.995  # Less than this is noise, and no reason to leave the first config.
 _SLACK = 2.0**-16  # For whatever a compiler does to a functor in one kernel but not in another.
 _UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
@@ -65,7 +65,7 @@ def fastest(
 def _copies(problem: Problem, target: Target) -> int:
     """When decoding, other layers push a layer's weights out of L2. Copies do the same."""
     nbytes = problem.a.nbytes + problem.products * problem.b.nbytes
-    is_decoding = min(problem.m, problem.n) <= _DECODE_ROWS and nbytes > target.l2_bytes // 16
+    is_decoding = min(problem.m, problem.n) <= DECODE_ROWS and nbytes > target.l2_bytes // 16
     return 2 * target.l2_bytes // nbytes if is_decoding else 0
 
 
