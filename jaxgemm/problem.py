@@ -1,5 +1,6 @@
 """What a kernel computes: a batch of products of strided matrices."""
 
+import enum
 import math
 from dataclasses import dataclass, replace
 
@@ -24,6 +25,24 @@ ELEMENT_TYPES = {
     "int32": "int",
     "uint32": "uint32_t",
 }
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+WEIGHTS = ("int8", "int4")  # What kernels expand in registers, to meet a 16-bit operand.
+
+
+class Algorithm(enum.StrEnum):
+    """How products are made and summed. Tuning files hold these values."""
+
+    FASTEST = "fastest"  # The tensor cores' own way with these dtypes, or any that is more exact.
+    TF32 = "tf32"  # float32 operands are rounded to TF32, even where that is slower.
+    PROMOTED = "promoted"  # Tensor cores truncate, so they only make short parts of the sum.
+    HALF_SUMS = "half sums"  # float16 is summed in float16, where that is faster.
+    FMA = "fma"  # On the CUDA cores, in float32 or float64.
+    HIGHEST = "highest"  # As exact as FMA in float32, by whatever is faster.
+    # Each float32 is split into narrower parts, and this many of their products are summed.
+    BF16_X3 = "bf16 x3"
+    BF16_X6 = "bf16 x6"
+    BF16_X9 = "bf16 x9"
+    TF32_X3 = "tf32 x3"
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -32,6 +51,11 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
+
+
+def bits_of(dtype: np.dtype) -> int:
+    """On a GPU, XLA packs int4 two to a byte, with the first in the low bits."""
+    return 4 if dtype.name == "int4" else 8 * dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -52,6 +76,10 @@ class Matrix:
     padded: bool = False  # Whether lines go on for the whole stride; an operand's with zeros.
 
     @property
+    def bits(self) -> int:
+        return bits_of(self.dtype)
+
+    @property
     def inner(self) -> int:
         """The length of a stored line."""
         return self.rows if self.column_major else self.columns
@@ -69,18 +97,18 @@ class Matrix:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.stack) * self.rows * self.columns * self.dtype.itemsize
+        return math.prod(self.stack) * self.rows * self.columns * self.bits // 8
 
     @property
     def span_bytes(self) -> int:
         """The same with the padding of each line."""
-        return math.prod(self.stack) * self.outer * self.stride * self.dtype.itemsize
+        return math.prod(self.stack) * self.outer * self.stride * self.bits // 8
 
     @property
     def alignment(self) -> int:
         """The bytes, up to a cache line, that every line is aligned to if the first one is."""
         strides = math.gcd(self.stride, *self.stack_strides)
-        return math.gcd(strides * self.dtype.itemsize, LINE_BYTES)
+        return math.gcd(strides * self.bits, 8 * LINE_BYTES) // 8
 
     @property
     def aligned(self) -> bool:
@@ -140,16 +168,33 @@ class Fusion:
 
 
 @dataclass(frozen=True)
+class Scales:
+    """A factor for each block of an operand. The last blocks may be partial.
+
+    Strides count factors, and are 0 along an axis that has only one.
+    """
+
+    dtype: np.dtype  # float32, bfloat16 or float16.
+    block_rows: int
+    block_depth: int  # Along K.
+    row_stride: int
+    depth_stride: int
+    batch_strides: tuple[int, ...] = (0, 0)
+
+
+@dataclass(frozen=True)
 class Problem:
     """out = sum over layers of a @ b.T: `a` is M x K and `b` is N x K. No extent is 0.
 
-    Its buffers are numbered: a, each b, the fusion's inputs, then the results.
+    Its buffers are numbered: a, each b, the scales, the fusion's inputs, then the results.
     """
 
     a: Matrix
     b: Matrix
     out: Matrix
     fusion: Fusion | None = None
+    algorithm: Algorithm = Algorithm.FASTEST
+    scales: tuple[Scales | None, ...] = (None, None)  # Of a and of b.
 
     @property
     def products(self) -> int:
@@ -200,10 +245,13 @@ class Problem:
     def transposed(self) -> "Problem":
         """The same work as out.T = b @ a.T."""
         fusion = self.fusion and self.fusion.transposed()
-        return Problem(self.b, self.a, self.out.transposed(), fusion)
+        out = self.out.transposed()
+        return Problem(self.b, self.a, out, fusion, self.algorithm, self.scales[::-1])
 
     def __str__(self) -> str:
         batch = f"{self.batch} of " if self.batch > 1 else ""
         k = f"({self.layers}x{self.k})" if self.layers > 1 else self.k
         layout = "NT"[self.a.column_major] + "TN"[self.b.column_major]
-        return f"{batch}{self.m}x{self.n}x{k} {layout} {self.a.dtype} -> {self.out.dtype}"
+        dtypes = " x ".join(dict.fromkeys(x.dtype.name for x in (self.a, self.b)))
+        manner = "" if self.algorithm == Algorithm.FASTEST else f" ({self.algorithm})"
+        return f"{batch}{self.m}x{self.n}x{k} {layout} {dtypes}{manner} -> {self.out.dtype}"

@@ -6,7 +6,8 @@ from typing import Any
 KIB = 1024
 MIB = 1024 * KIB
 
-FAMILIES = ("sm80", "sm90")
+TENSOR_FAMILIES = ("sm80", "sm90")
+FAMILIES = (*TENSOR_FAMILIES, "simt")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,11 @@ class Target:
         """The kernel families that can run here."""
         if self.capability == 90:
             return FAMILIES
-        return ("sm80",) if self.capability >= 80 else ()
+        return ("sm80", "simt") if self.capability >= 80 else ()
+
+    @property
+    def multiplies_float8(self) -> bool:
+        return self.capability >= 89
 
     @property
     def default_family(self) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxgemm as jg
-from jaxgemm.target import FAMILIES
+from jaxgemm.target import TENSOR_FAMILIES
 from tests.kernels.conftest import backend  # noqa: F401
 from tests.support import assert_identical, integers
 
@@ -17,7 +17,7 @@ def bf16(*shapes):
     return [integers(shape, jnp.bfloat16, seed) for seed, shape in enumerate(shapes)]
 
 
-on_each_family = pytest.mark.parametrize("run", FAMILIES, indirect=True)
+on_each_family = pytest.mark.parametrize("run", TENSOR_FAMILIES, indirect=True)
 
 
 @pytest.fixture

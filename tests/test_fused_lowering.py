@@ -13,7 +13,7 @@ from jaxgemm.primitive.fusion import MOST_INPUTS, MOST_RESULTS
 from jaxgemm.runtime.attributes import TARGET
 from jaxgemm.runtime.launch import TensorMap
 from jaxgemm.select import tuned
-from jaxgemm.target import FAMILIES
+from jaxgemm.target import TENSOR_FAMILIES
 from jaxgemm.transform.explain import lower_dry
 from tests.support import fake_compiler, lower_for_cuda, on_cpu, spec  # noqa: F401
 from tests.test_sharding import make_mesh
@@ -90,7 +90,7 @@ def test_what_a_kernel_cannot_hold_is_refused(fn, args, reason):
         lower_for_cuda(fn, X, W, *args)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TENSOR_FAMILIES)
 def test_the_largest_fusion_fits_the_arguments_of_a_kernel(family):
     x, w, full = spec(8, 3, 4096, 4096), spec(8, 1, 4096, 4096), spec(8, 3, 4096, 4096)
     with jg.options(family=family):

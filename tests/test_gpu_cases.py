@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import jaxgemm as jg
-from jaxgemm.target import FAMILIES
+from jaxgemm.target import TENSOR_FAMILIES
 from tests.support import assert_identical, integers, on_kernels  # noqa: F401
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(params=FAMILIES)
+@pytest.fixture(params=TENSOR_FAMILIES)
 def family(request, on_kernels):  # noqa: F811
     if request.param not in on_kernels.families:
         pytest.skip(f"{on_kernels.name} cannot run the {request.param} kernels")

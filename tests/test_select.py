@@ -20,6 +20,7 @@ PAIRS = [
     (card, family)
     for card in targets.TARGETS.values()
     for family in card.families
+    if family != "simt"
     if card.default_family
 ]
 SIZES = st.one_of(st.integers(1, 300), st.integers(1, 70000), st.sampled_from([64, 4096, 50257]))

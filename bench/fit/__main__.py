@@ -21,7 +21,7 @@ def main() -> None:
     commands = parser.add_subparsers(required=True)
     measuring = commands.add_parser("measure", help="time configs on random problems")
     measuring.add_argument("file", type=Path, help="where to write, as JSON lines")
-    measuring.add_argument("--family", choices=targets.FAMILIES, default="sm90")
+    measuring.add_argument("--family", choices=targets.TENSOR_FAMILIES, default="sm90")
     measuring.add_argument("--seed", type=int, default=1)
     measuring.add_argument("--problems", type=int, default=200)
     measuring.add_argument("--configs", type=int, default=36, help="for each problem")

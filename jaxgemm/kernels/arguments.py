@@ -3,17 +3,18 @@
 import math
 
 from jaxgemm.kernels.config import Buffers
-from jaxgemm.problem import CHUNK_BYTES, ELEMENT_TYPES, Input, Matrix, Problem, ceil_div
+from jaxgemm.problem import CHUNK_BYTES, ELEMENT_TYPES, Input, Matrix, Problem, Scales, ceil_div
 from jaxgemm.runtime.launch import Argument, Integer, Pointer
 from jaxgemm.target import Target
 
 WARP_SIZE = 32
+_CUDA_TYPES = ELEMENT_TYPES | {"float64": "double", "int4": "i4x2"}
 _STORING_BAND_ROWS = 2
 _GROUP_COLUMNS = (4, 5, 3)  # Of tiles, the best first: see kernel/scheduler.cuh.
 
 
-def cuda_type(array: Matrix | Input) -> str:
-    return ELEMENT_TYPES[array.dtype.name]
+def cuda_type(array: Matrix | Input | Scales) -> str:
+    return _CUDA_TYPES[array.dtype.name]
 
 
 def cuda_bool(value: object) -> str:

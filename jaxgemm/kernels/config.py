@@ -16,10 +16,11 @@ class Buffers(NamedTuple):
     b: tuple[int, ...]
     inputs: tuple[int, ...]
     results: tuple[int, ...]
+    scales: tuple[int | None, ...] = (None, None)
 
     def transposed(self) -> "Buffers":
         (b,) = self.b
-        return self._replace(a=b, b=(self.a,))
+        return self._replace(a=b, b=(self.a,), scales=self.scales[::-1])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +46,8 @@ class Config(ABC):
         """Why this config does not fit a GPU that can run its family, if it does not."""
         return None
 
-    def fusion_refusal(self, problem: Problem) -> str | None:
-        """Why it cannot compute these products or store these results, whatever their size."""
+    def problem_refusal(self, problem: Problem) -> str | None:
+        """Why it cannot read these operands, multiply them this way, or store these results."""
         return None
 
     def columns(self, problem: Problem) -> int:

@@ -34,7 +34,7 @@ class DirectConfig(MmaConfig):
     def refusal(self, target: Target) -> str | None:
         return "it cannot split K" if self.splits > 1 else super().refusal(target)
 
-    def fusion_refusal(self, problem: Problem) -> str | None:
+    def problem_refusal(self, problem: Problem) -> str | None:
         return "it computes only one product" if problem.products > 1 else None
 
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:

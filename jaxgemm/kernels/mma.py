@@ -50,7 +50,7 @@ class MmaConfig(Config):
             )
         return None
 
-    def fusion_refusal(self, problem: Problem) -> str | None:
+    def problem_refusal(self, problem: Problem) -> str | None:
         if self.columns(problem) < self.warps_n * _FRAGMENT_COLUMNS:
             return "its tile is too narrow for two products"
         return None

@@ -56,7 +56,7 @@ def refusal(problem: Problem, config: Config, target: Target, batch_invariant: b
         return "it sums K in its own way, which `batch_invariant` forbids"
     if _splits(problem, config) > most_splits(problem):
         return f"its partial sums would take more than {MAX_PARTIAL_BYTES // MIB} MiB"
-    return config.refusal(target) or config.fusion_refusal(problem)
+    return config.refusal(target) or config.problem_refusal(problem)
 
 
 def build(problem: Problem, config: Config, target: Target) -> Plan:
@@ -65,8 +65,10 @@ def build(problem: Problem, config: Config, target: Target) -> Plan:
     def take(count: int) -> tuple[int, ...]:
         return tuple(itertools.islice(numbers, count))
 
-    counts = problem.products, len(problem.inputs), len(problem.results)
-    buffers = Buffers(next(numbers), *map(take, counts))
+    a_buffer, b_buffers = next(numbers), take(problem.products)
+    scales = tuple(x and next(numbers) for x in problem.scales)
+    inputs, results = take(len(problem.inputs)), take(len(problem.results))
+    buffers = Buffers(a_buffer, b_buffers, inputs, results, scales)
     scratch: list[Matrix] = []
     copies: list[tuple[passes.Placed, passes.Placed]] = []
 
@@ -117,7 +119,7 @@ def _unreduced(problem: Problem, splits: int) -> Problem:
     """The problem whose results are each product's partial sums."""
     out = _partial_sums(problem.out, splits)
     dtypes = (out.dtype,) * problem.products
-    return Problem(problem.a, problem.b, out, Fusion(IDENTITY, (), dtypes, problem.products))
+    return replace(problem, out=out, fusion=Fusion(IDENTITY, (), dtypes, problem.products))
 
 
 def _partial_sums(out: Matrix, splits: int) -> Matrix:

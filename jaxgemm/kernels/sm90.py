@@ -68,7 +68,7 @@ class Sm90Config(Config):
     def blocks_per_sm(self, target: Target) -> int:
         return 2 if self.paired else 1
 
-    def fusion_refusal(self, problem: Problem) -> str | None:
+    def problem_refusal(self, problem: Problem) -> str | None:
         if problem.products > 1 and (self.transposed or self.tile_n % PANEL):
             return "its tile does not divide into two products"
         if not (self.transposed or tma.can_stage(problem, self.columns(problem))):

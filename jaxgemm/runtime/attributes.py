@@ -24,8 +24,9 @@ from jaxgemm.runtime.launch import Integer, Launch, Parameter, Pointer
 TARGET = "jaxgemm_launch_v1"
 
 _INTEGER, _POINTER, _TENSOR_MAP = range(3)
-# TMA only moves bits, so unsigned integers of the right size stand for every type.
+# Unless it rounds, TMA only moves bits, so unsigned integers of the right size stand for any type.
 _DATA_TYPES = {1: 0, 2: 1, 4: 2}
+_TFLOAT32 = 11
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 
 
@@ -53,7 +54,7 @@ def _record(parameter: Parameter) -> tuple[int, ...]:
     return (
         _TENSOR_MAP,
         parameter.buffer,
-        _DATA_TYPES[parameter.element_bytes],
+        _TFLOAT32 if parameter.tf32 else _DATA_TYPES[parameter.element_bytes],
         _SWIZZLES[parameter.swizzle_bytes],
         len(parameter.extents),
         *parameter.extents,

@@ -33,6 +33,7 @@ class TensorMap:
     extents: tuple[int, ...]
     byte_strides: tuple[int, ...]
     box: tuple[int, ...]
+    tf32: bool = False  # Whether loads round float32 to the nearest TF32, ties to even.
     type: str = "const __grid_constant__ jaxgemm::ptx::TensorMap"
 
     @property

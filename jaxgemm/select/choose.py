@@ -16,8 +16,15 @@ from jaxgemm.target import Target
 _FIXED_SHAPE_BELOW_US = 100
 
 
-def choose(problem: Problem, target: Target, family: str, batch_invariant: bool) -> Config:
-    """The winner of `autotune` if there is one, and otherwise the cost model's favourite."""
+def choose(
+    problem: Problem, target: Target, family: str | None, batch_invariant: bool
+) -> Config | None:
+    """The winner of `autotune` if there is one, and otherwise the cost model's favourite.
+
+    Without a `family`, any will do. None if no kernel can compute the problem.
+    """
+    family = family or target.default_family
+    assert family
     winner = tuned.winners(target).get(tuned.key(problem, family, batch_invariant))
     if winner and not plan.refusal(problem, winner, target, batch_invariant):
         return _finished(winner, problem, target)

@@ -64,7 +64,7 @@ def table(family: str, target: Target, problem: Problem) -> Table:
 
 @functools.cache
 def _table(family: str, target: Target, kind: Problem) -> Table:
-    configs = [x for x in CONFIGS[family] if not (x.refusal(target) or x.fusion_refusal(kind))]
+    configs = [x for x in CONFIGS[family] if not (x.refusal(target) or x.problem_refusal(kind))]
     a_column_major, b_column_major = kind.a.column_major, kind.b.column_major
 
     def column(name: str, default: object = None) -> np.ndarray:

@@ -52,7 +52,7 @@ class Backend(ABC):
 
 class Emulator(Backend):
     def target(self, family, card):
-        return targets.named(card or {"sm80": "a100", "sm90": "h100"}[family])
+        return targets.named(card or {"sm80": "a100", "sm90": "h100", "simt": "h100"}[family])
 
     def run(self, fn, *args, offsets=ALIGNED, seed=0):
         schedules = [Schedule(timing, len(Timing) * seed + timing) for timing in Timing]

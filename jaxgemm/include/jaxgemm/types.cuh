@@ -29,6 +29,25 @@ struct f16 {
   uint16_t bits;
 };
 
+// kOverflow is where the format's sequence of values would go on, and has the bits of what takes
+// its place: NaN in e4m3, and infinity in e5m2.
+struct f8e4m3 {
+  static constexpr int kFractionBits = 3, kExponentBias = 7;
+  static constexpr float kOverflow = 480;
+  uint8_t bits;
+};
+struct f8e5m2 {
+  static constexpr int kFractionBits = 2, kExponentBias = 15;
+  static constexpr float kOverflow = 65536;
+  uint8_t bits;
+};
+
+using i8 = signed char;
+// Two neighbours of four bits each, the first in the low ones.
+struct i4x2 {
+  uint8_t bits;
+};
+
 // A byte address in the block's shared memory.
 using SharedAddress = uint32_t;
 
@@ -48,6 +67,11 @@ template <class A, class B>
 constexpr bool kIsSame = false;
 template <class A>
 constexpr bool kIsSame<A, A> = true;
+
+template <class T>
+constexpr bool kIsHalf = kIsSame<T, bf16> || kIsSame<T, f16>;
+template <class T>
+constexpr bool kIsFloat8 = kIsSame<T, f8e4m3> || kIsSame<T, f8e5m2>;
 
 template <bool kFirst, class First, class Second>
 struct Choice {

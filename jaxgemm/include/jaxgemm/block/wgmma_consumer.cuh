@@ -59,7 +59,7 @@ struct WgmmaConsumer {
     for (int k = 0; k < A::kDepth; k += kMmaDepth) {
 #pragma unroll
       for (int strip = 0; strip < Acc::kStrips; ++strip) {
-        ptx::wgmma<T, A::kColumnMajor, B::kColumnMajor>(
+        ptx::wgmma<T, T, A::kColumnMajor, B::kColumnMajor>(
             acc.values[strip], descriptor<A>(a + A::moved(0, first_row, 0), strip * kWgmmaRows, k),
             descriptor<B>(b, 0, k), add || k > 0);
       }

@@ -4,25 +4,7 @@
 
 #include "jaxgemm/math/arithmetic.cuh"
 
-namespace jaxgemm {
-
-// kOverflow is where the format's sequence of values would go on, and has the bits of what takes
-// its place: NaN in e4m3, and infinity in e5m2.
-struct f8e4m3 {
-  static constexpr int kFractionBits = 3, kExponentBias = 7;
-  static constexpr float kOverflow = 480;
-  uint8_t bits;
-};
-struct f8e5m2 {
-  static constexpr int kFractionBits = 2, kExponentBias = 15;
-  static constexpr float kOverflow = 65536;
-  uint8_t bits;
-};
-
-template <class T>
-constexpr bool kIsFloat8 = kIsSame<T, f8e4m3> || kIsSame<T, f8e5m2>;
-
-namespace math {
+namespace jaxgemm::math {
 
 constexpr uint32_t kFloat8Sign = 0x80;
 constexpr uint32_t kFloat8Nan = 0x7f;
@@ -54,5 +36,4 @@ JAXGEMM_DEVICE uint32_t narrow_to_float8(float x) {
   return fields | select(has_sign_bit(x), kFloat8Sign, 0u);
 }
 
-}  // namespace math
-}  // namespace jaxgemm
+}  // namespace jaxgemm::math

@@ -6,9 +6,6 @@
 
 namespace jaxgemm {
 
-template <class T>
-constexpr bool kIsHalf = kIsSame<T, bf16> || kIsSame<T, f16>;
-
 // Arithmetic on narrow floats is done in float.
 template <class T>
 using Value = Choose<kIsHalf<T> || kIsFloat8<T>, float, T>;

@@ -15,6 +15,12 @@ JAXGEMM_DEVICE int block_count() { return gridDim.x; }
 // Lane 0's value, which the compiler then knows to be uniform and keeps in a uniform register.
 JAXGEMM_DEVICE int broadcast(int value) { return __shfl_sync(0xffffffff, value, 0); }
 
+// That lane's value, and the greatest of all lanes' values. All lanes must call these.
+JAXGEMM_DEVICE uint32_t shuffle(uint32_t value, int lane) {
+  return __shfl_sync(0xffffffff, value, lane);
+}
+JAXGEMM_DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(0xffffffff, value); }
+
 JAXGEMM_DEVICE void sync_warp() { __syncwarp(); }
 JAXGEMM_DEVICE void sync_block() { __syncthreads(); }
 

@@ -35,7 +35,7 @@ void wgmma_wait(Site site = Site()) {
 
 inline void pin(float&) {}
 
-template <class T, bool kTransposeA, bool kTransposeB, int kCount>
+template <class T, class, bool kTransposeA, bool kTransposeB, int kCount>
 void wgmma(float (&d)[kCount], uint64_t a, uint64_t b, bool add, Site site = Site()) {
   static_assert(kCount % 4 == 0 && kCount <= 128, "N must be a multiple of 8, up to 256");
   emu::wgmma({emu::kFormat<T>, 2 * kCount, a, b, kTransposeA, kTransposeB, add}, d, site);
