@@ -30,7 +30,7 @@ def current() -> Options:
 def options(
     *,
     target: str | None = None,
-    family: Literal["sm80", "sm90"] | None = None,
+    family: Literal["sm80", "sm90", "simt"] | None = None,
     batch_invariant: bool | None = None,
     fallback: Literal["xla", "error"] | None = None,
 ) -> Iterator[None]:
@@ -42,7 +42,8 @@ def options(
     Args:
       target: The GPU to lower for, such as "h100", "a100", "l40", "rtx4090" or "rtx3090". By
         default, the one that JAX runs on. With it, lowering and `explain` work without a GPU.
-      family: Forces the "sm90" (Hopper) or "sm80" (Ampere and later) kernels.
+      family: Forces the "sm90" (Hopper) or "sm80" (Ampere and later) kernels for tensor cores, or
+        the "simt" ones for CUDA cores, which take float32 and float64.
       batch_invariant: If true, a row of the result has the same bits whatever other rows or batch
         entries are in the call. On CUDA, a matmul that no kernel covers then raises.
       fallback: On CUDA, what becomes of a matmul that no kernel covers. "xla", the default, leaves

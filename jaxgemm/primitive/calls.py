@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
@@ -31,7 +32,7 @@ def empty(
 def unfused(
     ctx: mlir.LoweringRuleContext, operands: Sequence[Any], use: UseKernel, epilogue: Epilogue
 ) -> Sequence[Any]:
-    """A call for each float32 product, then the epilogue."""
+    """A call for each unrounded product, then the epilogue."""
     values, avals = Operands.of(operands, epilogue), Operands.of(ctx.avals_in, epilogue)
     products: list[Any] = []
     for rhs, rhs_aval, aval in zip(values.rhs, avals.rhs, epilogue.jaxpr.in_avals, strict=False):
@@ -122,11 +123,26 @@ def emit(
     problem = use.arrangement.problem
     orders = [lhs_order, *[rhs_order] * problem.products, *[out_order] * len(problem.inputs)]
     buffers = [1, 0, *range(2, len(operands))] if use.arrangement.swapped else range(len(operands))
-    return custom_call.emit(
-        ctx.replace(avals_in=[ctx.avals_in[i] for i in buffers]),
-        [operands[i] for i in buffers],
+    lhs_dtype, rhs_dtype = use.arithmetic.dtypes
+    dtypes = [lhs_dtype, *[rhs_dtype] * problem.products, *(x.dtype for x in problem.inputs)]
+    given: Sequence[Any] = ctx.avals_in
+    wanted: Sequence[Any] = ctx.avals_out
+    results = custom_call.emit(
+        ctx.replace(
+            avals_in=[given[i].update(dtype=dtypes[i]) for i in buffers],
+            avals_out=[
+                x.update(dtype=y.dtype) for x, y in zip(wanted, problem.results, strict=True)
+            ],
+        ),
+        [_converted(operands[i], dtypes[i]) for i in buffers],
         use.plan.launches,
         axis_orders=[*(orders[i] for i in buffers), *[out_order] * len(problem.results)],
         scratch_bytes=use.plan.scratch_bytes,
         aliases=aliases,
     )
+    return [_converted(value, x.dtype) for value, x in zip(results, wanted, strict=True)]
+
+
+def _converted(value: Any, dtype: np.dtype) -> Any:
+    wanted = ir.RankedTensorType.get(value.type.shape, mlir.dtype_to_ir_type(dtype))
+    return value if value.type == wanted else stablehlo.convert(wanted, value)

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import numpy as np
-from jax import lax
 from jax.interpreters import mlir
 
 from jaxgemm import target as targets
 from jaxgemm.kernels import plan as plans
 from jaxgemm.kernels.config import Config
+from jaxgemm.primitive import arithmetic as arithmetics
 from jaxgemm.primitive import fusion
+from jaxgemm.primitive.arithmetic import INT4, Arithmetic
 from jaxgemm.primitive.core import contraction_of
 from jaxgemm.primitive.fusion import Fused, Unfused
 from jaxgemm.primitive.layout import Arrangement, arrange
@@ -22,22 +22,16 @@ from jaxgemm.select.choose import choose
 from jaxgemm.settings import Options
 from jaxgemm.target import Target
 
-# By operand dtype, the algorithm that the kernels implement. Their products are exact and their
-# sums float32, which also satisfies every `Precision`.
-_ALGORITHMS = {
-    "bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32,
-    "float16": lax.DotAlgorithmPreset.F16_F16_F32,
-}
-
 
 @dataclass(frozen=True)
 class UseKernel:
+    arithmetic: Arithmetic
     arrangement: Arrangement
     target: Target
     options: Options
     config: Config
     plan: plans.Plan
-    # With an unfused epilogue, the plan computes one float32 product, and runs once for each.
+    # With an unfused epilogue, the plan computes one unrounded product, and runs once for each.
     epilogue: Fused | Unfused | None
 
 
@@ -64,61 +58,62 @@ def decide(
         return UseXla("its shapes are symbolic")
     if lhs.size == 0 or rhs.size == 0:
         return UseZeros()
-    uncovered = _uncovered_types(lhs, rhs, params["dtype"], params["precision"])
-    if reason := uncovered or _partitioned(ctx):
+    if reason := _partitioned(ctx):
         return UseXla(reason)
 
     options: Options = params["options"]
     target = _find_target(ctx, options)
-    family = _family(target, options, params["config"])
-    if family is None:
+    _check_family(target, options)
+    if not (params["config"] or options.family or target.default_family):
         return UseXla(f"no kernel family is meant for {target.name} ({target.arch})")
 
-    epilogue = params["epilogue"] and fusion.attempt(params["epilogue"])
-    arrangement = _arrange(lhs, rhs, operand_orders, epilogue, params)
+    (summed, _), _ = params["dimension_numbers"]
+    depth = math.prod(lhs.shape[axis] for axis in summed)
+    dtypes = lhs.dtype, rhs.dtype, params["dtype"]
+    arithmetic = arithmetics.of(*dtypes, params["precision"], depth, target)
+    if isinstance(arithmetic, str):
+        return UseXla(arithmetic)
+
+    epilogue = params["epilogue"] and fusion.attempt(params["epilogue"], arithmetic.accumulator)
+    arrangement = _arrange(lhs, rhs, operand_orders, arithmetic, epilogue, params)
+    if any(
+        x.dtype == INT4 and not x.aligned for x in (arrangement.problem.a, arrangement.problem.b)
+    ):
+        arithmetic = arithmetic.without_int4()
+        arrangement = _arrange(lhs, rhs, operand_orders, arithmetic, epilogue, params)
     problem = arrangement.problem
     if plans.too_large(problem):
         return UseXla("an axis, or the number of tiles or of 16-byte chunks, exceeds 2^30")
 
-    config = params["config"] or choose(problem, target, family, options.batch_invariant)
+    config = params["config"] or choose(problem, target, options.family, options.batch_invariant)
+    if config is None:
+        return UseXla(f"no {f'{options.family} ' if options.family else ''}kernel covers {problem}")
     if reason := _unfit(config, problem, target, options):
         raise ValueError(
             f"jaxgemm cannot use this config for {problem}: {reason}. Leave `config` out, or take "
             "one that `explain` gives for this problem and target."
         )
     plan = plans.build(problem, config, target)
-    return UseKernel(arrangement, target, options, config, plan, epilogue)
+    return UseKernel(arithmetic, arrangement, target, options, config, plan, epilogue)
 
 
 def _arrange(
     lhs: Any,
     rhs: Any,
     operand_orders: Sequence[Sequence[int]],
+    arithmetic: Arithmetic,
     epilogue: Fused | Unfused | None,
     params: dict[str, Any],
 ) -> Arrangement:
     contraction = contraction_of(lhs.ndim, rhs.ndim, params)
     fused = epilogue if isinstance(epilogue, Fused) else None
-    return arrange(
-        contraction,
-        dict(zip(contraction.lhs + contraction.rhs, lhs.shape + rhs.shape, strict=True)),
-        [lhs.dtype, rhs.dtype, fused.dtypes[0] if fused else params["dtype"]],
-        [*operand_orders, range(len(contraction.out))],
-        params["options"].batch_invariant,
-        fused,
-    )
-
-
-def _uncovered_types(lhs: Any, rhs: Any, out: np.dtype, precision: Any) -> str | None:
-    algorithm = _ALGORITHMS.get(lhs.dtype.name)
-    if algorithm is None or lhs.dtype != rhs.dtype or out.name not in (*_ALGORITHMS, "float32"):
-        aside = " (a backward pass multiplies in the dtype of the forward result)"
-        mixed = lhs.dtype != rhs.dtype
-        return f"no kernel covers {lhs.dtype} x {rhs.dtype} -> {out}{aside if mixed else ''}"
-    is_algorithm = isinstance(precision, lax.DotAlgorithmPreset | lax.DotAlgorithm)
-    if is_algorithm and precision not in (algorithm, lax.DotAlgorithmPreset.DEFAULT):
-        return f"no kernel covers the algorithm {precision} for {lhs.dtype}"
-    return None
+    sizes = dict(zip(contraction.lhs + contraction.rhs, lhs.shape + rhs.shape, strict=True))
+    dtypes = [*arithmetic.dtypes, fused.dtypes[0] if fused else arithmetic.stores(params["dtype"])]
+    orders = [*operand_orders, range(len(contraction.out))]
+    found = arrange(contraction, sizes, dtypes, orders, params["options"].batch_invariant, fused)
+    if arithmetic.needs_one_layer and found.problem.layers > 1:
+        found = arrange(contraction, sizes, dtypes, orders, fixed_sum=True, fused=fused)
+    return replace(found, problem=replace(found.problem, algorithm=arithmetic.algorithm))
 
 
 def _partitioned(ctx: mlir.LoweringRuleContext) -> str | None:
@@ -150,13 +145,12 @@ def _find_target(ctx: mlir.LoweringRuleContext, options: Options) -> Target:
     )
 
 
-def _family(target: Target, options: Options, config: Config | None) -> str | None:
+def _check_family(target: Target, options: Options) -> None:
     if options.family is not None and options.family not in target.families:
         raise ValueError(
             f"{target.name} ({target.arch}) cannot run the {options.family} kernels. "
             "Leave `family` out of jaxgemm.options."
         )
-    return config.family if config else options.family or target.default_family
 
 
 def _unfit(config: Config, problem: Problem, target: Target, options: Options) -> str | None:

@@ -1,15 +1,16 @@
 """Whether an epilogue runs inside the kernel."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxgemm.epilogue import Unfusable, translate
+from jaxgemm.primitive import jaxprs
 from jaxgemm.primitive.epilogue import Epilogue
-from jaxgemm.problem import Functor
+from jaxgemm.problem import ELEMENT_TYPES, Functor
 
 # A kernel has at most 256 arguments, of 4 KiB in all. An input takes up to 9 of them, a result 10
 # with a tensor map of 128 bytes, and everything else about 65.
@@ -34,7 +35,11 @@ class Unfused:
     is_best: bool = False  # Whether fusing would only be slower.
 
 
-def attempt(epilogue: Epilogue) -> Fused | Unfused:
+def attempt(epilogue: Epilogue, accumulator: np.dtype) -> Fused | Unfused:
+    """`accumulator` is the dtype in which the kernel has the products."""
+    if accumulator.name not in ELEMENT_TYPES:
+        return Unfused(f"a kernel that sums in {accumulator} applies none")
+    epilogue = _taking(epilogue, accumulator)
     avals: list[Any] = epilogue.jaxpr.in_avals
     results: list[Any] = epilogue.jaxpr.out_avals
     product, operands = avals[0], avals[epilogue.products :]
@@ -55,3 +60,18 @@ def attempt(epilogue: Epilogue) -> Fused | Unfused:
             return Unfused(f"it has {count} {what}, and a kernel takes at most {most}")
     dtypes = tuple(x.dtype for x in results)
     return Fused(functor, prepare, tuple(inputs), dtypes, epilogue.products)
+
+
+def _taking(epilogue: Epilogue, accumulator: np.dtype) -> Epilogue:
+    """The same function of products that come in this dtype."""
+    avals: list[Any] = epilogue.jaxpr.in_avals
+    count, dtype = epilogue.products, avals[0].dtype
+    if dtype == accumulator:
+        return epilogue
+
+    def converting(*inputs: jax.Array) -> list[jax.Array]:
+        return epilogue(*(x.astype(dtype) for x in inputs[:count]), *inputs[count:])
+
+    products = [x.update(dtype=accumulator) for x in avals[:count]]
+    jaxpr, _ = jaxprs.trace(converting, [*products, *avals[count:]])
+    return replace(epilogue, jaxpr=jaxpr)

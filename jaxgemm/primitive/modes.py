@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxgemm.primitive.contraction import Labels
-from jaxgemm.problem import CHUNK_BYTES, Input, Matrix, Problem, round_up
+from jaxgemm.problem import CHUNK_BYTES, Input, Matrix, Problem, bits_of, round_up
 
 LHS, RHS, OUT = MATRICES = range(3)
 
@@ -26,6 +26,8 @@ M, N, K, BATCH = (LHS, OUT), (RHS, OUT), (LHS, RHS), (LHS, RHS, OUT)
 # multiplications to outlast a copy's launch, merging such a mode with its siblings pays.
 TILE = 64
 WORTH_A_COPY = 2**30
+# Matrices of 32 or 64 bits with no longer side than this have kernels without tiles.
+_TINY = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +53,7 @@ def express(
     rest = [mode for mode in modes if mode not in (m, n, k)]
     layers = [mode for mode in rest if mode.kind == K]
     batch = [mode for mode in rest if mode.kind != K]
-    if len(layers) > 1 or len(batch) > 2 or _wastes_tiles((m, n, k), rest):
+    if len(layers) > 1 or len(batch) > 2 or _wastes_tiles((m, n, k), rest, dtypes[LHS]):
         return None
     absent = _Mode(1, {})
     stack = [*layers, absent][:1] + [*batch, absent, absent][:2]
@@ -96,7 +98,10 @@ def _matrix_axis(modes: Sequence[_Mode], kind: Kind) -> _Mode:
     )
 
 
-def _wastes_tiles(chosen: Sequence[_Mode], rest: Sequence[_Mode]) -> bool:
+def _wastes_tiles(chosen: Sequence[_Mode], rest: Sequence[_Mode], dtype: np.dtype) -> bool:
+    is_tiny = dtype.itemsize >= 4 and all(mode.size <= _TINY for mode in chosen)
+    if is_tiny and all(mode.kind != K for mode in rest):
+        return False
     thin = any(mode.size < TILE and mode.kind == other.kind for mode in chosen for other in rest)
     padded = [max(mode.size, TILE) for mode in chosen] + [mode.size for mode in rest]
     return thin and math.prod(padded) >= WORTH_A_COPY
@@ -114,7 +119,9 @@ def _matrix(
     column_major = (contiguous or missing)[0] is rows
     inner, outer = (rows, columns) if column_major else (columns, rows)
     # The stride of a single line is ours to choose. TMA may read a partial chunk, not write one.
-    free_stride = inner.size if array == OUT else round_up(inner.size, CHUNK_BYTES)
+    # A line of int4 may even end inside a byte.
+    is_exact = array == OUT or bits_of(dtype) < 8
+    free_stride = inner.size if is_exact else round_up(inner.size, CHUNK_BYTES)
     return Matrix(
         dtype,
         rows.size,
