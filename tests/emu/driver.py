@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgemm.problem import bits_of
 from jaxgemm.runtime import attributes
 from jaxgemm.runtime.launch import Launch
 from tests.emu import build
@@ -28,7 +29,8 @@ _MAX_RANK = 5
 _SHAPE = ("blocks", "threads", "cluster", "shared_bytes")
 
 _INTEGER, _POINTER, _TENSOR_MAP = range(3)
-_ELEMENT_BYTES = {0: 1, 1: 2, 2: 4}  # By CUtensorMapDataType.
+_TFLOAT32 = 11
+_ELEMENT_BYTES = {0: 1, 1: 2, 2: 4, _TFLOAT32: 4}  # By CUtensorMapDataType.
 _SWIZZLE_BYTES = {1: 32, 2: 64, 3: 128}  # By CUtensorMapSwizzle.
 _VALUE_BYTES, _VALUE_ALIGNMENT = 128, 64  # Of a CUtensorMap, the largest argument.
 
@@ -77,6 +79,7 @@ class _Map(ctypes.Structure):
         ("box", ctypes.c_int * _MAX_RANK),
         ("rank", ctypes.c_int),
         ("swizzle_bytes", ctypes.c_int),
+        ("rounds_to_tf32", ctypes.c_bool),
     )
 
 
@@ -88,9 +91,16 @@ def allocate(size: int, offset: int = 0) -> np.ndarray:
 
 
 def upload(array: np.ndarray, offset: int = 0) -> np.ndarray:
-    """A buffer that holds the array in row-major order, and that kernels may only read."""
-    buffer = allocate(array.nbytes, offset)
-    buffer[:] = np.frombuffer(array.tobytes(), np.uint8)
+    """A buffer that holds the array in row-major order, and that kernels may only read.
+
+    As on a GPU, int4 is packed two to a byte, with the first in the low bits.
+    """
+    data = np.frombuffer(array.tobytes(), np.uint8)
+    if bits_of(array.dtype) == 4:
+        nibbles = np.pad(data & 0xF, (0, data.size % 2))
+        data = nibbles[::2] | nibbles[1::2] << 4
+    buffer = allocate(data.size, offset)
+    buffer[:] = data
     buffer.flags.writeable = False
     return buffer
 
@@ -166,7 +176,7 @@ def _tensor_map(reader: Iterator[int], buffers: Sequence[np.ndarray]) -> _Map:
     _require(all(0 < extent <= 256 for extent in box), "box extents of 1 to 256")
     # The driver also allows shorter lines, which are not modelled.
     _require(box[0] * size == span, "a box whose lines are as long as its swizzle")
-    return _Map(base, extents, (size, *strides), box, rank, span)
+    return _Map(base, extents, (size, *strides), box, rank, span, data_type == _TFLOAT32)
 
 
 def _place(value: Any) -> np.ndarray:

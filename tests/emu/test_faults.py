@@ -121,6 +121,10 @@ FAULTS = {
         "race: write to shared offset 0 while wgmma or a TMA store reads it",
         "fill(); wgmma_fence(); multiply(); if (!bad) wgmma_wait<0>(); sync_block();"
         "store_shared(tile, chunk); wgmma_wait<0>();"),
+    "registers changed under a wgmma": Fault(
+        "race: lane 0's registers of A changed while a wgmma reads them",
+        "fill(); wgmma_fence(); wgmma<bf16, false>(d, a, same_eight_lines, false); wgmma_commit();"
+        "if (!bad) wgmma_wait<0>(); a[3] = 1; wgmma_wait<0>();"),
     "exit under a wgmma": Fault(
         "thread exits while a wgmma is in flight",
         "fill(); wgmma_fence(); multiply(); if (!bad) wgmma_wait<0>();"),
@@ -149,6 +153,7 @@ struct Kernel {
     const SharedAddress tile = shared_memory(), barrier = tile + 2048;
     Chunk chunk{};
     float d[8];
+    uint32_t a[4] = {};
     const auto sync_cluster = [] { cluster_arrive(); cluster_wait(); };
     const auto set_up = [&] {
       if (first) { mbarrier_init(barrier, 1); mbarrier_fence_init(); }
@@ -164,9 +169,9 @@ struct Kernel {
       sync_block();
     };
     const auto drain = [] { tma_store_commit(); tma_store_wait_read<0>(); };
+    const uint64_t same_eight_lines = 1ull << 62 | (tile >> 4 & 0x3fff);
     const auto multiply = [&] {
-      const uint64_t same_eight_lines = 1ull << 62 | (tile >> 4 & 0x3fff);
-      wgmma<bf16, false, false>(d, same_eight_lines, same_eight_lines, false);
+      wgmma<bf16, bf16, false, false>(d, same_eight_lines, same_eight_lines, false);
       wgmma_commit();
     };
     switch (which) {

@@ -1,7 +1,8 @@
-// Conversions between float and the 16-bit formats, from their definitions.
+// Conversions between float and the narrower formats, from their definitions.
 #include "emu/format.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <vector>
 
@@ -10,6 +11,7 @@ namespace {
 
 constexpr int kSignBit = 0x8000;
 constexpr int kCanonicalNan = 0x7fff;
+constexpr uint32_t kTf32Unit = 1 << 13;
 
 struct Fields {
   int fraction_bits;
@@ -19,28 +21,36 @@ struct Fields {
 };
 
 Fields fields_of(Format format) {
-  return format == Format::kBf16 ? Fields{7, 127} : Fields{10, 15};
+  constexpr Fields kFields[] = {{7, 127}, {10, 15}, {3, 7}, {2, 15}};
+  return kFields[static_cast<int>(format)];
 }
 
 std::vector<float> tabulate(Format format) {
+  const int sign_bit = 1 << (8 * bytes_of(format) - 1);
+  std::vector<float> values(2 * sign_bit);
+  if (format == Format::kInt8) {
+    for (int bits = 0; bits < 2 * sign_bit; ++bits) values[bits] = static_cast<i8>(bits);
+    return values;
+  }
   const Fields fields = fields_of(format);
   const int one = 1 << fields.fraction_bits;
-  std::vector<float> values(2 * kSignBit);
-  for (int bits = 0; bits < kSignBit; ++bits) {
+  // e4m3 has no infinity, and only its last pattern is NaN.
+  const int first_special = format == Format::kE4m3 ? sign_bit - 1 : fields.infinity();
+  for (int bits = 0; bits < sign_bit; ++bits) {
     const int exponent = bits / one;
     const float significand = bits % one + (exponent > 0 ? one : 0);
     float value =
         std::ldexp(significand, std::max(exponent, 1) - fields.bias - fields.fraction_bits);
-    if (bits >= fields.infinity()) value = bits == fields.infinity() ? INFINITY : NAN;
+    if (bits >= first_special) value = bits == fields.infinity() ? INFINITY : NAN;
     values[bits] = value;
-    values[bits | kSignBit] = -value;
+    values[bits | sign_bit] = -value;
   }
   return values;
 }
 
 }  // namespace
 
-uint16_t narrow(Format format, float value) {
+uint16_t narrow(Format format, double value) {
   if (std::isnan(value)) return kCanonicalNan;
   const Fields fields = fields_of(format);
   const int sign = std::signbit(value) ? kSignBit : 0;
@@ -52,9 +62,30 @@ uint16_t narrow(Format format, float value) {
   return sign | std::min(bits, fields.infinity());
 }
 
+uint32_t round_to_tf32(uint32_t bits, bool to_even) {
+  if (std::isnan(std::bit_cast<float>(bits))) return ~0u >> 1 & -kTf32Unit;
+  const bool ties_go_down = to_even && !(bits & kTf32Unit);
+  return (bits + kTf32Unit / 2 - ties_go_down) & -kTf32Unit;
+}
+
 const float* values_of(Format format) {
-  static const std::vector<float> tables[] = {tabulate(Format::kBf16), tabulate(Format::kF16)};
+  static const std::vector<float> tables[] = {tabulate(Format::kBf16), tabulate(Format::kF16),
+                                              tabulate(Format::kE4m3), tabulate(Format::kE5m2),
+                                              tabulate(Format::kInt8)};
   return tables[static_cast<int>(format)].data();
+}
+
+void widen(Format format, const void* elements, int bytes, float* values, int stride) {
+  const auto each = [&]<class Bits>(Bits, auto value_of) {
+    for (int i = 0; i < bytes / static_cast<int>(sizeof(Bits)); ++i) {
+      values[i * stride] = value_of(static_cast<const Bits*>(elements)[i]);
+    }
+  };
+  if (format == Format::kTf32) {
+    return each(uint32_t{}, [](uint32_t bits) { return std::bit_cast<float>(bits & -kTf32Unit); });
+  }
+  const auto look_up = [table = values_of(format)](int bits) { return table[bits]; };
+  bytes_of(format) == 2 ? each(uint16_t{}, look_up) : each(uint8_t{}, look_up);
 }
 
 }  // namespace jaxgemm::emu

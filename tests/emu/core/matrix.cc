@@ -5,6 +5,7 @@
 
 #include "jaxgemm/ptx/mma.cuh"
 #include "machine.h"
+#include "tensor_core.h"
 
 namespace jaxgemm::emu {
 namespace {
@@ -48,41 +49,23 @@ void transfer(Warp& warp, void* const* operands) {
 }
 
 struct Fragments {
-  float* d;
+  Format a_format, b_format;
+  void* d;
   const uint32_t* a;
   uint32_t b[2];
 };
 
-// m16n8k16. A's registers are its 8x8 quarters, down and then along K. B's are its halves along K,
-// held as N x K. D is two 8x8 matrices, one below the other.
-template <Format kOperands>
 void multiply_fragments(Warp& warp, void* const* operands) {
-  constexpr int kM = 16, kN = 8, kK = 16;
   require_whole_warp(warp);
-  const float* const values = values_of(kOperands);
-  const auto half_of = [&](uint32_t pair, int half) { return values[pair >> 16 * half & 0xffff]; };
-
-  float a[kM][kK], b[kK][kN];
+  static Panel a, b;
+  Accumulators d;
   for (int lane = 0; lane < kWarpSize; ++lane) {
     const Fragments& held = *static_cast<Fragments*>(operands[lane]);
-    for (int half = 0; half < 2; ++half) {
-      const int row = row_of(lane), k = column_of(lane) + half;
-      for (int i = 0; i < 4; ++i)
-        a[row + i % 2 * kSide][k + i / 2 * kSide] = half_of(held.a[i], half);
-      for (int i = 0; i < 2; ++i) b[k + i * kSide][row] = half_of(held.b[i], half);
-    }
+    a.fill(held.a_format, kWarpRows, lane, held.a);
+    b.fill(held.b_format, kSide, lane, held.b);
+    d[lane] = held.d;
   }
-  float product[kM][kN] = {};
-  for (int m = 0; m < kM; ++m) {
-    for (int k = 0; k < kK; ++k) {
-      for (int n = 0; n < kN; ++n) product[m][n] += a[m][k] * b[k][n];
-    }
-  }
-  for (int lane = 0; lane < kWarpSize; ++lane) {
-    float* const d = static_cast<Fragments*>(operands[lane])->d;
-    for (int i = 0; i < 4; ++i)
-      d[i] += product[row_of(lane) + i / 2 * kSide][column_of(lane) + i % 2];
-  }
+  multiply(static_cast<Fragments*>(operands[0])->a_format, a, b, kSide, d, true);
 }
 
 }  // namespace
@@ -101,12 +84,11 @@ void stmatrix(SharedAddress row, const uint32_t* r, bool transpose, Site site) {
   converge(transpose ? transfer<true, true> : transfer<true, false>, &mine);
 }
 
-void mma(Format format, float* d, const uint32_t* a, uint32_t b0, uint32_t b1, Site site) {
+void mma(Format a_format, Format b_format, void* d, const uint32_t* a, uint32_t b0, uint32_t b1,
+         Site site) {
   begin("mma.sync", site);
-  Fragments mine{d, a, {b0, b1}};
-  converge(format == Format::kBf16 ? multiply_fragments<Format::kBf16>
-                                   : multiply_fragments<Format::kF16>,
-           &mine);
+  Fragments mine{a_format, b_format, d, a, {b0, b1}};
+  converge(multiply_fragments, &mine);
 }
 
 }  // namespace jaxgemm::emu

@@ -1,6 +1,8 @@
 // Thread indices, warp-wide exchanges, named and cluster barriers, and the pool of registers.
 #include "jaxgemm/ptx/thread.cuh"
 
+#include <algorithm>
+#include <array>
 #include <bit>
 
 #include "machine.h"
@@ -73,6 +75,24 @@ void sync_at_named(int id, int threads) {
   while (barrier.phase == phase) sleep_on(barrier.waiters);
 }
 
+using LaneValues = std::array<uint32_t, kWarpSize>;
+
+// Gives each lane the values of all.
+LaneValues exchange(uint32_t value) {
+  const WarpAction spread = [](Warp& warp, void* const* operands) {
+    require_whole_warp(warp);
+    const auto of = [&](int lane) -> LaneValues& {
+      return *static_cast<LaneValues*>(operands[lane]);
+    };
+    LaneValues all;
+    for (int lane = 0; lane < kWarpSize; ++lane) all[lane] = of(lane)[0];
+    for (int lane = 0; lane < kWarpSize; ++lane) of(lane) = all;
+  };
+  LaneValues values{value};
+  converge(spread, &values);
+  return values;
+}
+
 }  // namespace
 
 void leave_barriers(Thread& thread) {
@@ -109,16 +129,14 @@ int thread_index() { return self().index; }
 int block_index() { return self().block->index; }
 int block_count() { return launch().blocks; }
 
-int broadcast(int value, Site site) {
+uint32_t shuffle(uint32_t value, int lane, Site site) {
   begin("shfl.sync", site);
-  const WarpAction spread = [](Warp& warp, void* const* values) {
-    require_whole_warp(warp);
-    for (int lane = 1; lane < kWarpSize; ++lane) {
-      *static_cast<int*>(values[lane]) = *static_cast<int*>(values[0]);
-    }
-  };
-  converge(spread, &value);
-  return value;
+  return exchange(value)[lane & (kWarpSize - 1)];
+}
+
+uint32_t warp_max(uint32_t value, Site site) {
+  begin("redux.sync", site);
+  return std::ranges::max(exchange(value));
 }
 
 // The ISA promises the same lane each time, but not which.

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "emu/format.h"
 #include "machine.h"
 
 namespace jaxgemm::emu {
@@ -20,6 +21,7 @@ struct Map {
   int box[kRank];
   int rank;
   int swizzle_bytes;
+  bool rounds_to_tf32;
 };
 static_assert(sizeof(Map) <= sizeof(ptx::TensorMap));
 
@@ -28,6 +30,7 @@ struct BoxChunk {
   uint32_t offset;  // From the start of the block's shared memory.
   int bytes;
   char* global;
+  bool rounds_to_tf32;
 };
 
 // A box lies densely in shared memory, innermost axis first, and then its addresses are swizzled.
@@ -62,7 +65,8 @@ std::vector<BoxChunk> chunks_of(const ptx::TensorMap* opaque, const int (&at)[kR
       global_offset += coordinate * map.byte_strides[axis];
     }
     const BoxChunk chunk{swizzled(address + element * element_bytes, map.swizzle_bytes) - start,
-                         static_cast<int>(inside) * element_bytes, map.base + global_offset};
+                         static_cast<int>(inside) * element_bytes, map.base + global_offset,
+                         map.rounds_to_tf32};
     if (chunk.bytes > 0) check_global(chunk.global, chunk.bytes, kChunkBytes, access);
     chunks.push_back(chunk);
   }
@@ -75,9 +79,12 @@ void send_box(Block& block, const std::vector<BoxChunk>& chunks, SharedAddress b
   for (const BoxChunk& chunk : chunks) shared.begin_write(shared.start() + chunk.offset);
   Completion land = [&shared, &barrier, chunks] {
     for (const BoxChunk& chunk : chunks) {
-      Chunk value{};
-      std::memcpy(&value, chunk.global, chunk.bytes);
-      shared.finish_write(shared.start() + chunk.offset, &value, nullptr);
+      uint32_t words[kChunkElements<uint32_t>] = {};
+      std::memcpy(words, chunk.global, chunk.bytes);
+      if (chunk.rounds_to_tf32) {
+        for (uint32_t& word : words) word = round_to_tf32(word, true);
+      }
+      shared.finish_write(shared.start() + chunk.offset, words, nullptr);
     }
     barrier.add_bytes(-kChunkBytes * static_cast<int>(chunks.size()));
   };

@@ -33,6 +33,13 @@ inline void prefetch(const void* address, Site site = Site()) {
   load_global(byte, address, site);
 }
 
+// No other thread runs between the load and the store.
+inline void atomic_max(uint32_t* address, uint32_t value, Site site = Site()) {
+  uint32_t old;
+  load_global(old, address, site);
+  emu::store_global(address, value > old ? &value : &old, sizeof(value), site);
+}
+
 template <class Value>
 void store_global(void* address, const Value& value, Site site = Site()) {
   emu::store_global(address, &value, sizeof(value), site);

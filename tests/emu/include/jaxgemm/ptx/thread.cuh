@@ -14,7 +14,9 @@ int thread_index();
 int block_index();
 int block_count();
 
-int broadcast(int value, Site = Site());
+uint32_t shuffle(uint32_t value, int lane, Site = Site());
+inline int broadcast(int value, Site site = Site()) { return shuffle(value, 0, site); }
+uint32_t warp_max(uint32_t value, Site = Site());
 bool elect_one(Site = Site());
 
 void sync_warp(Site = Site());
