@@ -7,6 +7,7 @@ from dataclasses import replace
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -20,6 +21,8 @@ ALIGNED = (0, 0, 0)
 
 
 class Backend(ABC):
+    is_hardware = False
+
     @contextlib.contextmanager
     def options(self, family, *, sms=None, card=None):
         """Makes the matmuls that are traced inside run this family's kernels, or fail.
@@ -60,6 +63,8 @@ class Emulator(Backend):
 
 
 class Gpu(Backend):
+    is_hardware = True
+
     def target(self, family, card):
         return targets.of_device(jax.devices()[0])
 
@@ -76,16 +81,16 @@ def _run_twice(fn, *args):
 
 
 def _run_on_slices(fn, args, offsets):
-    """Every array is a slice of a longer one, with NaN around it.
+    """Every array is a slice of a longer one, with poison around it.
 
     XLA hands the kernel a pointer into the longer array if the slice's bytes are a multiple of 256.
     Otherwise it makes an aligned copy.
     """
     margin = 128
     result = jax.eval_shape(lambda *args: fn(*args), *args)
-    arrays = [*args, np.full(result.shape, np.nan, result.dtype)]
+    arrays = [*args, _poison(result.shape, result.dtype)]
     spans = [slice(at, at + math.prod(x.shape)) for x, at in zip(arrays, offsets, strict=True)]
-    flats = [np.full(x.size + margin, np.nan, x.dtype) for x in arrays]
+    flats = [_poison(x.size + margin, x.dtype) for x in arrays]
     for flat, span, x in zip(flats, spans, arrays, strict=True):
         flat[span] = x.ravel()
 
@@ -95,5 +100,11 @@ def _run_on_slices(fn, args, offsets):
 
     flat = _run_twice(sliced, *flats)
     around = np.delete(flat, spans[-1]).astype(np.float32)
-    assert np.isnan(around).all(), "the kernel wrote outside its result"
+    untouched = _poison(margin, result.dtype).astype(np.float32)
+    assert np.array_equal(around, untouched, equal_nan=True), "the kernel wrote outside its result"
     return flat[spans[-1]].reshape(result.shape)
+
+
+def _poison(shape, dtype):
+    value = jnp.iinfo(dtype).max if jnp.issubdtype(dtype, jnp.integer) else np.nan
+    return np.full(shape, value, dtype)

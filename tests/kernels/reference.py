@@ -12,6 +12,10 @@ def integers(rng, shape, dtype):
 
 
 def normal(rng, shape, dtype):
+    """For integers, any value of the type."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        info = jnp.iinfo(dtype)
+        return rng.integers(info.min, info.max + 1, shape).astype(dtype)
     return rng.standard_normal(shape).astype(dtype)
 
 
@@ -20,26 +24,44 @@ def product(a, b):
         return np.matmul(a.astype(np.float64), b.astype(np.float64))
 
 
+def fma_chain(a, b):
+    """The product of two float32 matrices, summed in order with one rounding for each term."""
+    total = np.zeros((a.shape[0], b.shape[1]), np.float32)
+    with np.errstate(all="ignore"):
+        for column, row in zip(a.T.astype(np.float64), b.astype(np.float64), strict=True):
+            total = (total + column[:, None] * row).astype(np.float32)
+    return total
+
+
 def assert_exact(actual, expected):
-    """`actual` is `expected`, rounded once. NaN and infinities must be in the same places."""
+    """`actual` is `expected`, rounded once or wrapped, with NaN and infinities in their places."""
+    if jnp.issubdtype(actual.dtype, jnp.integer):
+        expected = expected.astype(np.int64)
     rounded = expected.astype(actual.dtype).astype(np.float64)
     assert actual.shape == expected.shape
     actual = actual.astype(np.float64)
     _report((actual == rounded) | (np.isnan(actual) & np.isnan(rounded)), actual, rounded)
 
 
+def summing_error(depth):
+    """Of a float32 sum of so many exact products, as a share of the sum of their magnitudes."""
+    # Tensor cores truncate: the sum every 8 or 16 terms, and within those the terms themselves.
+    return (depth / 8 + 16) * np.finfo(np.float32).eps
+
+
 def assert_close(actual, a, b):
     """`actual` is a float32 sum of exact products, rounded once to its dtype."""
-    expected = product(a, b)
+    assert_within(actual, product(a, b), summing_error(a.shape[-1]) * product(np.abs(a), np.abs(b)))
+
+
+def assert_within(actual, expected, error):
+    """`actual` is no further than `error` from `expected`, before it is rounded to its dtype."""
     assert actual.shape == expected.shape
-    # Tensor cores truncate: the sum every 8 or 16 terms, and within those the terms themselves.
-    truncations = a.shape[-1] / 8 + 16
-    summing = truncations * np.finfo(np.float32).eps * product(np.abs(a), np.abs(b))
     info = jnp.finfo(actual.dtype)
-    magnitude = np.maximum(np.abs(expected) + summing, float(info.tiny))
+    magnitude = np.maximum(np.abs(expected) + error, float(info.tiny))
     half_ulp = np.exp2(np.floor(np.log2(magnitude))) * float(info.eps) / 2
     actual = actual.astype(np.float64)
-    _report(np.abs(actual - expected) <= summing + half_ulp, actual, expected)
+    _report(np.abs(actual - expected) <= error + half_ulp, actual, expected)
 
 
 def _report(right, actual, expected):

@@ -1,0 +1,124 @@
+"""Each kind of operand on each kind of tensor-core kernel, through layouts, edges and passes.
+
+Every combination would take hours to compile. Situations rotate through the list instead. Each step
+of JAXGEMM_TEST_SCALE turns the rotation once more, and brings more random cases.
+"""
+
+import itertools
+import math
+import random
+from dataclasses import replace
+
+import pytest
+
+from tests.kernels import operands
+from tests.kernels.cases import LAYOUTS, Case, Kernel
+from tests.kernels.catalogue import SCALE
+from tests.kernels.choices import Choice
+
+
+def kind(dtype, out, precision=None, blocks=(None, None), scale_dtype="f32"):
+    return Kernel(None, "NN", dtype, out, precision, blocks, scale_dtype)
+
+
+KINDS = [
+    kind("f32", "f32"),
+    kind("f32", "bf16", "TF32_TF32_F32"),
+    kind("f32", "f32", "highest"),
+    *(kind("f32", "f32", preset) for preset in operands.SPLITTING),
+    kind("f16", "f16", "F16_F16_F16"),
+    kind("e4m3", "bf16"),
+    kind("e4m3*e5m2", "f32"),
+    kind("e5m2*e4m3", "f32", "ANY_F8_ANY_F8_F32_FAST_ACCUM"),
+    kind("e5m2", "e5m2"),
+    kind("i8", "i32"),
+    kind("i8", "i8"),
+    kind("bf16*i8", "bf16"),
+    kind("i8*f16", "f32"),
+    kind("f16*i4", "f16"),
+    kind("i4*bf16", "f32"),
+    kind("e4m3", "bf16", blocks=((1, 128), (128, 128))),
+    kind("e5m2*e4m3", "f32", blocks=((1, 128), (128, 1)), scale_dtype="bf16"),
+    kind("e4m3", "f32", blocks=(None, (256, 48))),
+    kind("i8", "f32", blocks=((128, 128), (128, 1))),
+    kind("bf16*i4", "bf16", blocks=(None, (128, 1)), scale_dtype="bf16"),
+    kind("f16*i4", "f32", blocks=(None, (32, 1)), scale_dtype="f16"),
+    kind("i4*f16", "f16", blocks=((1, 64), None)),
+    kind("bf16*i8", "f32", blocks=(None, (64, 24))),
+    kind("i8*bf16", "bf16", blocks=((1, 96), None), scale_dtype="bf16"),
+]
+
+REPACK = {"repack_a": True, "repack_b": True}
+
+# M, N and K, and the changes to the case and to the config.
+SITUATIONS = {
+    "edges": ((160, 96, 416), {}, {}),
+    "odd": ((67, 77, 299), {}, {}),
+    "fused": ((96, 160, 288), {"fused": True}, {}),
+    "split": ((32, 75, 672), {"fused": True}, {"splits": 2}),
+    "batched": ((32, 64, 288), {"a_batch": (2, 1), "b_batch": (1, 2)}, {}),
+    "misaligned": ((64, 96, 288), {"offsets": (3, 5, 3)}, {}),
+    "repacked": ((35, 45, 331), {"a_batch": (2,), "b_batch": (2,)}, REPACK),
+}
+
+
+def situated(kernel, choice, layout, sizes, case_changes, config_changes):
+    if choice.direct:
+        config_changes = {**config_changes, "splits": 1}
+    kernel = replace(kernel, config=replace(choice, **config_changes), layout=layout)
+    case = Case(kernel, *sizes, **case_changes)
+    if "i4" not in kernel.dtypes:
+        return case
+    # int4 is widened before the kernel unless its lines are aligned, and XLA copies its slices.
+    side = kernel.dtypes.index("i4")
+    axis = ("km", "nk")[side][kernel.transposes[side]]
+    offsets = tuple(0 if i == side else x for i, x in enumerate(case.offsets))
+    return replace(case, offsets=offsets, **{axis: math.ceil(getattr(case, axis) / 32) * 32})
+
+
+def check(backend, case):
+    """Integers show a misplaced term, normal data a lost bit, and tainted data a stray read."""
+    case.check(backend)
+    kernel = case.kernel
+    if kernel.out != "e5m2":
+        replace(case, data="normal").check(backend)
+    if kernel.dtype != "i8" and kernel.precision not in operands.SPLITTING:
+        replace(case, data="tainted").check(backend)
+
+
+def rotation():
+    names = list(SITUATIONS)
+    for turn, (i, kernel), j in itertools.product(
+        range(math.ceil(SCALE)), enumerate(KINDS), (0, 1)
+    ):
+        choice = Choice(("sm80", "sm90")[j], 5 * i + 3 * turn)
+        name, layout = names[(i + 3 * j + turn) % len(names)], LAYOUTS[(i + j + turn) % 4]
+        case = situated(kernel, choice, layout, *SITUATIONS[name])
+        yield pytest.param(case, id=f"{case.kernel}-{name}")
+
+
+@pytest.mark.parametrize("case", list(rotation()))
+def test_pipelined_kernels(backend, case):
+    check(backend, case)
+
+
+@pytest.mark.parametrize("turn", range(math.ceil(8 * SCALE)))
+def test_random_cases(backend, turn):
+    rng = random.Random(turn)
+    family = rng.choice(["sm80", "sm90", "sm90"])
+    choice = rng.choice([Choice(family), *[Choice(family, rng.randrange(1000))] * 3])
+    # Were every extent free, hardly a case would be aligned.
+    step = rng.choice([32, 16, 1])
+    sizes = [rng.randrange(step, most, step) for most in (290, 290, 700)]
+    a_batch, b_batch = rng.choice([((), ())] * 4 + [((2,), (2,)), ((), (2,)), ((2, 1), (1, 2))])
+    case_changes = {
+        "a_batch": a_batch,
+        "b_batch": b_batch,
+        "offsets": rng.choice([(0, 0, 0)] * 2 + [tuple(rng.choices([0, 1, 3, 4, 6], k=3))]),
+        "clusters": rng.randint(1, 3),
+        "fused": rng.random() < 0.3,
+    }
+    config_changes = {name: rng.random() < 0.3 for name in REPACK}
+    config_changes["splits"] = rng.choice([1, 1, 1, 2, 3])
+    kernel, layout = rng.choice(KINDS), rng.choice(LAYOUTS)
+    check(backend, situated(kernel, choice, layout, sizes, case_changes, config_changes))
