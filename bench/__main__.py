@@ -14,7 +14,10 @@ from bench import machine, measure, results, tables
 from bench.groups import SWEEP_SEED, groups
 from bench.results import Result, Run
 
-_DEFAULT_GROUPS = ("large", "sm80", "small", "decode", "deep", "odd", "batch", "fused")
+_DEFAULT_GROUPS = (
+    *("large", "sm80", "small", "decode", "deep", "odd", "batch", "fused"),
+    *("f32", "tiny", "quantized"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -83,8 +86,8 @@ def _measure(args: argparse.Namespace) -> Run:
     facts = machine.describe() | {"rounds": args.rounds, "compile threads": args.threads}
     if "sweep" in names:
         facts["sweep seed"] = args.seed
-    run = Run(facts, [Result(n, row.gemm, row.bar) for n in names for row in definitions[n].rows])
-    chosen = [result for result in run.results if args.only.search(str(result.gemm))]
+    run = Run(facts, [Result(n, row) for n in names for row in definitions[n].rows])
+    chosen = [result for result in run.results if args.only.search(str(result.row))]
     if not chosen:
         raise SystemExit(f"No row matches {args.only.pattern!r}. Rows are named as in 64x32x16 NT.")
 
@@ -102,11 +105,17 @@ def _measure(args: argparse.Namespace) -> Run:
         chosen, definitions, rounds=args.rounds, threads=args.threads, on_compiled=on_compiled
     )
     for count, result in enumerate(finished, start=1):
-        outcome = f"FAILED: {result.failure:.200}" if result.failure else f"{result.ratio:.3f}"
-        progress(f"{count}/{len(chosen)} {result.group} {result.gemm}: {outcome}")
+        progress(f"{count}/{len(chosen)} {result.group} {result.row}: {_outcome(result)}")
         if args.json:
             run.save(args.json)
     return run
+
+
+def _outcome(result: Result) -> str:
+    if result.failure:
+        return f"FAILED: {result.failure:.200}"
+    ratio = f"ratio {result.ratio:.3f}" if result.ratio else "no baseline"
+    return f"{result.our_us:.1f} µs, {ratio}"
 
 
 if __name__ == "__main__":

@@ -10,8 +10,9 @@ from pathlib import Path
 import jax
 
 from bench import machine, measure, tables
+from bench.check import Check
 from bench.gemm import Gemm, Product, cube
-from bench.operands import Pool, compile_check
+from bench.operands import Pool
 from jaxgemm import target as targets
 from jaxgemm.runtime import direct, timing
 from jaxgemm.runtime.launch import Integer, Launch, Pointer
@@ -61,7 +62,7 @@ def main() -> None:
     with ThreadPoolExecutor() as executor:
         public_future = executor.submit(_compile, _GEMM, card.arch)
         shipped_future = executor.submit(measure.compile_ours, _GEMM, {"family": "sm80"})
-        check_future = executor.submit(compile_check, _GEMM)
+        check_future = executor.submit(Check, _GEMM)
         a, b = Pool([_GEMM]).compile_draw(_GEMM)()
     shipped, check = shipped_future.result(), check_future.result()
 

@@ -1,6 +1,8 @@
 """A product to measure: its stored operands, and the functions that compute it."""
 
+import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +11,8 @@ import jax.numpy as jnp
 
 import jaxgemm
 from bench.layers import LAYERS
+from bench.storage import STORAGE, Format, Operand
+from jaxgemm.problem import bits_of
 
 # T marks an operand that is stored transposed: A first, then B.
 LAYOUTS = ("NN", "NT", "TN", "TT")
@@ -22,16 +26,19 @@ class Gemm:
     n: int
     k: int
     layout: str = "NN"
-    dtype: str = "bfloat16"
+    dtype: str = "bfloat16"  # Of the result, and of the operands unless they have a `storage`.
     batch: int = 1  # More than one is mapped with `vmap`, over all operands.
     layer: str | None = None  # The name of what is computed from the product, in `LAYERS`.
     backward: bool = False  # Also the gradients of all operands, given the result's.
+    storage: str | None = None  # The name of the formats of A and B, in `STORAGE`.
+    precision: str | None = None  # As `jnp.matmul` takes it.
 
     def __str__(self) -> str:
         words = (
             self.batch > 1 and f"{self.batch} of",
             f"{self.m}x{self.n}x{self.k} {self.layout}",
-            self.dtype != "bfloat16" and self.dtype.replace("float", "f"),
+            self.storage or (self.dtype != "bfloat16" and self.dtype.replace("float", "f")),
+            self.precision,
             self.layer,
             self.backward and "vjp",
         )
@@ -46,17 +53,31 @@ class Gemm:
         return self.layout[1] == "T"
 
     @property
-    def operands(self) -> tuple[jax.ShapeDtypeStruct, ...]:
-        """A, each B, the layer's inputs, and for a backward pass the result's cotangent."""
-        a = self._stored(self.k, self.m) if self.transpose_a else self._stored(self.m, self.k)
-        b = self._stored(self.n, self.k) if self.transpose_b else self._stored(self.k, self.n)
+    def formats(self) -> tuple[Format, Format]:
+        """Of A and of B."""
+        return STORAGE[self.storage] if self.storage else (Format(self.dtype), Format(self.dtype))
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of A, each B, the layer's inputs, and for a backward pass the result's cotangent."""
+        a = (self.k, self.m) if self.transpose_a else (self.m, self.k)
+        b = (self.n, self.k) if self.transpose_b else (self.k, self.n)
+        out = (self.m, self.n)
         kinds = LAYERS[self.layer].inputs if self.layer else ()
-        inputs = (self._stored(self.n) if kind == "row" else self.result for kind in kinds)
-        return (a, *[b] * self._products, *inputs, *[self.result] * self.backward)
+        inputs = ((self.n,) if kind == "row" else out for kind in kinds)
+        matrices = (a, *[b] * self._products, *inputs, *[out] * self.backward)
+        return tuple(map(self._stacked, matrices))
+
+    @functools.cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        if self.storage is None:
+            return tuple(jax.ShapeDtypeStruct(x, jnp.dtype(self.dtype)) for x in self.shapes)
+        data = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in self.shapes)
+        return jax.eval_shape(self.encode, *data)
 
     @property
     def result(self) -> jax.ShapeDtypeStruct:
-        return self._stored(self.m, self.n)
+        return jax.ShapeDtypeStruct(self._stacked((self.m, self.n)), jnp.dtype(self.dtype))
 
     @property
     def outputs(self) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -71,12 +92,27 @@ class Gemm:
     @property
     def bytes_moved(self) -> int:
         """The least that any kernel reads and writes."""
-        return sum(x.size * x.dtype.itemsize for x in (*self.operands, *self.outputs))
+        return bytes_of((self.operands, self.outputs))
+
+    def dtypes_enabled(self) -> AbstractContextManager[None]:
+        """Every thread that traces or calls this product must enter this."""
+        return jax.enable_x64(self.dtype == "float64")
+
+    def encode(self, a: jax.Array, b: jax.Array, *rest: jax.Array) -> tuple[Operand, ...]:
+        """The operands that stand for these values."""
+        return (
+            self.formats[0].encode(a, k_first=self.transpose_a),
+            self.formats[1].encode(b, k_first=not self.transpose_b),
+            *(x.astype(self.dtype) for x in rest),
+        )
 
     def with_jaxgemm(self, **keywords: Any) -> Product:
         keywords |= {"transpose_a": self.transpose_a, "transpose_b": self.transpose_b}
+        keywords["precision"] = self.precision
+        if self.storage:
+            keywords["preferred_element_type"] = jnp.dtype(self.dtype)
 
-        def product(a: jax.Array, b: jax.Array, *rest: jax.Array) -> jax.Array:
+        def product(a: Operand, b: Operand, *rest: jax.Array) -> jax.Array:
             if self.layer is None:
                 return jaxgemm.matmul(a, b, **keywords)
             layer = LAYERS[self.layer]
@@ -86,11 +122,12 @@ class Gemm:
 
         return self._transformed(product)
 
-    def with_jnp(self, **keywords: Any) -> Product:
+    def with_jnp(self) -> Product:
+        """A function of plain arrays, whatever the storage."""
+
         def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-            return jnp.matmul(
-                a.T if self.transpose_a else a, b.T if self.transpose_b else b, **keywords
-            )
+            lhs, rhs = a.T if self.transpose_a else a, b.T if self.transpose_b else b
+            return jnp.matmul(lhs, rhs, precision=self.precision)
 
         def product(a: jax.Array, b: jax.Array, *rest: jax.Array) -> jax.Array:
             if self.layer is None:
@@ -110,9 +147,8 @@ class Gemm:
         mapped = jax.vmap(product) if self.batch > 1 else product
         return _with_gradients(mapped) if self.backward else mapped
 
-    def _stored(self, *shape: int) -> jax.ShapeDtypeStruct:
-        batch = (self.batch,) if self.batch > 1 else ()
-        return jax.ShapeDtypeStruct(batch + shape, jnp.dtype(self.dtype))
+    def _stacked(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (self.batch, *shape) if self.batch > 1 else shape
 
 
 def _with_gradients(product: Product) -> Product:
@@ -125,5 +161,9 @@ def _with_gradients(product: Product) -> Product:
     return forward_and_backward
 
 
-def cube(size: int, layout: str = "NN", dtype: str = "bfloat16", batch: int = 1) -> Gemm:
-    return Gemm(size, size, size, layout, dtype, batch)
+def bytes_of(arrays: Any) -> int:
+    return sum(x.size * bits_of(x.dtype) // 8 for x in jax.tree.leaves(arrays))
+
+
+def cube(size: int, layout: str = "NN", dtype: str = "bfloat16", **fields: Any) -> Gemm:
+    return Gemm(size, size, size, layout, dtype, **fields)

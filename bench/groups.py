@@ -15,6 +15,11 @@ SWEEP_COUNT = 100
 class Row:
     gemm: Gemm
     bar: float | None = None  # The least ratio of the baseline's time to ours.
+    family: str | None = None  # Of kernels, if it is not jaxgemm's own choice.
+    rotate_weights: bool = False  # Each call reads another copy of B, so that L2 never holds it.
+
+    def __str__(self) -> str:
+        return f"{self.gemm} {self.family}" if self.family else str(self.gemm)
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,6 @@ class Group:
     rows: tuple[Row, ...]
     options: Mapping[str, Any] = field(default_factory=dict)  # For `jaxgemm.options`.
     against_default: bool = False  # The baseline is jaxgemm without the options, not jnp.matmul.
-    rotate_weights: bool = False  # Each call reads another copy of B, so that L2 never holds it.
     mean_bar: float | None = None  # For the geometric mean of the ratios.
     bars_above_us: float = 0  # Rows whose baseline is no slower than this have no bar.
 
@@ -41,8 +45,43 @@ def random_gemms(seed: int, count: int) -> list[Gemm]:
     return [gemm(index) for index in range(count)]
 
 
-def _rows(gemms: Iterable[Gemm], bar: float | None = None) -> tuple[Row, ...]:
-    return tuple(Row(gemm, bar) for gemm in gemms)
+def _rows(gemms: Iterable[Gemm], bar: float | None = None, **fields: Any) -> tuple[Row, ...]:
+    return tuple(Row(gemm, bar, **fields) for gemm in gemms)
+
+
+def _float32(precision: str | None = None, layout: str = "NN") -> Gemm:
+    return cube(4096, layout, "float32", precision=precision)
+
+
+def _tiny(m: int, n: int, k: int, batch: int = 1) -> Gemm:
+    return Gemm(m, n, k, dtype="float32", batch=batch, precision="highest")
+
+
+def _eight_bit(storage: str, layout: str = "NT", precision: str | None = None) -> Gemm:
+    dtype = "int32" if storage == "int8" else "bfloat16"
+    return cube(8192, layout, dtype, storage=storage, precision=precision)
+
+
+def _weights(storage: str, m: int) -> Gemm:
+    return Gemm(m, 14336, 4096, storage=storage)
+
+
+def _other_precisions() -> tuple[Row, ...]:
+    half_sums = cube(4096, dtype="float16", precision="F16_F16_F16")
+    by_default = (
+        *map(_float32, ("TF32_TF32_F32_X3", "BF16_BF16_F32_X9")),
+        cube(4096, dtype="float32", storage="f32 x bf16"),
+        half_sums,
+        *map(_eight_bit, ("e5m2", "e4m3 x e5m2", "int8 blocks")),
+        _eight_bit("e4m3", precision="ANY_F8_ANY_F8_F32_FAST_ACCUM"),
+    )
+    on_sm80 = (
+        *map(_float32, (None, "highest")),
+        half_sums,
+        *map(_eight_bit, ("e4m3", "int8")),
+        *(cube(4096, storage=storage) for storage in ("int8 weights", "int4 weights")),
+    )
+    return _rows(by_default) + _rows(on_sm80, family="sm80")
 
 
 def groups(sweep_seed: int = SWEEP_SEED) -> dict[str, Group]:
@@ -76,8 +115,7 @@ def groups(sweep_seed: int = SWEEP_SEED) -> dict[str, Group]:
         ),
         "decode": Group(
             "a few rows against large weights",
-            _rows(decode, 0.98),
-            rotate_weights=True,
+            _rows(decode, 0.98, rotate_weights=True),
             mean_bar=1.04,
         ),
         "deep": Group("a long sum into a small result", deep),
@@ -113,6 +151,45 @@ def groups(sweep_seed: int = SWEEP_SEED) -> dict[str, Group]:
                 Row(Gemm(8192, 32768, 2048, layer="tanh soft cap"), 1.2),
             ),
         ),
+        "f32": Group(
+            "float32 as TF32, split into parts, and on the CUDA cores",
+            (
+                Row(_float32(), 0.97),
+                Row(_float32(layout="NT"), 0.97),
+                Row(_float32(layout="TN"), 1.3),
+                Row(_float32("highest"), 1.8),
+                Row(_float32("F32_F32_F32"), 0.93),
+                Row(_float32("BF16_BF16_F32_X3"), 1.15),
+                Row(_float32("BF16_BF16_F32_X6"), 1.3),
+            ),
+        ),
+        "tiny": Group(
+            "very thin matrices, and very many tiny ones",
+            (
+                Row(_tiny(4194304, 3, 3), 2.5),
+                Row(_tiny(3, 3, 4194304), 2.0),
+                Row(_tiny(12, 12, 12, batch=131072), 1.9),
+                Row(_tiny(20, 20, 20, batch=32768), 1.5),
+                Row(_tiny(3, 3, 3, batch=1048576), 1.1),
+                Row(_tiny(4, 4, 4, batch=1048576), 1.1),
+                Row(cube(8, dtype="float64", batch=262144), 1.1),
+            ),
+        ),
+        "quantized": Group(
+            "fp8, int8, and narrow weights against bfloat16",
+            (
+                Row(_eight_bit("e4m3"), 1.03),
+                Row(_eight_bit("e4m3", "NN"), 1.35),
+                Row(_eight_bit("int8"), 0.98),
+                Row(_eight_bit("int8", "NN"), 1.35),
+                Row(_eight_bit("e4m3 blocks"), 1.0),
+                Row(_weights("int8 weights", 16), 1.25, rotate_weights=True),
+                Row(_weights("int8 weights", 4096), 1.05),
+                Row(_weights("int4 weights", 16), 5.5, rotate_weights=True),
+                Row(_weights("int4 weights", 4096), 1.0),
+            ),
+        ),
+        "precision": Group("the other dtypes and precisions", _other_precisions()),
         "training": Group(
             "a fused layer and its gradients",
             _rows(
@@ -131,9 +208,11 @@ def groups(sweep_seed: int = SWEEP_SEED) -> dict[str, Group]:
         ),
         "invariant": Group(
             "batch_invariant=True against jaxgemm's default",
-            _rows([decode[1], *decode[3:], *(row.gemm for row in deep), cube(4096)]),
+            _rows(
+                [decode[1], *decode[3:], *(row.gemm for row in deep), cube(4096)],
+                rotate_weights=True,
+            ),
             options={"batch_invariant": True},
             against_default=True,
-            rotate_weights=True,
         ),
     }

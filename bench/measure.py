@@ -3,20 +3,25 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 
 import jaxgemm
-from bench.gemm import Gemm, Product
+from bench import baselines
+from bench.baselines import Baseline
+from bench.check import Check
+from bench.gemm import Gemm, Product, bytes_of
 from bench.groups import Group
-from bench.operands import Check, Draw, Pool, compile_check
+from bench.operands import Draw, Pool
 from bench.results import Result
 from jaxgemm.runtime import timing
 from jaxgemm.target import MIB, TARGETS
 
 _ROTATION_BYTES = 512 * MIB  # Several times any card's L2.
 _BURST_US = 2000  # Short enough that the card does not throttle.
+_TIE = 1.01  # Errors this close come from equally exact sums in different orders.
 
 
 class Ours(NamedTuple):
@@ -27,7 +32,7 @@ class Ours(NamedTuple):
 
 def compile_ours(gemm: Gemm, options: Mapping[str, Any]) -> Ours:
     product = gemm.with_jaxgemm()
-    with jaxgemm.options(fallback="error", **options):
+    with gemm.dtypes_enabled(), jaxgemm.options(fallback="error", **options):
         records = jaxgemm.explain(product, *gemm.operands)
         for record in records:
             if reason := record.reason or record.unfused:
@@ -37,27 +42,28 @@ def compile_ours(gemm: Gemm, options: Mapping[str, Any]) -> Ours:
     return Ours(compiled, kernels, "; ".join(str(record.config) for record in records))
 
 
-def compile_baseline(gemm: Gemm, against_default: bool) -> Product:
-    if against_default:
-        return compile_ours(gemm, {}).product
-    return jax.jit(gemm.with_jnp()).lower(*gemm.operands).compile()
-
-
 def limits_us(gemm: Gemm) -> tuple[float, float]:
-    """How long an H100 needs at least for the arithmetic, and for the memory traffic."""
+    """How long an H100 needs at least for the arithmetic in 16 bits, and for the memory traffic."""
     card = TARGETS["h100"]
     return gemm.flops / (card.sm_flops_per_us * card.sm_count), gemm.bytes_moved / card.bytes_per_us
 
 
 def calls_per_burst(gemm: Gemm) -> int:
-    return min(max(round(_BURST_US / max(limits_us(gemm))), 3), 12)
+    arithmetic_us, memory_us = limits_us(gemm)
+    if gemm.dtype == "float32":  # TF32 has half the rate, and more exact products a sixth or less.
+        arithmetic_us *= 6 if gemm.precision else 2
+    return min(max(round(_BURST_US / max(arithmetic_us, memory_us)), 3), 12)
 
 
 class _Programs(NamedTuple):
-    baseline: Future[Product]
+    baselines: dict[str, Future[Baseline]]
     ours: Future[Ours]
     draw: Future[Draw]
     check: Future[Check]
+
+    @property
+    def futures(self) -> tuple[Future[Any], ...]:
+        return (*self.baselines.values(), self.ours, self.draw, self.check)
 
 
 def run(
@@ -69,21 +75,25 @@ def run(
     on_compiled: Callable[[int, int], None],
 ) -> Iterator[Result]:
     """Fills in the results, and yields each when it is done. A failure stops only its own row."""
-    pool = Pool(result.gemm for result in results)
+    pool = Pool(result.row.gemm for result in results)
 
     # XLA times a baseline's candidates while it compiles, so nothing else may use the GPU yet.
     with ThreadPoolExecutor(threads) as executor:
         shared = functools.cache(executor.submit)
-        rows = [
-            _Programs(
-                shared(compile_baseline, result.gemm, groups[result.group].against_default),
-                executor.submit(compile_ours, result.gemm, groups[result.group].options),
-                shared(pool.compile_draw, result.gemm),
-                shared(compile_check, result.gemm),
+
+        def submit(result: Result) -> _Programs:
+            gemm, group = result.row.gemm, groups[result.group]
+            ways = {"jaxgemm": _our_default} if group.against_default else baselines.ways(gemm)
+            data = replace(gemm, precision=None)
+            return _Programs(
+                {name: shared(way, baselines.counterpart(gemm)) for name, way in ways.items()},
+                executor.submit(compile_ours, gemm, {"family": result.row.family, **group.options}),
+                shared(pool.compile_draw, data),
+                shared(Check, data),
             )
-            for result in results
-        ]
-        futures: set[Future[Any]] = {future for programs in rows for future in programs}
+
+        rows = list(map(submit, results))
+        futures = {future for programs in rows for future in programs.futures}
         try:
             for done, _ in enumerate(as_completed(futures), start=1):
                 on_compiled(done, len(futures))
@@ -92,26 +102,52 @@ def run(
 
     for result, programs in zip(results, rows, strict=True):
         try:
-            _measure(result, programs, groups[result.group], rounds)
+            with result.row.gemm.dtypes_enabled():
+                _measure(result, programs, rounds)
         except Exception as error:
-            result.failure = f"{type(error).__name__}: {error}"
+            result.failure = describe(error)
         yield result
 
 
-def _measure(result: Result, programs: _Programs, group: Group, rounds: int) -> None:
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _our_default(gemm: Gemm) -> Baseline:
+    return baselines.of_compiled(compile_ours(gemm, {}).product)
+
+
+def _measure(result: Result, programs: _Programs, rounds: int) -> None:
+    gemm = result.row.gemm
     ours, result.kernel, result.config = programs.ours.result()
     draw = programs.draw.result()
     a, b, *rest = draw()
-    wrong, result.error = programs.check.result()(a, b, *rest, ours(a, b, *rest))
+    check = functools.partial(programs.check.result(), a, b, *rest, precision=gemm.precision)
+    wrong, result.error = check(ours(a, b, *rest))
     if wrong:
-        elements = sum(output.size for output in result.gemm.outputs)
+        elements = sum(output.size for output in gemm.outputs)
         result.failure = f"{wrong:,} of {elements:,} elements are wrong"
         return
 
-    copies = _ROTATION_BYTES // b.nbytes if group.rotate_weights else 0
+    copies = _ROTATION_BYTES // bytes_of(b) if result.row.rotate_weights else 0
     weights = [b, *(draw()[1] for _ in range(copies))]
-    argument_sets = jax.block_until_ready([(a, weight, *rest) for weight in weights])
-    contenders = [timing.Call(fn, *argument_sets) for fn in (programs.baseline.result(), ours)]
-    result.baseline_us, result.our_us = timing.compare_us(
-        contenders, rounds=rounds, calls=calls_per_burst(result.gemm)
+    operand_sets = jax.block_until_ready([(a, weight, *rest) for weight in weights])
+    calls, errors = {}, {}
+    for name, baseline in programs.baselines.items():
+        try:
+            call, out = baseline.result()(operand_sets)
+            calls[name], errors[name] = call, check(out).error
+        except Exception as error:  # Our time is worth having without it.
+            result.baseline_failure = f"{name}: {describe(error)}"
+
+    *times, result.our_us = timing.compare_us(
+        [*calls.values(), timing.Call(ours, *operand_sets)],
+        rounds=rounds,
+        calls=calls_per_burst(gemm),
     )
+    if not times:
+        return
+    result.baseline_us, result.baseline = min(zip(times, calls, strict=True))
+    result.baseline_error = errors[result.baseline]
+    if gemm.precision == "highest" and result.error > _TIE * result.baseline_error:
+        result.failure = "its error is larger than the baseline's"

@@ -43,12 +43,12 @@ def _draw_ratios(timed: Mapping[str, Sequence[Result]], axes: Axes) -> None:
     places = range(len(results))
     axes.barh(places, ratios, color=_colors(ratios))
     for place, result, ratio in zip(places, results, ratios, strict=True):
-        axes.text(max(ratio, result.bar or 0, 1), place, f"  {ratio:.2f}", va="center", size=8)
-    if bars := [(result.bar, place) for place, result in enumerate(results) if result.bar]:
+        axes.text(max(ratio, result.row.bar or 0, 1), place, f"  {ratio:.2f}", va="center", size=8)
+    if bars := [(result.row.bar, place) for place, result in enumerate(results) if result.row.bar]:
         axes.scatter(*zip(*bars, strict=True), marker="|", color="black", label="bar")
         axes.legend(loc="upper right")
     axes.axvline(1, color=_BASELINE, linewidth=0.8)
-    axes.set_yticks(places, [f"{result.group}: {result.gemm}" for result in results], size=8)
+    axes.set_yticks(places, [f"{result.group}: {result.row}" for result in results], size=8)
     axes.set_ylim(len(results) - 0.4, -0.6)
     axes.margins(x=0.1)
     others = [name for name in timed if groups()[name].against_default]
@@ -58,13 +58,17 @@ def _draw_ratios(timed: Mapping[str, Sequence[Result]], axes: Axes) -> None:
 
 def _draw_sizes(results: Sequence[Result], axes: Axes) -> None:
     for kind, parity, style in (("aligned", 0, "o-"), ("odd", 1, "s--")):
-        rows = sorted((r for r in results if r.gemm.m % 2 == parity), key=lambda r: r.gemm.m)
+        rows = sorted(
+            (r for r in results if r.row.gemm.m % 2 == parity), key=lambda r: r.row.gemm.m
+        )
         for name, color, times in (
             ("jaxgemm", _WIN, [r.our_us for r in rows]),
             ("jnp.matmul", _BASELINE, [r.baseline_us for r in rows]),
         ):
-            speeds = [r.gemm.flops / us / 1e6 for r, us in zip(rows, times, strict=True) if us]
-            axes.plot([r.gemm.m for r in rows], speeds, style, color=color, label=f"{name}, {kind}")
+            speeds = [r.row.gemm.flops / us / 1e6 for r, us in zip(rows, times, strict=True) if us]
+            axes.plot(
+                [r.row.gemm.m for r in rows], speeds, style, color=color, label=f"{name}, {kind}"
+            )
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.set(xlabel="M = N = K", ylabel="TFLOP/s, bfloat16", ylim=(0, None))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.gemm import Gemm
-from bench.groups import groups
+from bench.groups import Row, groups
 
 _GROUPS = groups()
 
@@ -18,14 +18,16 @@ class Result:
     """A row of a group. One that has not run has neither times nor a failure."""
 
     group: str
-    gemm: Gemm
-    bar: float | None = None
+    row: Row
     baseline_us: float | None = None
     our_us: float | None = None
     error: float | None = None
+    baseline_error: float | None = None
+    baseline: str | None = None  # The name of the fastest.
     kernel: str | None = None
     config: str | None = None
     failure: str | None = None
+    baseline_failure: str | None = None
 
     @property
     def ran(self) -> bool:
@@ -38,11 +40,11 @@ class Result:
     @property
     def met(self) -> bool | None:
         """None where no bar applies."""
-        if self.bar is None or self.ratio is None or self.baseline_us is None:
+        if self.row.bar is None or self.ratio is None or self.baseline_us is None:
             return None
         if self.baseline_us <= _GROUPS[self.group].bars_above_us:
             return None
-        return self.ratio >= self.bar
+        return self.ratio >= self.row.bar
 
 
 @dataclass
@@ -56,7 +58,7 @@ class Run:
         return {name: [r for r in self.results if r.group == name] for name in names}
 
     def save(self, path: Path) -> None:
-        rows = [asdict(result) | {"ratio": result.ratio} for result in self.results]
+        rows = [{"name": str(r.row), "ratio": r.ratio} | asdict(r) for r in self.results]
         draft = path.with_name(path.name + ".part")
         draft.write_text(json.dumps({"facts": self.facts, "results": rows}, indent=1) + "\n")
         draft.replace(path)
@@ -65,17 +67,19 @@ class Run:
 def load(paths: Iterable[Path]) -> Run:
     """Merges saved runs. Where several have measured a row, the last one counts."""
     facts: dict[str, Any] = {}
-    merged: dict[tuple[str, Gemm], Result] = {}
+    merged: dict[tuple[str, str], Result] = {}
     for path in paths:
         saved = json.loads(path.read_text())
         if facts and facts["card"] != saved["facts"]["card"]:
             raise ValueError(f"{path} is from an {saved['facts']['card']}, not an {facts['card']}")
         facts |= saved["facts"]
-        for row in saved["results"]:
-            del row["ratio"]
-            result = Result(**row | {"gemm": Gemm(**row["gemm"])})
-            if result.ran or (result.group, result.gemm) not in merged:
-                merged[result.group, result.gemm] = result
+        for fields in saved["results"]:
+            key = (fields["group"], fields.pop("name"))
+            del fields["ratio"]
+            row = Row(**fields["row"] | {"gemm": Gemm(**fields["row"]["gemm"])})
+            result = Result(**fields | {"row": row})
+            if result.ran or key not in merged:
+                merged[key] = result
     return Run(facts, list(merged.values()))
 
 
@@ -96,6 +100,6 @@ def summarize(name: str, results: Sequence[Result]) -> Summary:
     met: bool | None = None
     if any(result.failure or result.met is False for result in results):
         met = False
-    elif mean and len(timed) == len(results) and any(result.bar for result in results):
+    elif mean and len(timed) == len(results) and any(result.row.bar for result in results):
         met = mean >= (group.mean_bar or 0)
     return Summary(len(timed), len(results), mean, worst, met)

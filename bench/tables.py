@@ -13,6 +13,7 @@ from bench.measure import limits_us
 from bench.results import Result, Run, summarize
 
 _VERDICTS = {True: "met", False: "MISSED", None: ""}
+_MORE_COLUMNS = ("our speed", "ratio", "bar", "", "our error")
 _STYLES = {"met": "green", "MISSED": "red", "FAILED": "bold red"}
 
 
@@ -25,7 +26,7 @@ class Table(NamedTuple):
 def console() -> rich.console.Console:
     screen = rich.console.Console(markup=False, highlight=False)
     if not screen.is_terminal:
-        screen.width = 100
+        screen.width = 130
     return screen
 
 
@@ -44,13 +45,14 @@ def show_run(run: Run) -> None:
     console().print("", *_notes(run), sep="\n")
 
 
+def as_markdown(table: Table) -> str:
+    rule = ["---", *["---:"] * (len(table.header) - 1)]
+    lines = (f"| {' | '.join(row)} |" for row in (table.header, rule, *table.rows))
+    return f"### {table.title}\n\n" + "\n".join(lines)
+
+
 def markdown(run: Run) -> str:
-    blocks = _notes(run)
-    for table in _tables(run):
-        rule = ["---", *["---:"] * (len(table.header) - 1)]
-        lines = (f"| {' | '.join(row)} |" for row in (table.header, rule, *table.rows))
-        blocks += [f"### {table.title}", "\n".join(lines)]
-    return "\n\n".join(blocks) + "\n"
+    return "\n\n".join([*_notes(run), *map(as_markdown, _tables(run))]) + "\n"
 
 
 def facts_line(facts: Mapping[str, Any]) -> str:
@@ -65,10 +67,10 @@ def _tables(run: Run) -> Iterator[Table]:
     definitions, summaries = groups(), []
     for name, results in run.by_group().items():
         group, summary = definitions[name], summarize(name, results)
-        baseline = "default µs" if group.against_default else "jnp µs"
+        baseline = "default" if group.against_default else "baseline"
         yield Table(
             f"{name}: {group.title}",
-            ("MxNxK", baseline, "ours µs", "our speed", "ratio", "bar", "", "error"),
+            ("MxNxK", f"{baseline} µs", "ours µs", *_MORE_COLUMNS, f"{baseline}'s"),
             [_cells(result) for result in results if result.ran],
         )
         scope = f" (over {group.bars_above_us:g} µs)" if group.bars_above_us else ""
@@ -90,30 +92,36 @@ def _tables(run: Run) -> Iterator[Table]:
 
 def _cells(result: Result) -> tuple[str, ...]:
     return (
-        str(result.gemm),
+        str(result.row),
         number(result.baseline_us, ".1f"),
         number(result.our_us, ".1f"),
         _speed(result),
         number(result.ratio, ".3f"),
-        number(None if result.met is None else result.bar, ".2f"),
+        number(None if result.met is None else result.row.bar, ".2f"),
         "FAILED" if result.failure else _VERDICTS[result.met],
         number(result.error, ".1e"),
+        number(result.baseline_error, ".1e"),
     )
 
 
 def _speed(result: Result) -> str:
     if result.our_us is None:
         return ""
-    arithmetic_us, memory_us = limits_us(result.gemm)
+    arithmetic_us, memory_us = limits_us(result.row.gemm)
     if memory_us > arithmetic_us:
-        return f"{result.gemm.bytes_moved / result.our_us / 1e6:.2f} TB/s"
-    return f"{result.gemm.flops / result.our_us / 1e6:.0f} TFLOP/s"
+        return f"{result.row.gemm.bytes_moved / result.our_us / 1e6:.2f} TB/s"
+    return f"{result.row.gemm.flops / result.our_us / 1e6:.0f} TFLOP/s"
 
 
 def _notes(run: Run) -> list[str]:
     return [
         facts_line(run.facts),
-        "A ratio is the baseline's GPU time over ours. The error is relative to the float32 "
+        "A ratio is the baseline's GPU time over ours. The error is relative to the float64 "
         "result, in the Frobenius norm.",
-        *(f"FAILED {r.group} {r.gemm}: {r.failure}" for r in run.results if r.failure),
+        *(f"FAILED {r.group} {r.row}: {r.failure}" for r in run.results if r.failure),
+        *(
+            f"NO BASELINE for {r.group} {r.row} from {r.baseline_failure:.500}"
+            for r in run.results
+            if r.baseline_failure
+        ),
     ]

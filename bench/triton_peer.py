@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from bench import machine, measure, tables
+from bench import machine, measure, pytorch, tables
+from bench.check import Check
 from bench.gemm import Gemm
 from bench.groups import groups
-from bench.operands import Check, Draw, Pool, compile_check
+from bench.operands import Draw, Pool
 from jaxgemm.runtime import timing
 
 try:
@@ -47,13 +48,6 @@ _CONFIGS = (
 )
 
 
-class _TorchWork:
-    """What JAX's profiler waits on, in place of an array."""
-
-    def block_until_ready(self) -> None:
-        torch.cuda.synchronize()
-
-
 def _triton(gemm: Gemm, config: _Config, *tensors: Any, compile_only: bool = False) -> Any:
     return matmul.run(
         *tensors,
@@ -64,9 +58,9 @@ def _triton(gemm: Gemm, config: _Config, *tensors: Any, compile_only: bool = Fal
     )
 
 
-def _launch(gemm: Gemm, config: _Config, *tensors: Any) -> _TorchWork:
+def _launch(gemm: Gemm, config: _Config, *tensors: Any) -> pytorch.Work:
     _triton(gemm, config, *tensors)
-    return _TorchWork()
+    return pytorch.Work()
 
 
 def _compare(gemm: Gemm, ours: measure.Ours, draw: Draw, check: Check) -> tuple[str, ...]:
@@ -109,7 +103,7 @@ def main() -> None:
     pool = Pool(gemms)
     with ThreadPoolExecutor() as executor:
         ours = executor.map(lambda gemm: measure.compile_ours(gemm, group.options), gemms)
-        draws, checks = executor.map(pool.compile_draw, gemms), executor.map(compile_check, gemms)
+        draws, checks = executor.map(pool.compile_draw, gemms), executor.map(Check, gemms)
         # Sizes are arguments, so one shape of each layout compiles all that is needed.
         with triton.AsyncCompileMode(executor, ignore_errors=True):
             for gemm in {gemm.layout: gemm for gemm in gemms}.values():

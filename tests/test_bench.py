@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from dataclasses import replace
 
 import jax
@@ -11,11 +12,12 @@ import pytest
 
 import jaxgemm
 from bench import __main__ as cli
-from bench import machine, measure, overhead, results
+from bench import baselines, machine, measure, overhead, results
+from bench.check import Check
 from bench.gemm import LAYOUTS, Gemm, cube
 from bench.groups import Row, groups, random_gemms
 from bench.layers import LAYERS
-from bench.operands import Pool, compile_check
+from bench.operands import Pool
 from bench.results import Result, Run, summarize
 from jaxgemm.runtime import timing
 
@@ -30,7 +32,7 @@ cpu_only = pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a ma
 
 
 def timed(group, gemm, baseline_us, our_us, bar=None):
-    return Result(group, gemm, bar, baseline_us, our_us, error=1e-3)
+    return Result(group, Row(gemm, bar), baseline_us, our_us, error=1e-3)
 
 
 @pytest.fixture
@@ -40,7 +42,7 @@ def clock(monkeypatch):
 
     def compare_us(contenders, **_):
         compared.append(contenders)
-        return [3.0, 2.0]
+        return [*(3.0 + i for i in range(len(contenders) - 1)), 2.0]
 
     def tiny_groups(*seed):
         rows = tuple(Row(gemm, 1.0) for gemm in TINY)
@@ -48,7 +50,9 @@ def clock(monkeypatch):
         real = groups(*seed)
         return {
             "small": replace(real["small"], rows=rows, options=options),
-            "decode": replace(real["decode"], rows=rows[:1], options=options),
+            "decode": replace(
+                real["decode"], rows=(Row(TINY[0], rotate_weights=True),), options=options
+            ),
             "fused": replace(real["fused"], rows=tuple(map(Row, TINY_LAYERS)), options=options),
             "odd": replace(real["odd"], rows=rows[:1]),
         }
@@ -71,7 +75,7 @@ def test_random_gemms_follow_their_distribution():
 
 def test_rows_of_a_group_are_distinct():
     for group in groups().values():
-        assert len({row.gemm for row in group.rows}) == len(group.rows)
+        assert len(set(map(str, group.rows))) == len(group.rows)
 
 
 def test_draws_are_standard_normal_and_differ():
@@ -84,13 +88,30 @@ def test_draws_are_standard_normal_and_differ():
     assert not np.array_equal(a, other)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_draws_fill_every_bit_of_the_mantissa(dtype):
+    gemm = cube(128, dtype=dtype)
+    a, _ = Pool([gemm]).compile_draw(gemm)()
+    words = np.asarray(a).view(f"u{a.itemsize}")
+    shares = [np.mean(words >> bit & 1) for bit in range(jnp.finfo(dtype).nmant - 4)]
+    assert a.dtype == dtype and shares == pytest.approx([0.5] * len(shares), abs=0.03)
+
+
+def test_the_tolerance_follows_the_precision():
+    gemm = cube(128, dtype="float32")
+    operands, check = Pool([gemm]).compile_draw(gemm)(), Check(gemm)
+    out = np.matmul(*(np.float32(np.float16(x)) for x in operands))  # As many bits as TF32.
+    assert check(*operands, out).wrong == 0
+    assert check(*operands, out, precision="BF16_BF16_F32_X3").wrong > out.size / 2
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_check_finds_a_single_wrong_element(dtype):
     gemm = Gemm(33, 65, 512, "TN", dtype)
     rng = np.random.default_rng(0)
     a, b = (rng.normal(size=x.shape).astype(x.dtype) for x in gemm.operands)
     out = (a.astype(np.float64).T @ b.astype(np.float64)).astype(a.dtype)
-    check = compile_check(gemm)
+    check = Check(gemm)
     wrong, error = check(a, b, out)
     assert wrong == 0 and 0 < error < jnp.finfo(dtype).eps
     for value in (float(out[32, 64]) * 1.02 + 0.01, math.nan):
@@ -106,7 +127,7 @@ def test_check_finds_a_single_wrong_element_of_a_layer(layer, backward):
     rng = np.random.default_rng(0)
     operands = [rng.normal(size=x.shape).astype(x.dtype) for x in gemm.operands]
     outputs = [np.array(x) for x in jax.tree.leaves(jax.jit(gemm.with_jaxgemm())(*operands))]
-    check = compile_check(gemm)
+    check = Check(gemm)
     assert check(*operands, outputs).wrong == 0
     for count, output in enumerate(outputs, start=1):
         output.flat[-1] += 0.2 * np.float32(output).std()
@@ -118,6 +139,73 @@ def test_the_fused_rows_are_one_kernel_each():
         with jaxgemm.options(target="h100"):
             (record,) = jaxgemm.explain(row.gemm.with_jaxgemm(), *row.gemm.operands)
         assert record.kernel and not record.unfused, record
+
+
+def shrunk(name, text):
+    """The one row of a group whose name ends in this text, at a size that a CPU can do."""
+    (row,) = (row for row in groups()[name].rows if str(row).endswith(text))
+    m, n, k = (min(size, 256) for size in (row.gemm.m, row.gemm.n, row.gemm.k))
+    return replace(row, gemm=replace(row.gemm, m=m, n=n, k=k, batch=min(row.gemm.batch, 5)))
+
+
+@pytest.fixture
+def run_row(clock, monkeypatch, tmp_path):
+    """Measures one row with the false clock, and returns its saved result."""
+
+    def run(row):
+        options = {} if jax.default_backend() == "gpu" else {"target": "h100"}
+        group = replace(groups()["precision"], rows=(row,), options=options)
+        monkeypatch.setattr(cli, "groups", lambda *_: {"precision": group})
+        cli.main(["precision", "--json", str(tmp_path / "row.json")])
+        return results.load([tmp_path / "row.json"]).results[0]
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["f32", "tiny", "quantized", "precision"])
+def test_every_precision_has_a_kernel(name):
+    for row in groups()[name].rows:
+        with row.gemm.dtypes_enabled(), jaxgemm.options(target="h100", family=row.family):
+            (record,) = jaxgemm.explain(row.gemm.with_jaxgemm(), *row.gemm.operands)
+        assert record.kernel and not record.unfused, (row, record)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "baseline", "most_error"),
+    [
+        ("tiny", "f64", "jnp.matmul", 1e-15),
+        ("quantized", "NN int8", "lax.dot", 0),
+        ("quantized", "4096x14336x4096 NN int4 weights", "dequantize, jnp.matmul", 5e-3),
+        ("precision", "e4m3 x e5m2", "dequantize, jnp.matmul", 8e-3),
+    ],
+)
+def test_both_errors_are_recorded(run_row, name, text, baseline, most_error):
+    result = run_row(shrunk(name, text))
+    assert (result.failure, result.baseline_failure) == (None, None)
+    assert (result.baseline, result.ratio) == (baseline, 1.5)
+    assert max(result.error, result.baseline_error) <= most_error
+
+
+def test_highest_must_be_as_exact_as_its_baseline(run_row, monkeypatch):
+    right = Gemm.with_jaxgemm
+    monkeypatch.setattr(Gemm, "with_jaxgemm", lambda gemm: lambda *x: right(gemm)(*x) + 3e-5)
+    result = run_row(shrunk("f32", "highest"))
+    assert result.failure == "its error is larger than the baseline's"
+    assert result.error > result.baseline_error > 0
+
+
+def test_a_row_without_its_baseline_is_still_timed(run_row, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    result = run_row(shrunk("quantized", "e4m3 blocks"))
+    assert (result.failure, result.our_us, result.ratio, result.met) == (None, 2.0, None, None)
+    assert "NO BASELINE for precision 256x256x256 NT e4m3 blocks" in capsys.readouterr().out
+
+
+def test_all_ways_to_scale_weights_agree():
+    gemm = Gemm(8, 24, 16, "NT", storage="int8 weights")
+    operands, check = Pool([gemm]).compile_draw(gemm)(), Check(gemm)
+    outputs = [way(gemm)([operands])[1] for way in baselines.ways(gemm).values()]
+    assert len(outputs) == 2 and all(check(*operands, out).error < 5e-3 for out in outputs)
 
 
 def test_layers_and_their_gradients_are_measured(clock, capsys):
@@ -182,7 +270,7 @@ def test_the_sweep_is_judged_by_its_mean_and_its_slower_rows():
     assert (summary.mean, summary.worst, summary.met) == (pytest.approx(2), 8, True)
     assert summarize("sweep", [slow_loss, win]).met is False
     assert summarize("sweep", [tie]).met is False
-    assert summarize("sweep", [win, Result("sweep", cube(48), 0.9)]).met is None
+    assert summarize("sweep", [win, Result("sweep", Row(cube(48), 0.9))]).met is None
 
 
 def test_saved_runs_merge_and_render(tmp_path, capsys):
@@ -193,7 +281,7 @@ def test_saved_runs_merge_and_render(tmp_path, capsys):
         for row in group.rows
     ]
     Run(FACTS, rows).save(first)
-    Run(FACTS, [replace(rows[0], our_us=500), Result("large", rows[1].gemm)]).save(second)
+    Run(FACTS, [replace(rows[0], our_us=500), Result("large", rows[1].row)]).save(second)
     options = ["--markdown", text, "--plot", picture]
     assert cli.main(list(map(str, ["--load", first, second, *options]))) == 0
     markdown = text.read_text(encoding="utf-8")
@@ -201,7 +289,7 @@ def test_saved_runs_merge_and_render(tmp_path, capsys):
     assert "| 4096x4096x4096 NT | 1000.0 | 2000.0 | 69 TFLOP/s | 0.500 | 0.99 | MISSED" in markdown
     assert "| 1x14336x4096 NN | 1000.0 | 2000.0 | 0.06 TB/s |" in markdown
     assert picture.read_bytes().startswith(b"\x89PNG")
-    assert max(map(len, capsys.readouterr().out.splitlines())) <= 100
+    assert max(map(len, capsys.readouterr().out.splitlines())) <= 130
 
 
 def test_runs_from_different_cards_do_not_merge(tmp_path):

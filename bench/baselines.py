@@ -1,0 +1,80 @@
+"""What jaxgemm is compared with. Of several ways to write a product, the fastest counts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import jaxgemm
+from bench import pytorch
+from bench.gemm import Gemm, Product
+from bench.storage import Operand, decode
+from jaxgemm.runtime import timing
+
+# From sets of operands to a call that takes them in turn, and its result for the first set.
+Baseline = Callable[[Sequence[Sequence[Operand]]], tuple[timing.Call, Any]]
+Way = Callable[[Gemm], Baseline]
+
+
+def ways(gemm: Gemm) -> dict[str, Way]:
+    if gemm.storage is None:
+        return {"jnp.matmul": _matmul}
+    if gemm.storage == "e4m3 blocks":  # XLA has no such kernel for Hopper.
+        return {"torch._scaled_mm": _scaled_mm}
+    if all(x.block is None for x in gemm.formats):
+        return {"lax.dot": _scale_product}
+    if any(x.has_scales_along_k for x in gemm.formats):
+        return {"dequantize, jnp.matmul": _dequantize}
+    return {"dequantize, jnp.matmul": _dequantize, "lax.dot, scale": _scale_product}
+
+
+def counterpart(gemm: Gemm) -> Gemm:
+    """The product that the baseline computes. XLA's "highest" is what runs on the CUDA cores."""
+    return replace(gemm, precision="highest") if gemm.precision == "F32_F32_F32" else gemm
+
+
+def of_compiled(product: Product) -> Baseline:
+    return lambda operand_sets: (timing.Call(product, *operand_sets), product(*operand_sets[0]))
+
+
+def _compile(gemm: Gemm, product: Product) -> Baseline:
+    with gemm.dtypes_enabled():
+        return of_compiled(jax.jit(product).lower(*gemm.operands).compile())
+
+
+def _matmul(gemm: Gemm) -> Baseline:
+    return _compile(gemm, gemm.with_jnp())
+
+
+def _dequantize(gemm: Gemm) -> Baseline:
+    matmul = gemm.with_jnp()
+    return _compile(gemm, lambda a, b: matmul(decode(a, gemm.dtype), decode(b, gemm.dtype)))
+
+
+def _scale_product(gemm: Gemm) -> Baseline:
+    """Multiplies the stored values, and then the product by any scales."""
+
+    def product(a: Operand, b: Operand) -> jax.Array:
+        values, scales = [], []
+        for x, transposed in ((a, gemm.transpose_a), (b, gemm.transpose_b)):
+            x = jax.tree.map(jnp.transpose, x) if transposed else x
+            quantized = isinstance(x, jaxgemm.Quantized)
+            values.append(x.values if quantized else x)
+            scales += [x.scale] if quantized else []
+        # Tensor cores mix the two kinds of fp8, and nothing else.
+        widest = max((x.dtype for x in values), key=lambda dtype: dtype.itemsize)
+        lhs, rhs = (x.astype(widest) if widest.itemsize > 1 else x for x in values)
+        out = lax.dot(lhs, rhs, precision=gemm.precision, preferred_element_type=gemm.dtype)
+        for scale in scales:
+            out *= scale.astype(out.dtype)
+        return out
+
+    return _compile(gemm, product)
+
+
+def _scaled_mm(gemm: Gemm) -> Baseline:
+    assert (gemm.layout, gemm.dtype) == ("NT", "bfloat16"), "cuBLAS needs lines along K"
+    return pytorch.block_scaled

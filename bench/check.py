@@ -1,0 +1,101 @@
+"""Compares every element of a result with plain JAX in float64, on the device."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bench.gemm import Gemm
+from bench.operands import UNTUNED
+from bench.storage import Operand, decode
+
+# A gradient is a sum of terms that were each rounded a few times. Their errors are random, and this
+# bounds the largest among many millions.
+_GRADIENT_ROUNDINGS = 12
+# The same for a product of operands that were rounded first.
+_OPERAND_ROUNDINGS = 6
+# The bits of a float32 operand that these precisions keep. The others keep all.
+_FLOAT32_BITS = {None: 11, "BF16_BF16_F32_X3": 16, "TF32_TF32_F32_X3": 21}
+
+
+class Verdict(NamedTuple):
+    wrong: int  # How many elements are further from the reference than rounding can explain.
+    error: float  # The norm of the difference over the norm of the reference, in the worst output.
+
+
+class Check:
+    """Compiled once for a product, at any precision. The operands must come from N(0, 1) data."""
+
+    def __init__(self, gemm: Gemm) -> None:
+        self._gemm = gemm
+        in_float64 = replace(gemm, precision=None).with_jnp()
+
+        def check(operands: Sequence[Operand], outputs: Sequence[jax.Array], *bounds: Any) -> Any:
+            references = jax.tree.leaves(in_float64(*(decode(x, jnp.float64) for x in operands)))
+            return [_compare(*pair, *bounds) for pair in zip(outputs, references, strict=True)]
+
+        arguments = (gemm.operands, gemm.outputs, np.float64(0), np.float64(0))
+        with jax.enable_x64():
+            self._compiled = jax.jit(check).lower(*arguments).compile(UNTUNED)
+
+    def __call__(self, *arrays: Any, precision: str | None = None) -> Verdict:
+        """Takes the operands, followed by what was computed from them."""
+        bounds = map(np.float64, _tolerance(replace(self._gemm, precision=precision)))
+        with jax.enable_x64():
+            found = self._compiled(arrays[:-1], tuple(jax.tree.leaves(arrays[-1])), *bounds)
+            wrong, errors = zip(*jax.device_get(found), strict=True)
+        return Verdict(sum(map(int, wrong)), max(map(float, errors)))
+
+
+def _compare(
+    out: jax.Array, reference: jax.Array, of_element: jax.Array, of_typical: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    difference = jnp.abs(out.astype(jnp.float64) - reference)
+    typical = _root_mean_square(reference)
+    close = difference <= of_element * jnp.abs(reference) + of_typical * typical  # False for NaN.
+    return jnp.sum(~close), _root_mean_square(difference) / typical
+
+
+def _root_mean_square(x: jax.Array) -> jax.Array:
+    return jnp.sqrt(jnp.mean(x**2))
+
+
+def _tolerance(gemm: Gemm) -> tuple[float, float]:
+    """An element may be off by a share of itself, plus a share of a typical element."""
+    if gemm.dtype == "int32":
+        return 0, 0
+    rounding = _rounding(gemm.dtype)
+    if gemm.layer is None:
+        return rounding, _operand_error(gemm) + _sum_error(gemm)
+    # A layer's error does not shrink with its result, as in the tail of a GELU or where terms
+    # cancel. So one rounding of a typical element is allowed besides two of the element itself.
+    return 2 * rounding, rounding * (_GRADIENT_ROUNDINGS if gemm.backward else 1)
+
+
+def _operand_error(gemm: Gemm) -> float:
+    a, b = gemm.formats
+    if a.dtype == "float32" and gemm.precision in _FLOAT32_BITS:
+        return _OPERAND_ROUNDINGS * 2.0 ** -_FLOAT32_BITS[gemm.precision]
+    if a.block is None and b.block is not None:  # Scaled weights are rounded to A's dtype.
+        return _OPERAND_ROUNDINGS * _rounding(a.dtype)
+    return 0
+
+
+def _sum_error(gemm: Gemm) -> float:
+    if gemm.dtype == "float64" or gemm.precision in ("highest", "F32_F32_F32"):
+        return 32 * math.sqrt(gemm.k + 16) * _rounding(gemm.dtype)  # A random walk.
+    if gemm.precision == "F16_F16_F16":  # The same, with a step for every 16 products.
+        return 16 * math.sqrt(gemm.k / 16 + 1) * _rounding("float16")
+    # Tensor cores truncate at every step, so that their errors add up rather than cancel. For fp8
+    # they keep about 14 bits, and get only short parts of the sum unless a preset asks for speed.
+    if gemm.formats[0].dtype.startswith("float8"):
+        return (gemm.k + 256 if gemm.precision else 256) * 2.0**-16
+    return (gemm.k + 256) * 2.0**-24
+
+
+def _rounding(dtype: str) -> float:
+    return float(jnp.finfo(dtype).eps) / 2
