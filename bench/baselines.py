@@ -18,6 +18,12 @@ from jaxgemm.runtime import timing
 Baseline = Callable[[Sequence[Sequence[Operand]]], tuple[timing.Call, Any]]
 Way = Callable[[Gemm], Baseline]
 
+_XLA_PRECISIONS: dict[str | None, str | None] = {
+    "F32_F32_F32": "highest",  # That is how a user gets cuBLAS on the CUDA cores.
+    "F16_F16_F16": None,  # XLA refuses it.
+    "ANY_F8_ANY_F8_F32_FAST_ACCUM": None,  # With it, XLA widens the operands first.
+}
+
 
 def ways(gemm: Gemm) -> dict[str, Way]:
     if gemm.storage is None:
@@ -32,8 +38,8 @@ def ways(gemm: Gemm) -> dict[str, Way]:
 
 
 def counterpart(gemm: Gemm) -> Gemm:
-    """The product that the baseline computes. XLA's "highest" is what runs on the CUDA cores."""
-    return replace(gemm, precision="highest") if gemm.precision == "F32_F32_F32" else gemm
+    """The product that the baseline computes."""
+    return replace(gemm, precision=_XLA_PRECISIONS.get(gemm.precision, gemm.precision))
 
 
 def of_compiled(product: Product) -> Baseline:

@@ -13,6 +13,8 @@ from bench.gemm import Gemm
 from bench.operands import UNTUNED
 from bench.storage import Operand, decode
 
+_TINY = 32  # In two of M, N and K.
+
 # A gradient is a sum of terms that were each rounded a few times. Their errors are random, and this
 # bounds the largest among many millions.
 _GRADIENT_ROUNDINGS = 12
@@ -32,7 +34,8 @@ class Check:
 
     def __init__(self, gemm: Gemm) -> None:
         self._gemm = gemm
-        in_float64 = replace(gemm, precision=None).with_jnp()
+        is_tiny = sorted((gemm.m, gemm.n, gemm.k))[1] <= _TINY
+        in_float64 = replace(gemm, precision=None).with_jnp(_sum_terms if is_tiny else jnp.matmul)
 
         def check(operands: Sequence[Operand], outputs: Sequence[jax.Array], *bounds: Any) -> Any:
             references = jax.tree.leaves(in_float64(*(decode(x, jnp.float64) for x in operands)))
@@ -49,6 +52,11 @@ class Check:
             found = self._compiled(arrays[:-1], tuple(jax.tree.leaves(arrays[-1])), *bounds)
             wrong, errors = zip(*jax.device_get(found), strict=True)
         return Verdict(sum(map(int, wrong)), max(map(float, errors)))
+
+
+def _sum_terms(a: jax.Array, b: jax.Array, precision: None) -> jax.Array:
+    """A product without cuBLAS, for which millions of rows or of matrices are unusual."""
+    return jnp.sum(a[:, :, None] * b, axis=1)
 
 
 def _compare(

@@ -122,12 +122,12 @@ class Gemm:
 
         return self._transformed(product)
 
-    def with_jnp(self) -> Product:
+    def with_jnp(self, multiply: Product = jnp.matmul) -> Product:
         """A function of plain arrays, whatever the storage."""
 
         def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
             lhs, rhs = a.T if self.transpose_a else a, b.T if self.transpose_b else b
-            return jnp.matmul(lhs, rhs, precision=self.precision)
+            return multiply(lhs, rhs, precision=self.precision)
 
         def product(a: jax.Array, b: jax.Array, *rest: jax.Array) -> jax.Array:
             if self.layer is None:

@@ -86,7 +86,7 @@ def _tables(run: Run) -> Iterator[Table]:
                 _VERDICTS[summary.met],
             )
         )
-    header = ("group", "rows timed", "bars met", "worst ratio", "geometric mean", "its bar", "")
+    header = ("group", "rows compared", "bars met", "worst ratio", "geometric mean", "its bar", "")
     yield Table("Summary", header, summaries)
 
 
