@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxgemm.kernels import arguments, fusion
-from jaxgemm.kernels.arguments import cuda_type
+from jaxgemm.kernels.arguments import WARP_SIZE, cuda_type
 from jaxgemm.kernels.config import Buffers
 from jaxgemm.problem import Matrix, Problem, ceil_div
 from jaxgemm.runtime.launch import Argument, Integer, Launch
@@ -13,6 +13,7 @@ from jaxgemm.target import Target
 _THREADS = 128
 _CHUNKS_PER_THREAD = 3
 _REPACK_BLOCKS_PER_SM = 8
+_MOST_CHUNKS_FOR_WARPS = 1024
 
 Placed = tuple[Matrix, int]  # A matrix, and the buffer that holds it.
 
@@ -56,9 +57,11 @@ def reduce(
     splits = parts.stack[0]
     # Few splits mean a large result, which needs many threads; many need many loads a thread.
     batch = 4 if splits <= 8 else 16
+    lanes = reducing_lanes(problem, splits, chunks)
     fused = fusion.fused(problem, buffers)
     types = ", ".join(map(cuda_type, problem.results))
-    kernel = f"Reduce<{problem.products}, {_THREADS}, {batch}, Fused, {types}>"
+    sums = f"{cuda_type(parts)}, {problem.products}"
+    kernel = f"Reduce<{sums}, {_THREADS}, {lanes}, {batch}, Fused, {types}>"
     return Launch(
         entry="jaxgemm_reduce",
         arch=target.arch,
@@ -71,6 +74,13 @@ def reduce(
             "fusion": fused.argument,
             "results": arguments.results(problem, buffers),
         },
-        blocks=ceil_div(chunks, _THREADS),
+        blocks=ceil_div(chunks * lanes, _THREADS),
         threads=_THREADS,
     )
+
+
+def reducing_lanes(problem: Problem, splits: int, chunks: int) -> int:
+    """How many threads share the splits of a chunk. A tiny result has too few chunks to keep enough
+    loads in flight otherwise. The 16-bit cost model is fitted to one thread, up to 512 splits."""
+    most_for_one = 512 if problem.a.bits == 16 else 16
+    return WARP_SIZE if splits > most_for_one and chunks <= _MOST_CHUNKS_FOR_WARPS else 1

@@ -1,64 +1,78 @@
-// Split-K's second pass: adds the float32 partial sums in a fixed order, applies the fused function
-// and rounds once.
+// Split-K's second pass: adds the partial sums in a fixed order, applies the fused function and
+// rounds once.
 #pragma once
 
 #include "jaxgemm/kernel/chunk_grid.cuh"
 #include "jaxgemm/ptx/thread.cuh"
 #include "jaxgemm/tile/element.cuh"
 #include "jaxgemm/tile/fusion.cuh"
+#include "jaxgemm/tile/warp_sum.cuh"
 
 namespace jaxgemm {
 
-// A thread sums one chunk of every layer of each product's `partials`, whose lines are padded to
-// whole chunks. It has kBatch loads in flight.
-template <int kProducts, int kThreads_, int kBatch, class Fusion, class... Ts>
+// kLanes threads sum one chunk of every layer of each product's `partials`, whose lines are padded
+// to whole chunks. Each has kBatch loads in flight.
+template <class Sum, int kProducts, int kThreads_, int kLanes, int kBatch, class Fusion,
+          class... Ts>
 class Reduce {
-  static constexpr int kElements = kChunkElements<float>;
+  static constexpr int kElements = kChunkElements<Sum>;
+  static_assert(kLanes == 1 || kLanes == kWarpSize);
 
  public:
   static constexpr int kThreads = kThreads_;
   static constexpr int kSharedBytes = 0;
 
   static JAXGEMM_DEVICE void run(const ChunkGrid& grid,
-                                 const GlobalTensor<const float> (&partials)[kProducts], int splits,
+                                 const GlobalTensor<const Sum> (&partials)[kProducts], int splits,
                                  const Fusion& fusion, const Tuple<GlobalTensor<Ts>...>& tensors) {
-    const int index = ptx::block_index() * kThreads + ptx::thread_index();
+    const int index = ptx::block_index() * (kThreads / kLanes) + ptx::thread_index() / kLanes;
     if (index >= grid.count) return;
     const Position at = grid.position(index, kElements);
 
-    Products<kProducts> sums[kElements] = {};
+    Products<kProducts, Sum> sums[kElements] = {};
 #pragma unroll
     for (int product = 0; product < kProducts; ++product) {
       add_up(sums, product, partials[product], at, splits);
     }
+    if (lane() != 0) return;
     const auto result = [&](int i) {
       return fusion.apply(sums[i], Element{at.outer, at.inner + i, {at.stack[1], at.stack[2]}});
     };
-    const decltype(result(0)) results[kElements] = {result(0), result(1), result(2), result(3)};
-    store_from<0>(results, tensors, at);
+    using Results = const decltype(result(0))[kElements];
+    if constexpr (kElements == 2) {
+      Results results = {result(0), result(1)};
+      store_from<0>(results, tensors, at);
+    } else {
+      Results results = {result(0), result(1), result(2), result(3)};
+      store_from<0>(results, tensors, at);
+    }
   }
 
  private:
-  static JAXGEMM_DEVICE void add_up(Products<kProducts> (&sums)[kElements], int product,
-                                    const GlobalTensor<const float>& partials, const Position& at,
+  static JAXGEMM_DEVICE int lane() { return ptx::thread_index() % kLanes; }
+
+  static JAXGEMM_DEVICE void add_up(Products<kProducts, Sum> (&sums)[kElements], int product,
+                                    const GlobalTensor<const Sum>& partials, const Position& at,
                                     int splits) {
-    const float* const first = partials.window(at).origin;
+    const Sum* const first = partials.window(at).origin;
 #pragma unroll 1
-    for (int split = 0; split < splits; split += kBatch) {
+    for (int split = lane(); split < splits; split += kBatch * kLanes) {
       Chunk parts[kBatch] = {};
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (split + i >= splits) continue;
-        ptx::load_global(parts[i], first + (split + i) * partials.stack_stride[0]);
+        if (split + i * kLanes >= splits) continue;
+        ptx::load_global(parts[i], first + (split + i * kLanes) * partials.stack_stride[0]);
       }
 #pragma unroll
       for (const Chunk& part : parts) {
 #pragma unroll
         for (int i = 0; i < kElements; ++i) {
-          sums[i].values[product] += ptx::bits_to_float(part.word[i]);
+          sums[i].values[product] += element_in<Sum>(part.word, i);
         }
       }
     }
+#pragma unroll
+    for (auto& sum : sums) sum.values[product] = warp_sum<kLanes>(sum.values[product]);
   }
 
   template <int kResult, class Results>
@@ -81,7 +95,12 @@ class Reduce {
     }
 #pragma unroll
     for (int i = 0; i < kElements; ++i) {
-      if (i < to.inner_left) store_rounded(to.origin + i, value(i));
+      if (i >= to.inner_left) continue;
+      if constexpr (kIsSame<T, double>) {
+        ptx::store_double(to.origin + i, value(i));
+      } else {
+        store_rounded(to.origin + i, value(i));
+      }
     }
   }
 };

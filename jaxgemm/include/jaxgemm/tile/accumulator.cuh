@@ -18,9 +18,9 @@ JAXGEMM_CONSTEXPR int value_row(int index) { return index / 2 % 2 * (kStripRows 
 JAXGEMM_CONSTEXPR int value_column(int index) { return index / 4 * kPairPitch + index % 2; }
 
 // One element of each product.
-template <int kCount>
+template <int kCount, class T = float>
 struct Products {
-  float values[kCount];
+  T values[kCount];
 };
 
 // kStrips strips, kStripPitch rows apart. Several products lie side by side, as one wide MMA leaves

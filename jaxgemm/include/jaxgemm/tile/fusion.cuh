@@ -22,8 +22,8 @@ struct Fusion {
 
   Tuple<Inputs...> inputs;
 
-  template <int kCount>
-  JAXGEMM_DEVICE auto apply(const Products<kCount>& products, const Element& element) const {
+  template <int kCount, class T>
+  JAXGEMM_DEVICE auto apply(const Products<kCount, T>& products, const Element& element) const {
     return inputs.unpack(
         [&](const Inputs&... input) { return call(products, input.at(element)...); });
   }
@@ -51,16 +51,16 @@ struct Fusion {
   }
 
   // For the lane's value with this index.
-  template <int kCount, class... Fragments>
-  static JAXGEMM_DEVICE auto apply(const Products<kCount>& products,
+  template <int kCount, class T, class... Fragments>
+  static JAXGEMM_DEVICE auto apply(const Products<kCount, T>& products,
                                    const Tuple<Fragments...>& loaded, int index) {
     return loaded.unpack(
         [&](const Fragments&... fragment) { return call(products, fragment[index]...); });
   }
 
  private:
-  template <int kCount, class... Values>
-  static JAXGEMM_DEVICE auto call(const Products<kCount>& products, Values... values) {
+  template <int kCount, class T, class... Values>
+  static JAXGEMM_DEVICE auto call(const Products<kCount, T>& products, Values... values) {
     if constexpr (kCount == 1) {
       return Function::apply(products.values[0], values...);
     } else {
