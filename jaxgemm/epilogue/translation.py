@@ -9,7 +9,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxgemm.epilogue import dataflow, source, views
 from jaxgemm.epilogue.dataflow import Array
-from jaxgemm.epilogue.expression import FLOAT, Element, in_order
+from jaxgemm.epilogue.expression import Element, in_order
 from jaxgemm.epilogue.optimize import optimize
 from jaxgemm.epilogue.split import Iota, split
 from jaxgemm.epilogue.views import View
@@ -24,9 +24,9 @@ class Translation(NamedTuple):
 
 
 def translate(jaxpr: ClosedJaxpr, products: int) -> Translation:
-    """The first `products` inputs of the jaxpr are float32 accumulators. Raises `Unfusable`.
+    """The first `products` inputs of the jaxpr are accumulators, of float32 or int32.
 
-    A result must have their shape, give or take axes of size 1.
+    A result must have their shape, give or take axes of size 1. Raises `Unfusable`.
     """
     arguments = [Array(aval, from_product=i < products) for i, aval in enumerate(jaxpr.in_avals)]
     accumulators, operands = arguments[:products], arguments[products:]
@@ -36,7 +36,7 @@ def translate(jaxpr: ClosedJaxpr, products: int) -> Translation:
     expressions = split(results, accumulators[0])
     expressions = optimize(expressions, [result.aval.dtype for result in results])
 
-    names = {Element(View.aligned(x), FLOAT): f"p{i}" for i, x in enumerate(accumulators)}
+    names = {Element(View.aligned(x), x.aval.dtype): f"p{i}" for i, x in enumerate(accumulators)}
     inputs = [x for x in in_order(expressions) if isinstance(x, Element) and x not in names]
     names |= {x: f"x{i}" for i, x in enumerate(inputs)}
 
