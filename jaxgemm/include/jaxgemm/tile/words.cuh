@@ -18,4 +18,17 @@ JAXGEMM_DEVICE Value<T> element_in(const uint32_t* words, int index) {
   }
 }
 
+// Rounds to T. The element's bits must be zero before.
+template <class T>
+JAXGEMM_DEVICE void put_element(uint32_t* words, int index, Value<T> value) {
+  if constexpr (kIsSame<T, double>) {
+    words[2 * index] = ptx::low_word(value);
+    words[2 * index + 1] = ptx::high_word(value);
+  } else {
+    const int byte = index * sizeof(T);
+    const uint32_t bits = static_cast<Bits<T>>(to_bits<T>(value));
+    words[byte / kWordBytes] |= bits << 8 * (byte % kWordBytes);
+  }
+}
+
 }  // namespace jaxgemm

@@ -1,0 +1,198 @@
+"""How a block's threads share the product of two boxes (block/box_product.cuh)."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from jaxgemm.kernels import boxes
+from jaxgemm.kernels.arguments import WARP_SIZE
+from jaxgemm.kernels.boxes import Axis, Box, Point
+from jaxgemm.problem import LINE_BYTES, Problem, ceil_div
+
+WORD_BYTES = 4
+_WIDEST_GROUP = 4
+_PATCH_SIDES = (1, 2, 3, 4, 6, 8)
+_MOST_PATCH_WORDS = 80  # Of sums and operands in a thread's registers.
+_ISSUED_A_CYCLE = 4
+_SHUFFLE_CYCLES = 2
+_PADDING_PAYS = 0.01  # Padding slows the copy, so it must save this many cycles for each byte.
+
+
+class Turns(NamedTuple):
+    """Threads take turns at groups of `width` neighbours along an axis."""
+
+    extent: int
+    width: int
+    threads: int
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.extent, self.width * self.threads)
+
+    @property
+    def size(self) -> int:
+        return self.groups * self.width
+
+
+class Sharing(NamedTuple):
+    """From the axis along which neighbouring threads differ."""
+
+    depth: Turns
+    layers: Turns
+    columns: Turns
+    rows: Turns
+    entries: Turns
+
+
+class _Access(NamedTuple):
+    count: int  # Of a warp, for one tile.
+    packet_bytes: int
+
+
+@dataclass(frozen=True)
+class BoxProduct:
+    tile: Point
+    a: Box
+    b: Box
+    sums: Box
+    products: int
+    sharing: Sharing
+
+    @property
+    def slices(self) -> int:
+        return self.sharing.depth.threads * self.sharing.layers.threads
+
+    @property
+    def shared_bytes(self) -> int:
+        staged = self.products * ceil_div(self.slices, WARP_SIZE) * self.sums.nbytes
+        return max(self.a.nbytes + self.products * self.b.nbytes, staged)
+
+    @property
+    def warps(self) -> int:
+        """That multiply."""
+        return ceil_div(math.prod(turns.threads for turns in self.sharing), WARP_SIZE)
+
+    @property
+    def thread_sums(self) -> int:
+        _, _, columns, rows, entries = self.sharing
+        return self.products * entries.size * rows.size * columns.size
+
+    @property
+    def thread_fmas(self) -> int:
+        return self.thread_sums * self.sharing.depth.size * self.sharing.layers.size
+
+    @property
+    def registers(self) -> int:
+        """That hold sums and operands."""
+        depth, _, columns, rows, _ = self.sharing
+        values = self.thread_sums + (rows.size + columns.size) * depth.width
+        return values * self.sums.dtype.itemsize // WORD_BYTES
+
+    def cycles(self, steps: int, conflicts: bool = True) -> float:
+        """An SM's, for each of this many steps of a sum: to issue FMAs, and in shared memory."""
+        a, b, sums = (
+            access.count * (self._wavefronts(box, access) if conflicts else _least(access))
+            for box, access in zip((self.a, self.b, self.sums), self._accesses(), strict=True)
+        )
+        shuffles = self.thread_sums * math.log2(min(self.slices, WARP_SIZE)) * _SHUFFLE_CYCLES
+        return self.warps * (self.thread_fmas / _ISSUED_A_CYCLE + a + b + (sums + shuffles) / steps)
+
+    def _accesses(self) -> Iterator[_Access]:
+        depth, layers, columns, rows, entries = self.sharing
+        along = {Axis.DEPTH: depth, Axis.COLUMN: columns, Axis.ROW: rows}
+        for box, repeats, axes in (
+            (self.a, layers.size, (Axis.ROW, Axis.DEPTH)),
+            (self.b, layers.size * self.products, (Axis.COLUMN, Axis.DEPTH)),
+            (self.sums, self.products, (Axis.ROW, Axis.COLUMN)),
+        ):
+            packet = math.prod(box.packet_size(axis, along[axis].width) for axis in axes)
+            elements = repeats * entries.size * math.prod(along[axis].size for axis in axes)
+            yield _Access(elements // packet, packet * box.dtype.itemsize)
+
+    def _wavefronts(self, box: Box, access: _Access) -> int:
+        """Of the first warp's first access. Lanes that want other words of one bank take turns."""
+        pitches, unit = box.pitches, max(access.packet_bytes, WORD_BYTES)
+        units = [
+            sum(x * pitch for x, pitch in zip(self._first(lane), pitches, strict=True))
+            * box.dtype.itemsize
+            // unit
+            for lane in range(WARP_SIZE)
+        ]
+        together = LINE_BYTES // unit
+        phases = (set(units[i : i + together]) for i in range(0, WARP_SIZE, together))
+        return sum(max(Counter(x % together for x in phase).values()) for phase in phases)
+
+    def _first(self, thread: int) -> Point:
+        places = []
+        for turns in self.sharing:
+            thread, digit = divmod(thread, turns.threads)
+            places.append(digit * turns.width)
+        depth, layer, column, row, entry = places
+        batch1, batch0 = divmod(entry, self.tile[Axis.BATCH0])
+        return layer, batch0, batch1, row, column, depth
+
+
+def _least(access: _Access) -> int:
+    return ceil_div(access.packet_bytes, WORD_BYTES)
+
+
+def steps(problem: Problem, tile: Point) -> int:
+    """How many tiles a whole sum takes."""
+    return ceil_div(problem.layers, tile[Axis.LAYER]) * ceil_div(problem.k, tile[Axis.DEPTH])
+
+
+def design(problem: Problem, tile: Point, threads: int, sliced: bool) -> BoxProduct:
+    """The patch for each thread that takes the fewest cycles, then the padding that does."""
+    size, arrays, count = boxes.sizes(problem), boxes.arrays(problem), steps(problem, tile)
+    a, b, sums = (boxes.box(x, tile, size) for x in arrays)
+    best = min(
+        (
+            BoxProduct(tile, a, b, sums, problem.products, sharing)
+            for sharing in _sharings(tile, a, b, threads, sliced)
+        ),
+        key=lambda x: (
+            max(x.registers, _MOST_PATCH_WORDS),
+            x.cycles(count, conflicts=False) / math.sqrt(x.warps),  # Few warps hide no latency.
+        ),
+    )
+    for name, array in arrays._asdict().items():
+        changes: list[dict[str, Any]] = [{name: x} for x in boxes.paddings(array, tile, size)]
+        padded = [replace(best, **change) for change in changes]
+        rival = min(padded, key=lambda x: x.cycles(count), default=best)
+        if best.cycles(count) - rival.cycles(count) > _PADDING_PAYS * array.nbytes(tile):
+            best = rival
+    return best
+
+
+def _sharings(tile: Point, a: Box, b: Box, threads: int, sliced: bool) -> Iterator[Sharing]:
+    def ways(box: Box, axis: Axis) -> list[Turns]:
+        """Long axes may need more elements a thread than a patch's side."""
+        extent = tile[axis]
+        sides = (*_PATCH_SIDES, *(2**i for i in range(4, extent.bit_length() + 1)))
+        widths = (box.packet_size(axis, math.gcd(extent, x, _WIDEST_GROUP)) for x in sides)
+        found = (Turns(extent, w, ceil_div(extent, x)) for x, w in zip(sides, widths, strict=True))
+        return list(dict.fromkeys(found))
+
+    entries, depth = tile[Axis.BATCH0] * tile[Axis.BATCH1], tile[Axis.DEPTH]
+    width = max(x.packet_size(Axis.DEPTH, math.gcd(depth, _WIDEST_GROUP)) for x in (a, b))
+    for rows, columns in itertools.product(ways(a, Axis.ROW), ways(b, Axis.COLUMN)):
+        if not (room := threads // (rows.threads * columns.threads)):
+            continue
+        entry_threads = ceil_div(entries, ceil_div(entries, room))
+        room = room // entry_threads if sliced else 1
+        layer_threads = _floor_power_of_two(min(room, tile[Axis.LAYER]))
+        depth_threads = _floor_power_of_two(min(room // layer_threads, depth // width))
+        yield Sharing(
+            Turns(depth, width, depth_threads),
+            Turns(tile[Axis.LAYER], 1, layer_threads),
+            columns,
+            rows,
+            Turns(entries, 1, entry_threads),
+        )
+
+
+def _floor_power_of_two(number: int) -> int:
+    return 1 << number.bit_length() - 1

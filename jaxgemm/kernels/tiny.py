@@ -1,0 +1,186 @@
+"""The kernel for very many tiny matrices and for very thin ones, on the CUDA cores.
+
+Its tile depends on the problem, so a config only sets the size of a block and its share of memory.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from jaxgemm.kernels import arguments, box_product, boxes, fusion
+from jaxgemm.kernels.arguments import cuda_type
+from jaxgemm.kernels.box_product import BoxProduct
+from jaxgemm.kernels.boxes import Array, Axis, Box, Point
+from jaxgemm.kernels.config import Buffers, Config
+from jaxgemm.problem import CHUNK_BYTES, Algorithm, Matrix, Problem, ceil_div
+from jaxgemm.runtime.launch import Argument, Integer, Launch, Pointer
+from jaxgemm.target import KIB, Target
+
+_OPERAND_DTYPES = ("float32", "bfloat16", "float16")
+_EXACT_ENOUGH = (
+    Algorithm.FASTEST,
+    Algorithm.PROMOTED,
+    Algorithm.HALF_SUMS,
+    Algorithm.FMA,
+    Algorithm.HIGHEST,
+)
+_SM_REGISTERS = 64 * KIB
+_SM_THREADS = 1536  # The fewest that any GPU has.
+_OTHER_REGISTERS = 48  # Beside those for sums and operands.
+_MOST_SUM_WORDS = 32  # For each thread.
+_WIDEST_PACKET = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class TinyConfig(Config):
+    family = "simt"
+
+    tile_m: int = boxes.TINY  # Nominal, like `tile_n` and `tile_k`.
+    tile_n: int = boxes.TINY
+    threads: int = 128
+    tile_bytes: int = 24 * KIB
+    sliced: bool = False  # Whether several threads may share a sum.
+
+    @property
+    def keeps_bits(self) -> bool:
+        return self.splits == 1 and not self.sliced
+
+    def refusal(self, target: Target) -> str | None:
+        return "it has no use for repacking" if self.repack_a or self.repack_b else None
+
+    def problem_refusal(self, problem: Problem) -> str | None:
+        dtypes = {problem.a.dtype.name, problem.b.dtype.name}
+        if dtypes == {"float64"}:
+            inputs, results = problem.inputs, {x.dtype.name for x in problem.results}
+            if inputs or results != dtypes:
+                return "it fuses nothing with float64"
+        elif not dtypes.issubset(_OPERAND_DTYPES) or problem.out.bits > 32:
+            return "it multiplies floats of 16 or 32 bits, or float64 into float64"
+        if any(problem.scales):
+            return "it takes no scales"
+        if problem.algorithm not in _EXACT_ENOUGH:
+            return f"it has no {problem.algorithm} arithmetic"
+        return None
+
+    def blocks_per_sm(self, target: Target) -> int:
+        """For a tile of the full size."""
+        return _fitting_blocks(target, self.threads, self.tile_bytes, _OTHER_REGISTERS)
+
+    def product(self, problem: Problem) -> BoxProduct:
+        return _design(problem, self.threads, self.tile_bytes, self.sliced)
+
+    def resident_blocks(self, problem: Problem, target: Target) -> int:
+        """`blocks_per_sm` for this problem's tile."""
+        product = self.product(problem)
+        registers = product.registers + _OTHER_REGISTERS
+        return _fitting_blocks(target, self.threads, product.shared_bytes, registers)
+
+    def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
+        product, fused = self.product(problem), fusion.fused(problem, buffers)
+        tile, size = product.tile, boxes.sizes(problem)
+        a, b, sums = boxes.arrays(problem)
+        result_strides = _strides(sums, tile, size)
+        if problem.out.stack[0] > 1:
+            result_strides["on"][Axis.LAYER] = Integer(problem.out.stack_strides[0], "long long")
+        return Launch(
+            entry="jaxgemm_tiny",
+            arch=target.arch,
+            header="kernel/tiny_gemm.cuh",
+            definitions=fused.definitions + self._definitions(problem, product),
+            arguments={
+                "grid": _grid(problem, tile),
+                "operands": {
+                    "a": _pointer(problem.a, buffers.a, "const "),
+                    "b": [_pointer(problem.b, x, "const ") for x in buffers.b],
+                    "a_strides": _strides(a, tile, size),
+                    "b_strides": _strides(b, tile, size),
+                },
+                "fusion": fused.argument,
+                "result_strides": result_strides,
+                "results": list(map(_pointer, problem.results, buffers.results)),
+            },
+            blocks=tiles(problem, tile) * problem.out.stack[0],
+            threads=self.threads,
+            shared_bytes=product.shared_bytes,
+            blocks_per_sm=self.resident_blocks(problem, target),
+        )
+
+    def _definitions(self, problem: Problem, product: BoxProduct) -> str:
+        turns = ",\n    ".join(
+            f"Turns<{x.extent}, {x.width}, {x.threads}>" for x in product.sharing
+        )
+        widest = max(x.dtype.itemsize for x in problem.results)
+        packet = math.gcd(CHUNK_BYTES // widest, _WIDEST_PACKET, product.sums.run_length)
+        results = ", ".join(map(cuda_type, problem.results))
+        return (
+            f"using A = {_box(product.a)};\n"
+            f"using B = {_box(product.b)};\n"
+            f"using Sums = {_box(product.sums)};\n"
+            f"using Product = BoxProduct<A, B, Sums, {problem.products}, "
+            f"{product.tile[Axis.BATCH0]},\n    {turns}>;\n"
+            f"using Kernel = TinyGemm<Product, {self.threads}, {packet}, Fused, {results}>;\n"
+        )
+
+
+CONFIGS = (TinyConfig(), TinyConfig(sliced=True))
+
+
+def tiles(problem: Problem, tile: Point) -> int:
+    """Of the result."""
+    size = boxes.sizes(problem)
+    return math.prod(ceil_div(size[axis], tile[axis]) for axis in Axis if axis not in boxes.SUMMED)
+
+
+@functools.lru_cache(maxsize=1024)
+def _design(problem: Problem, threads: int, tile_bytes: int, sliced: bool) -> BoxProduct:
+    words = boxes.arrays(problem).sums.dtype.itemsize // box_product.WORD_BYTES
+    tile = boxes.tile(problem, tile_bytes, threads * _MOST_SUM_WORDS // words, sliced)
+    return box_product.design(problem, tile, threads, sliced)
+
+
+def _fitting_blocks(target: Target, threads: int, shared_bytes: int, registers: int) -> int:
+    by_memory = (target.shared_bytes + KIB) // (shared_bytes + KIB)
+    return max(min(by_memory, _SM_THREADS // threads, _SM_REGISTERS // (threads * registers)), 1)
+
+
+def _box(box: Box) -> str:
+    sides = (f"Side<{x.axis.cuda}, {x.extent}, {x.pitch}>" for x in (box.run, *box.others))
+    return f"Box<{cuda_type(box)}, {', '.join(sides)}>"
+
+
+def _pointer(matrix: Matrix, buffer: int, qualifier: str = "") -> Argument:
+    return Pointer(buffer, f"{qualifier}{cuda_type(matrix)}*")
+
+
+def _strides(array: Array, tile: Point, size: Point) -> dict[str, list[Argument]]:
+    """Those that only the tile's whole axes make up are compiled in."""
+    strides: list[Argument] = [x and Integer(x, "long long") for x in array.strides]
+    dense = 1
+    for axis in array.axes(size):
+        if array.strides[axis] == dense:
+            strides[axis] = dense
+        if tile[axis] < size[axis]:
+            break
+        dense *= size[axis]
+    return {"on": strides}
+
+
+def _grid(problem: Problem, tile: Point) -> Argument:
+    """A `BoxGrid`. What concerns whole axes is compiled in."""
+
+    def divisor(count: int) -> Argument:
+        return {"value": 1, "multiplier": 1, "shift": 0} if count == 1 else arguments.divisor(count)
+
+    size, steps = boxes.sizes(problem), box_product.steps(problem, tile)
+    counts = list(map(ceil_div, size, tile))
+    return {
+        "size": {"on": [x if n == 1 else Integer(x) for x, n in zip(size, counts, strict=True)]},
+        "tile": {"on": list(tile)},
+        "splits": divisor(problem.out.stack[0]),
+        "columns": divisor(counts[Axis.COLUMN]),
+        "rows": divisor(counts[Axis.ROW]),
+        "batch0": divisor(counts[Axis.BATCH0]),
+        "batch1": divisor(counts[Axis.BATCH1]),
+        "steps_per_layer": divisor(counts[Axis.DEPTH]),
+        "steps": 1 if steps == 1 else Integer(steps),
+    }
