@@ -1,6 +1,7 @@
 // Runs a launch: which thread goes next, when TMA loads land, and how faults are reported.
 #include <algorithm>
 #include <bit>
+#include <cfenv>
 #include <cstdarg>
 #include <cstdio>
 #include <cstring>
@@ -162,6 +163,13 @@ void run_cluster(int first_block, uint32_t seed) {
   }
 }
 
+// XLA runs callbacks with subnormals flushed to zero, which a GPU does not do.
+struct KeepSubnormals {
+  std::fenv_t callers;
+  KeepSubnormals() { std::fegetenv(&callers), std::fesetenv(FE_DFL_ENV); }
+  ~KeepSubnormals() { std::fesetenv(&callers); }
+};
+
 }  // namespace
 
 const Launch& launch() { return *current_launch; }
@@ -222,6 +230,7 @@ void require_whole_warp(const Warp& warp) {
 
 // Returns what went wrong, or null.
 extern "C" const char* emu_launch(const Launch* description) {
+  const KeepSubnormals keep;
   current_launch = description;
   fault.clear();
   std::mt19937 random(description->seed);

@@ -1,0 +1,30 @@
+// The float32 GEMM on the CUDA cores: one block, one tile. Each element is one chain of fused
+// multiply-adds, in the order of K.
+#pragma once
+
+#include "jaxgemm/block/simt_epilogue.cuh"
+#include "jaxgemm/block/simt_mainloop.cuh"
+#include "jaxgemm/kernel/scheduler.cuh"
+
+namespace jaxgemm {
+
+template <class Scheduler, class Mainloop, class Epilogue>
+struct SimtGemm {
+  static constexpr int kThreads = Mainloop::kThreads;
+  // The epilogue reuses the pipeline's memory.
+  static constexpr int kSharedBytes =
+      max_of(Mainloop::Memory::kBytes, kThreads / kWarpSize * Epilogue::kBytesPerWarp);
+
+  static JAXGEMM_DEVICE void run(const Scheduler& scheduler, const Mainloop& mainloop,
+                                 const Epilogue& epilogue) {
+    const int warp = ptx::thread_index() / kWarpSize;
+    const typename Mainloop::Mma mma(warp, ptx::thread_index() % kWarpSize);
+    const Work work = scheduler.work(scheduler.first());
+
+    typename Mainloop::Acc acc{};
+    mainloop.run(acc, work, mma, {ptx::shared_memory()});
+    epilogue.run(acc, work, mma.origin, ptx::shared_memory() + warp * Epilogue::kBytesPerWarp);
+  }
+};
+
+}  // namespace jaxgemm

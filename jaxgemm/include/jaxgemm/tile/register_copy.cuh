@@ -1,0 +1,117 @@
+// Fills a SimtTile through registers, block after block of K. Unlike cp.async, that can transpose.
+#pragma once
+
+#include "jaxgemm/ptx/convert.cuh"
+#include "jaxgemm/ptx/load_if.cuh"
+#include "jaxgemm/ptx/memory.cuh"
+#include "jaxgemm/tile/simt_tile.cuh"
+
+namespace jaxgemm {
+
+// Neighbouring threads take neighbouring chunks of a line in global memory. What lies outside the
+// matrix becomes the float with the bits kPadding.
+template <class Operand, int kThreads, uint32_t kPadding>
+class RegisterCopy {
+  static constexpr bool kColumnMajor = Operand::kColumnMajor;
+  static constexpr int kLines = kColumnMajor ? Operand::kDepth : Operand::kRows;
+  static constexpr int kChunksPerLine = (kColumnMajor ? Operand::kRows : Operand::kDepth) / kQuad;
+  // A thread's chunks share an address if they share a line. But so as not to conflict, the eight
+  // lanes that shared memory serves together must share one too.
+  static constexpr int kThreadsPerLine = min_of(kChunksPerLine, max_of(kThreads / kLines, 8));
+  static constexpr int kLinesPerStep = kThreads / kThreadsPerLine;
+  static constexpr int kAcross = kChunksPerLine / kThreadsPerLine;
+  static constexpr int kChunksPerPart = kLines / kLinesPerStep * kAcross;
+  static_assert(kChunksPerPart * kThreads == kLines * kChunksPerLine,
+                "the threads must share the tile's chunks evenly");
+
+ public:
+  JAXGEMM_DEVICE RegisterCopy(uint32_t thread, const Window<const float>& first_block,
+                              bool is_aligned, int64_t twin_distance = 0)
+      : line_(thread / kThreadsPerLine),
+        inner_(thread % kThreadsPerLine * kQuad),
+        offset_(pinned(offset(line_, inner_))),
+        twin_distance_(twin_distance),
+        has_whole_rows_(is_aligned & (rows_left(first_block) >= Operand::kRows)),
+        source_(first_block) {
+    source_.origin = first_block.moved(line_, inner_).origin;
+  }
+
+  // Whether the current block consists of aligned chunks that all lie within the matrix.
+  JAXGEMM_DEVICE bool is_whole() const {
+    return has_whole_rows_ & (depth_left(source_) >= Operand::kDepth);
+  }
+
+  // The two ways to start the current block's loads.
+  JAXGEMM_DEVICE void fetch_chunks_if(bool wanted) {
+    for_each_chunk([&](Chunk& chunk, int part, int down, int across) {
+      ptx::reload_if(wanted, chunk, source_.moved(down, across).origin + part * twin_distance_);
+    });
+  }
+  JAXGEMM_DEVICE void fetch_elements() {
+    Window<const float> own = source_.moved(line_, inner_);
+    own.origin = source_.origin;
+    // Otherwise each edge test is computed once a kernel, and holds a register for good.
+    own.outer_left = ptx::opaque(own.outer_left);
+    own.inner_left = ptx::opaque(own.inner_left);
+    for_each_chunk([&](Chunk& chunk, int part, int down, int across) {
+      const Window<const float> from = own.moved(down, across);
+      const float* const first = ptx::opaque(from.origin + part * twin_distance_);
+#pragma unroll
+      for (int i = 0; i < kQuad; ++i) {
+        chunk.word[i] = kPadding;
+        ptx::reload_if((from.outer_left > 0) & (i < from.inner_left), chunk.word[i], first + i);
+      }
+    });
+  }
+
+  // Waits for the loads, and writes the tile.
+  JAXGEMM_DEVICE void deliver(SharedAddress tile) {
+    for_each_chunk([&](const Chunk& chunk, int part, int down, int across) {
+      const SharedAddress to = tile + offset_ + part * Operand::Shared::kBytes;
+      if constexpr (kColumnMajor) {
+        ptx::store_shared(to + offset(down, across), chunk);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kQuad; ++i) ptx::store_shared(to + offset(down, i), chunk.word[i]);
+      }
+    });
+  }
+
+  // Moves some blocks along K, forwards or back, and by `jump` elements to another layer.
+  JAXGEMM_DEVICE void move(int blocks, int64_t jump) {
+    const int k = blocks * Operand::kDepth;
+    source_ = kColumnMajor ? source_.moved(k, 0) : source_.moved(0, k);
+    source_.origin += jump;
+  }
+
+ private:
+  static JAXGEMM_DEVICE int rows_left(const Window<const float>& window) {
+    return kColumnMajor ? window.inner_left : window.outer_left;
+  }
+  static JAXGEMM_DEVICE int depth_left(const Window<const float>& window) {
+    return kColumnMajor ? window.outer_left : window.inner_left;
+  }
+  static JAXGEMM_CONSTEXPR uint32_t offset(int line, int inner) {
+    return kColumnMajor ? Operand::offset(inner, line) : Operand::offset(line, inner);
+  }
+
+  // With each chunk's part, and how far it lies from the thread's first.
+  template <class Visit>
+  JAXGEMM_DEVICE void for_each_chunk(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < Operand::kParts * kChunksPerPart; ++i) {
+      visit(chunks_[i], i / kChunksPerPart, i % kChunksPerPart / kAcross * kLinesPerStep,
+            i % kAcross * kThreadsPerLine * kQuad);
+    }
+  }
+
+  const int line_;  // Of the thread's first chunk.
+  const int inner_;
+  const uint32_t offset_;
+  const int64_t twin_distance_;
+  const bool has_whole_rows_;
+  Window<const float> source_;  // The thread's own origin, with what is left of the whole block.
+  Chunk chunks_[Operand::kParts * kChunksPerPart] = {};
+};
+
+}  // namespace jaxgemm

@@ -1,0 +1,44 @@
+// An operand's tile for the CUDA cores. Whatever its orientation in global memory, shared memory
+// holds a line of rows for each k, so that one load gives a thread four rows of a step.
+#pragma once
+
+#include "jaxgemm/ptx/thread.cuh"
+#include "jaxgemm/tile/operands.cuh"
+
+namespace jaxgemm {
+
+constexpr int kQuad = kChunkElements<float>;
+
+// The same offset, which the assembler then keeps in a register. It would otherwise compute it anew
+// for each block of K, and every such instruction takes the place of a multiply-add.
+JAXGEMM_DEVICE uint32_t pinned(uint32_t offset) {
+  return ptx::shuffle(offset, ptx::thread_index() % kWarpSize);
+}
+
+// A row-major operand is transposed on its way in. The lanes of a warp then write a few rows to
+// every fourth line, and those lines would all start in the same bank. So each four are skewed by
+// that many rows. Unlike a swizzle by XOR, this leaves every step at a constant offset.
+template <int kRows_, int kDepth_, bool kColumnMajor_>
+struct SimtTile {
+  static constexpr int kRows = kRows_;
+  static constexpr int kDepth = kDepth_;
+  static constexpr bool kColumnMajor = kColumnMajor_;
+  static constexpr int kParts = 1;
+  static constexpr int kSkew = kWarpSize / (kDepth / kQuad);
+  static_assert(kDepth % (2 * kQuad) == 0 && kSkew % kQuad == 0, "lines must start on chunks");
+
+  struct Shared {
+    using Element = float;
+    static constexpr int kBytes = kRows * kDepth * sizeof(float) + kBankRowBytes;
+  };
+
+  static JAXGEMM_CONSTEXPR uint32_t offset(uint32_t row, uint32_t k) {
+    return (k * kRows + (kColumnMajor ? 0 : k / kQuad * kSkew) + row) * sizeof(float);
+  }
+
+  static JAXGEMM_DEVICE Position locate(const Work& work, int row, Division block) {
+    return work.locate<kColumnMajor>(row, block.remainder * kDepth, block.quotient);
+  }
+};
+
+}  // namespace jaxgemm

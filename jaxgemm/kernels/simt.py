@@ -1,0 +1,118 @@
+"""The family for the CUDA cores: float32, by fused multiply-adds (kernel/simt_gemm.cuh)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxgemm.kernels import arguments, fusion
+from jaxgemm.kernels.arguments import WARP_SIZE, cuda_bool, cuda_type
+from jaxgemm.kernels.config import Buffers, Config
+from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Algorithm, Matrix, Problem, ceil_div
+from jaxgemm.runtime.launch import Launch
+from jaxgemm.target import Target
+
+_ALGORITHMS = (Algorithm.FMA, Algorithm.HIGHEST, Algorithm.FASTEST)
+_REGISTERS_PER_SM = 65536
+_FLOAT_BYTES = 4
+_PATCH_ROWS, _PATCH_COLUMNS = 16, 32  # The least that a warp computes: see block/warp_fma.cuh.
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimtConfig(Config):
+    family = "simt"
+
+    warps_m: int
+    warps_n: int
+
+    @property
+    def threads(self) -> int:
+        return self.warps_m * self.warps_n * WARP_SIZE
+
+    @property
+    def registers(self) -> int:
+        """As many as a thread may need."""
+        accumulators = self.tile_m * self.tile_n // self.threads
+        return 256 if accumulators > 64 else 128
+
+    def shared_bytes(self, products: int) -> int:
+        """For two stages with their skew, or for a padded strip of each warp's results."""
+        stage = (self.tile_m + self.tile_n) * self.tile_k * _FLOAT_BYTES
+        line = self.tile_n // self.warps_n * _FLOAT_BYTES + CHUNK_BYTES
+        strips = self.warps_m * self.warps_n * _PATCH_ROWS * line
+        return max(2 * (stage + (1 + products) * LINE_BYTES), strips)
+
+    def blocks_per_sm(self, target: Target) -> int:
+        counts = range(1, _REGISTERS_PER_SM // (self.registers * self.threads) + 1)
+        needed = self.shared_bytes(products=2)
+        return sum(needed <= target.shared_bytes_each(blocks) for blocks in counts)
+
+    def problem_refusal(self, problem: Problem) -> str | None:
+        if problem.a.dtype != np.float32 or problem.b.dtype != np.float32:
+            return "it multiplies only float32 by float32"
+        if any(problem.scales):
+            return "it cannot apply block scales"
+        if problem.algorithm not in _ALGORITHMS:
+            return f"the CUDA cores have no {problem.algorithm} algorithm"
+        if self.columns(problem) < self.warps_n * _PATCH_COLUMNS:
+            return "its tile is too narrow for two products"
+        return None
+
+    def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
+        tile = (self.tile_m, self.columns(problem), self.tile_k)
+        blocks_per_sm = self.blocks_per_sm(target)
+        tiles, scheduler = arguments.schedule(
+            problem, target, *tile, target.sm_count * blocks_per_sm
+        )
+        fused = fusion.fused(problem, buffers)
+        layered = problem.layers > 1
+        blocks_per_layer = arguments.divisor(ceil_div(problem.k, self.tile_k))
+        operands = arguments.operands(
+            problem, buffers, blocks_per_layer if layered else arguments.NO_DIVISOR
+        )
+        definitions = f"""\
+{fused.definitions}\
+using A = {self._tile(problem.a, self.tile_m)};
+using B = {self._tile(problem.b, self.columns(problem), problem.products)};
+using Mma = WarpFma<A, B, {self.warps_m}, {self.warps_n}>;
+using Kernel = SimtGemm<
+    BandScheduler<A::kRows, B::kRows, Cluster<1, 1>>,
+    SimtMainloop<Mma, {cuda_bool(layered)}>,
+    SimtEpilogue<Mma::Acc, Fused, {", ".join(map(cuda_type, problem.results))}>>;
+"""
+        return Launch(
+            entry=f"jaxgemm_simt_{self.tile_m}x{self.tile_n}x{self.tile_k}",
+            arch=target.arch,
+            header="kernel/simt_gemm.cuh",
+            definitions=definitions,
+            arguments={
+                "scheduler": scheduler,
+                "mainloop": {"operands": operands},
+                "epilogue": {
+                    "fusion": fused.argument,
+                    "tensors": arguments.results(problem, buffers),
+                },
+            },
+            blocks=tiles,
+            threads=self.threads,
+            shared_bytes=self.shared_bytes(problem.products),
+            blocks_per_sm=blocks_per_sm,
+        )
+
+    def _tile(self, matrix: Matrix, rows: int, parts: int = 1) -> str:
+        tile = f"SimtTile<{rows}, {self.tile_k}, {cuda_bool(matrix.column_major)}>"
+        return tile if parts == 1 else f"Twins<{tile}>"
+
+
+def _config(m: int, n: int, k: int, warps_m: int, warps_n: int) -> SimtConfig:
+    return SimtConfig(tile_m=m, tile_n=n, tile_k=k, warps_m=warps_m, warps_n=warps_n)
+
+
+CONFIGS = (
+    _config(128, 256, 8, 4, 2),
+    _config(128, 128, 8, 4, 2),
+    _config(64, 128, 16, 2, 2),
+    _config(64, 64, 16, 4, 1),
+    _config(32, 32, 16, 2, 1),
+    _config(16, 128, 32, 1, 4),
+    _config(128, 32, 16, 4, 1),
+)
