@@ -1,4 +1,4 @@
-"""How the tiny kernel cuts a problem into tiles, and keeps those in shared memory (tile/box.cuh)."""
+"""How the tiny kernel cuts a problem into tiles, and lays those out (tile/box.cuh)."""
 
 import enum
 import math
