@@ -7,8 +7,19 @@ from jaxgemm.headers import include_dir
 from jaxgemm.ops.gated import gated_matmul
 from jaxgemm.ops.gemm import gemm
 from jaxgemm.ops.matmul import matmul
+from jaxgemm.ops.quantized import Quantized, quantize
 from jaxgemm.settings import options
 from jaxgemm.transform.autotune import autotune
 from jaxgemm.transform.explain import explain
 
-__all__ = ["autotune", "explain", "gated_matmul", "gemm", "include_dir", "matmul", "options"]
+__all__ = [
+    "Quantized",
+    "autotune",
+    "explain",
+    "gated_matmul",
+    "gemm",
+    "include_dir",
+    "matmul",
+    "options",
+    "quantize",
+]

@@ -65,6 +65,22 @@ def integers(shape, dtype=np.float32, seed=0):
     return np.asarray(real + 1j * imaginary if is_complex else real).astype(dtype)
 
 
+def quantized(shape, dtype=np.int8, block=None, scale=(), seed=0):
+    """Small integers and powers of two. `scale` is the scale's shape, if there is no `block`."""
+    if block:
+        scale = [-(-n // b) for n, b in zip(shape, (1, 1, *block)[-len(shape) :], strict=True)]
+    scales = np.float32(2.0 ** integers(scale, seed=seed + 1))
+    return jg.Quantized(integers(shape, dtype, seed), scales, block=block)
+
+
+def dequantized(q):
+    """In float64, by NumPy."""
+    values, scale = np.asarray(q.values).astype(np.float64), np.float64(q.scale)
+    for axis in (-2, -1)[-values.ndim :] if q.block else ():
+        scale = np.take(scale, np.arange(values.shape[axis]) // q.block[axis], axis)
+    return values * scale
+
+
 def lower_for_cuda(fn, *args):
     """Through a new function, so that no cached lowering is used, or left behind."""
     return jax.jit(lambda *args: fn(*args)).trace(*args).lower(lowering_platforms=("cuda",))

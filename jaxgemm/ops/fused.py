@@ -9,9 +9,12 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxgemm.ops.product import Product, as_array
+from jaxgemm.ops.arrays import as_array
+from jaxgemm.ops.product import Product
+from jaxgemm.primitive.arithmetic import BF16, INT8, holds
 from jaxgemm.primitive.core import bind_fused
 from jaxgemm.primitive.epilogue import Operands
+from jaxgemm.primitive.scaled import Scaled, values_of
 
 Dtypes = tuple[DTypeLike | None, ...]
 
@@ -29,7 +32,7 @@ def fuse(
     accumulator's.
     """
     contraction, lhs, rhs, params = products[0]
-    accumulator = accumulator_dtype(jnp.result_type(lhs, rhs))
+    accumulator = accumulator_dtype(lhs, rhs)
     leaves, args_tree = jax.tree.flatten(args)
     extra = [as_array(x, "epilogue_args") for x in leaves]
     results_tree: Any = None
@@ -50,10 +53,20 @@ def fuse(
     return jax.tree.unflatten(results_tree, results)
 
 
-def accumulator_dtype(operands: np.dtype) -> np.dtype:
-    if operands.itemsize >= 4:
-        return operands
-    return np.dtype(np.float32 if jnp.issubdtype(operands, jnp.floating) else np.int32)
+def accumulator_dtype(*terms: Any) -> np.dtype:
+    """Of operands, arrays and Python's scalars."""
+    promoted = jnp.result_type(*map(_promotable, terms))
+    if promoted.itemsize >= 4:
+        return promoted
+    return np.dtype(np.float32 if jnp.issubdtype(promoted, jnp.floating) else np.int32)
+
+
+def _promotable(x: Any) -> Any:
+    """JAX promotes neither float8 nor int4, so these stand in for them."""
+    dtype = jnp.result_type(values_of(x))
+    if isinstance(x, Scaled) or (dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating)):
+        return BF16
+    return INT8 if dtype != np.bool_ and dtype.itemsize == 1 and holds(INT8, dtype) else x
 
 
 def _one_each(dtypes: Dtypes | None, results: Sequence[Any]) -> Dtypes:

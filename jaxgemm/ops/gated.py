@@ -6,16 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
-from jaxgemm.ops.fused import fuse
-from jaxgemm.ops.product import INLINE, Keywords, as_array, describe
+from jaxgemm.ops.arrays import as_array
+from jaxgemm.ops.fused import accumulator_dtype, fuse
+from jaxgemm.ops.product import INLINE, Keywords, Operand, Product, as_operand, describe
+from jaxgemm.primitive.arithmetic import HALVES
+from jaxgemm.primitive.scaled import any_scaled
 
 
 def gated_matmul(
-    x: ArrayLike,
-    w_gate: ArrayLike,
-    w_up: ArrayLike,
+    x: Operand,
+    w_gate: Operand,
+    w_up: Operand,
     *,
     activation: Callable[[jax.Array], jax.Array] = jax.nn.silu,
     transpose_a: bool = False,
@@ -27,8 +30,9 @@ def gated_matmul(
 ) -> jax.Array:
     """`activation(x @ w_gate) * (x @ w_up)`, as in SwiGLU and GeGLU, in one kernel.
 
-    Neither product is rounded, or written to memory unless a derivative needs it. Arguments that
-    are not listed here are those of `matmul`.
+    Neither product is rounded, or written to memory unless a derivative needs it. With a
+    `Quantized` operand there are two kernels, and between them the activation is rounded as a
+    16-bit result is. Arguments that are not listed here are those of `matmul`.
 
     Args:
       x: An array of shape `(..., M, K)` or `(K,)`.
@@ -48,21 +52,30 @@ def gated_matmul(
 
 
 def _gated(x: Any, w_gate: Any, w_up: Any, activation: Any, keywords: Keywords) -> jax.Array:
-    x, w_gate, w_up = (as_array(array, "gated_matmul") for array in (x, w_gate, w_up))
-    if w_gate.shape != w_up.shape:
+    lhs, gate, up = (as_operand(operand, "gated_matmul") for operand in (x, w_gate, w_up))
+    if gate.shape != up.shape:
         raise ValueError(
-            f"gated_matmul needs weights of one shape, but w_gate has {w_gate.shape} and w_up has "
-            f"{w_up.shape}"
+            f"gated_matmul needs weights of one shape, but w_gate has {gate.shape} and w_up has "
+            f"{up.shape}"
         )
-    if w_gate.dtype != w_up.dtype:
-        dtype = jnp.result_type(w_gate, w_up)
-        w_gate, w_up = w_gate.astype(dtype), w_up.astype(dtype)
-    products = [describe(x, w, keywords) for w in (w_gate, w_up)]
 
-    def gating(gate: jax.Array, up: jax.Array) -> jax.Array:
-        return as_array(activation(gate), "an activation's result") * up
+    def activated(product: jax.Array) -> jax.Array:
+        return as_array(activation(product), "an activation's result")
 
-    return fuse(products, gating, ())
+    if any_scaled(lhs, gate, up):
+        return _in_turn(describe(x, w_gate, keywords), describe(x, w_up, keywords), activated)
+    if gate.dtype != up.dtype:
+        dtype = jnp.result_type(gate, up)
+        gate, up = gate.astype(dtype), up.astype(dtype)
+    return fuse([describe(x, w, keywords) for w in (gate, up)], lambda g, u: activated(g) * u, ())
+
+
+def _in_turn(gate: Product, up: Product, activation: Callable[..., jax.Array]) -> jax.Array:
+    """If float32 passed between the two, the gradient would have to widen the gate's weights."""
+    dtype = up.params["dtype"]
+    between = dtype if dtype in HALVES else accumulator_dtype(gate.lhs, gate.rhs)
+    activated = fuse([gate], activation, (), (between,))
+    return fuse([up], lambda acc, factor: factor * acc, (activated,), (dtype,))
 
 
 _jitted = jax.jit(_gated, static_argnames=("activation", "keywords"), inline=INLINE)

@@ -11,14 +11,16 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxgemm.ops.arrays import as_array
 from jaxgemm.ops.fused import accumulator_dtype, fuse
-from jaxgemm.ops.product import INLINE, Keywords, as_array, describe
+from jaxgemm.ops.product import INLINE, Keywords, Operand, as_operand, default_dtype, describe
 from jaxgemm.primitive.core import bind
+from jaxgemm.primitive.scaled import any_scaled
 
 
 def gemm(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: Operand,
+    b: Operand,
     c: ArrayLike | None = None,
     *,
     alpha: ArrayLike = 1.0,
@@ -64,20 +66,24 @@ def _gemm(
     a: Any, b: Any, c: Any, scales: dict[str, Any], reads_c: bool, keywords: Keywords
 ) -> jax.Array:
     """A scale of 1 is None."""
-    arrays = [as_array(x, "gemm") for x in ((a, b) if c is None else (a, b, c))]
+    factors = [as_operand(x, "gemm") for x in (a, b)]
+    addends = [] if c is None else [as_array(c, "gemm")]
     product = describe(a, b, keywords)
-    if c is not None:
-        _check_broadcasts(arrays[2].shape, product.shape)
+    if addends:
+        _check_broadcasts(addends[0].shape, product.shape)
     scalars = {name: _scalar(x, name) for name, x in scales.items() if x is not None}
 
     # As Python's scalars do, alpha and beta can make a result float or complex, but not wider.
-    promoted = jnp.result_type(*arrays, *(np.zeros((), x.dtype).item() for x in scalars.values()))
-    dtype = promoted if keywords.preferred_element_type is None else product.params["dtype"]
-    terms = scalars | ({"c": arrays[2]} if reads_c else {})
+    others = [*addends, *(np.zeros((), x.dtype).item() for x in scalars.values())]
+    dtype = product.params["dtype"]
+    if keywords.preferred_element_type is None:
+        promoted = [default_dtype(*factors)] if any_scaled(*factors) else factors
+        dtype = jnp.result_type(*promoted, *others)
+    terms = scalars | ({"c": addends[0]} if reads_c else {})
     if not terms:
         contraction, lhs, rhs, params = product
         return bind(contraction, lhs, rhs, **params | {"dtype": dtype})
-    epilogue = functools.partial(_scale_and_add, dtype=accumulator_dtype(promoted))
+    epilogue = functools.partial(_scale_and_add, dtype=accumulator_dtype(*factors, *others))
     return fuse([product], epilogue, [terms], (dtype,), in_place=True)
 
 

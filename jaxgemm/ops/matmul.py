@@ -6,18 +6,18 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from jaxgemm.ops.fused import Dtypes, fuse
-from jaxgemm.ops.product import INLINE, Keywords, describe
+from jaxgemm.ops.product import INLINE, Keywords, Operand, describe
 from jaxgemm.primitive.core import bind
 
 _NO_ARGS = ()
 
 
 def matmul(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: Operand,
+    b: Operand,
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
@@ -30,18 +30,20 @@ def matmul(
 ) -> Any:
     """`jnp.matmul`, on jaxgemm's kernels, with any elementwise function fused into it.
 
-    Shapes, broadcasting, promotion and errors are those of `jnp.matmul`. On an NVIDIA GPU, two
-    bfloat16 or two float16 operands run on the tensor cores and are summed in float32. Everything
-    else goes to XLA; `explain` tells which and why.
+    Shapes, broadcasting, promotion and errors are those of `jnp.matmul`. On an NVIDIA GPU, there
+    are kernels for bfloat16, float16, float32, float8, int8 and int4, and for small matrices of
+    float64. Everything else goes to XLA; `explain` tells which and why.
 
     Args:
-      a: An array of shape `(..., M, K)` or `(K,)`.
-      b: An array of shape `(..., K, N)` or `(K,)`.
+      a: An array or a `Quantized` of shape `(..., M, K)` or `(K,)`.
+      b: An array or a `Quantized` of shape `(..., K, N)` or `(K,)`.
       transpose_a: Whether `a` is given as `(..., K, M)`. Costs no copy; a vector ignores it.
       transpose_b: Whether `b` is given as `(..., N, K)`, likewise.
-      precision: As in `jnp.matmul`.
-      preferred_element_type: The result's dtype. By default, that of the promoted operands. With an
-        epilogue, it may be a tuple with a dtype, or None, for each result.
+      precision: As in `jnp.matmul`. For float32, "default" and "high" allow TF32, and "highest"
+        is as exact as float32 arithmetic. A `DotAlgorithmPreset` does what its name says.
+      preferred_element_type: The result's dtype. By default, that of the promoted operands; against
+        a `Quantized`, that of the other operand, or bfloat16 if both are. With an epilogue, it may
+        be a tuple with a dtype, or None, for each result.
       out_sharding: The product's sharding, under explicit mesh axes.
       epilogue: An elementwise JAX function, called as `epilogue(acc, *epilogue_args)` on the
         unrounded product: float32, or int32 for integers. It may return a tuple. A result that has
@@ -82,6 +84,6 @@ def matmul(
 
 
 @functools.partial(jax.jit, static_argnums=range(2, 8), inline=INLINE)
-def _matmul(a: ArrayLike, b: ArrayLike, *keywords: Any) -> jax.Array:
+def _matmul(a: Operand, b: Operand, *keywords: Any) -> jax.Array:
     contraction, lhs, rhs, params = describe(a, b, Keywords(*keywords))
     return bind(contraction, lhs, rhs, **params)

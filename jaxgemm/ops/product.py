@@ -1,16 +1,23 @@
 """What every operation starts with: the checks and the rules of `jnp.matmul`."""
 
 import functools
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxgemm import settings
 from jaxgemm.kernels.config import Config
+from jaxgemm.ops.arrays import as_array
+from jaxgemm.ops.quantized import Quantized, as_scaled
+from jaxgemm.primitive.arithmetic import BF16
 from jaxgemm.primitive.contraction import Contraction
+from jaxgemm.primitive.scaled import Scaled, any_scaled, values_of
+
+Operand = ArrayLike | Quantized
 
 # Labels of the matrix axes. Batch axes count down from -1, as they line up from the right.
 _M, _N, _K = range(3)
@@ -34,8 +41,8 @@ class Product(NamedTuple):
     """What the primitive is bound to."""
 
     contraction: Contraction
-    lhs: jax.Array
-    rhs: jax.Array
+    lhs: Any  # An array, or a `Scaled`.
+    rhs: Any
     params: dict[str, Any]
 
     @property
@@ -56,9 +63,13 @@ def describe(a: Any, b: Any, keywords: Keywords) -> Product:
             "preferred_element_type must be one dtype. It can be a tuple only for an epilogue's "
             "results."
         )
-    a, b = as_array(a, "matmul"), as_array(b, "matmul")
+    a, b = as_operand(a, "matmul"), as_operand(b, "matmul")
+    types = [jax.typeof(values_of(x)) for x in (a, b)]
+    if any_scaled(a, b):
+        _check_inexact(keywords.preferred_element_type)
+        types = [x.update(dtype=default_dtype(a, b), weak_type=False) for x in types]
     # jnp.matmul itself checks the rest, and settles the result's type and the precision.
-    traced = _with_jnp.trace(jax.typeof(a), jax.typeof(b), keywords).jaxpr
+    traced = _with_jnp.trace(*types, keywords).jaxpr
     result: Any = traced.out_avals[0]
 
     lhs, rhs = _labels(a, b, keywords.transpose_a, keywords.transpose_b)
@@ -77,16 +88,23 @@ def describe(a: Any, b: Any, keywords: Keywords) -> Product:
     return Product(Contraction(lhs, rhs, out), a, b, params)
 
 
-def as_array(x: Any, user: str) -> jax.Array:
-    """Unlike `jnp.asarray`, refuses sequences and whatever else can merely be iterated."""
-    if convert := getattr(x, "__jax_array__", None):
-        x = convert()
-    with suppress(TypeError):
-        if isinstance(jax.typeof(x), jax.core.ShapedArray):
-            return x if isinstance(x, jax.Array) else jnp.asarray(x)
-    raise TypeError(
-        f"{user} requires numeric arrays, not this {type(x).__name__}. Convert it to one first."
-    )
+def as_operand(x: Any, user: str) -> Any:
+    """An array, or a `Scaled`."""
+    return as_scaled(x) if isinstance(x, Quantized) else as_array(x, user)
+
+
+def default_dtype(a: Any, b: Any) -> np.dtype:
+    """Of a product with a quantized operand: the other's, if that can hold fractions."""
+    plain = (x.dtype for x in (a, b) if not isinstance(x, Scaled))
+    return next((x for x in plain if jnp.issubdtype(x, jnp.inexact)), BF16)
+
+
+def _check_inexact(dtype: Any) -> None:
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(
+            f"the product of a Quantized operand is a float, not {np.dtype(dtype)}. Multiply its "
+            "`.values` for exact integers, or round in an epilogue."
+        )
 
 
 @functools.partial(jax.jit, static_argnames="keywords")
@@ -120,13 +138,15 @@ def _labels(
 
 
 def _drop_broadcast_axes(
-    x: jax.Array, labels: tuple[int, ...], sizes: dict[int, int]
-) -> tuple[jax.Array, tuple[int, ...]]:
+    x: Any, labels: tuple[int, ...], sizes: dict[int, int]
+) -> tuple[Any, tuple[int, ...]]:
     """An operand that lacks an axis is shared along it."""
     axes = [
         axis for axis, label in enumerate(labels) if label < 0 and x.shape[axis] != sizes[label]
     ]
-    return lax.squeeze(x, axes), tuple(label for i, label in enumerate(labels) if i not in axes)
+    return x.squeeze(axes) if axes else x, tuple(
+        label for i, label in enumerate(labels) if i not in axes
+    )
 
 
 def _precision_of(jaxpr: Any) -> Any:

@@ -76,6 +76,10 @@ class Arithmetic:
         lhs, rhs = (INT8 if x == INT4 else x for x in self.dtypes)
         return Arithmetic((lhs, rhs), self.algorithm)
 
+    def without_weights(self) -> "Arithmetic":
+        half = next((x for x in self.dtypes if x in HALVES), None)
+        return self if half is None else Arithmetic((half, half), self.algorithm)
+
 
 def of(
     lhs: np.dtype, rhs: np.dtype, out: np.dtype, precision: Any, depth: int, target: Target
@@ -93,9 +97,26 @@ def of(
     if lhs != rhs and not (is_float8(lhs) and is_float8(rhs)):
         # JAX converts unlike operands to the result's dtype. Where that is exact, it can wait.
         lhs, rhs = (x if holds(out, x) else out for x in (lhs, rhs))
-    # Like XLA, this serves both operands as the more demanding one asks.
-    is_highest = isinstance(precision, tuple) and lax.Precision.HIGHEST in precision
-    return _by_dtypes(lhs, rhs, out, is_highest, depth, target) or uncovered
+    return _by_dtypes(lhs, rhs, out, _is_highest(precision), depth, target) or uncovered
+
+
+def meeting_dtype(lhs: np.dtype, rhs: np.dtype, precision: Any) -> np.dtype:
+    """What a quantized operand is dequantized to, if it must be: the other's, if that is wide."""
+    widest = max(lhs, rhs, key=lambda dtype: dtype.itemsize)
+    if widest.itemsize == 1:
+        return F32 if _is_highest(precision) else BF16
+    return widest if jnp.issubdtype(widest, jnp.inexact) else F32
+
+
+def at_least_float32(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.itemsize >= F32.itemsize else F32
+
+
+def fitting(precision: Any, lhs: np.dtype, rhs: np.dtype) -> Any:
+    """A preset for float8 says nothing of the other products that come of it, as gradients do."""
+    return (
+        None if precision in _OF_FLOAT8 and not (is_float8(lhs) and is_float8(rhs)) else precision
+    )
 
 
 def holds(wide: np.dtype, narrow: np.dtype) -> bool:
@@ -120,6 +141,11 @@ def is_float8(dtype: np.dtype) -> bool:
 
 def _is_float(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
+
+
+def _is_highest(precision: Any) -> bool:
+    """Like XLA, this serves both operands as the more demanding one asks."""
+    return isinstance(precision, tuple) and lax.Precision.HIGHEST in precision
 
 
 def _by_dtypes(
@@ -186,11 +212,11 @@ def _against(half: np.dtype, lhs: np.dtype, rhs: np.dtype) -> Arithmetic:
 
 def _preset_like(algorithm: lax.DotAlgorithm, lhs: np.dtype, rhs: np.dtype) -> Preset | None:
     """The preset that means the same for these operands."""
-    *types, lhs_parts, rhs_parts, operations, is_imprecise = algorithm
-    dtypes = tuple(map(np.dtype, types))
+    *_, lhs_parts, rhs_parts, operations, is_imprecise = algorithm
+    dtypes = tuple(np.dtype(x) for x in algorithm[:3])
     if (lhs_parts, rhs_parts, operations) != (1, 1, 1):
         return None
     if dtypes == (lhs, rhs, F32) and is_float8(lhs) and is_float8(rhs):
         return Preset.ANY_F8_ANY_F8_F32_FAST_ACCUM if is_imprecise else Preset.ANY_F8_ANY_F8_F32
-    presets = {(x, x, np.dtype(p.accumulation_type)): p for p, (x, _) in _ROUNDING.items()}
-    return presets.get(dtypes)
+    alike = (p for p, (x, _) in _ROUNDING.items() if dtypes == (x, x, p.accumulation_type))
+    return next(alike, None)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxgemm.primitive.core import bind, bind_fused, contraction_of, matmul_p
 from jaxgemm.primitive.epilogue import Epilogue, Operands
+from jaxgemm.primitive.scaled import Scaled, values_of
 
 Axis = int | None
 
@@ -22,12 +23,15 @@ def batch(
         return results, [None] * len(results)
 
     del params["epilogue"]
-    (lhs, rhs, extra), axes = Operands.of(flat, epilogue), Operands.of(flat_axes, epilogue)
-    rhs, rhs_axis = _mapped_alike(axis_data, rhs, axes.rhs)
-    contraction = contraction_of(_ndim(lhs, axes.lhs), _ndim(rhs[0], rhs_axis), params)
-    product_axis = None if axes.lhs is None and rhs_axis is None else 0
+    lhs, rhs, extra = Operands.of(flat, epilogue, params["blocks"])
+    axes = Operands.of(flat_axes, epilogue, params["blocks"])
+    lhs, lhs_axis = _mapped_as_one(axis_data, lhs, axes.lhs)
+    each = [_mapped_as_one(axis_data, *pair) for pair in zip(rhs, axes.rhs, strict=True)]
+    rhs, rhs_axis = _mapped_alike(axis_data, *map(list, zip(*each, strict=True)))
+    contraction = contraction_of(_ndim(lhs, lhs_axis), _ndim(rhs[0], rhs_axis), params)
+    product_axis = None if lhs_axis is None and rhs_axis is None else 0
     if product_axis is not None:
-        contraction = contraction.batched(axes.lhs, rhs_axis)
+        contraction = contraction.batched(lhs_axis, rhs_axis)
         params["out_sharding"] = _with_leading_axis(axis_data, params["out_sharding"])
     if epilogue is None:
         return [bind(contraction, lhs, *rhs, **params)], [0]
@@ -45,7 +49,7 @@ def batch(
 
 
 def _ndim(x: Any, axis: Axis) -> int:
-    return jnp.ndim(x) - (axis is not None)
+    return jnp.ndim(values_of(x)) - (axis is not None)
 
 
 def _vmap(axis_data: Any, function: Any, in_axes: Sequence[Axis], out_axis: int = 0) -> Any:
@@ -53,12 +57,25 @@ def _vmap(axis_data: Any, function: Any, in_axes: Sequence[Axis], out_axis: int 
     return jax.vmap(function, tuple(in_axes), out_axis, axis_size=axis_data.size, **names)
 
 
-def _mapped_alike(axis_data: Any, rhs: list[Any], axes: list[Axis]) -> tuple[list[Any], Axis]:
-    """The right-hand operands of two products need one layout, even if that takes a copy."""
+def _mapped_as_one(axis_data: Any, x: Any, axes: Any) -> tuple[Any, Axis]:
+    """Gives the values and the scale of a quantized operand the new axis in the same place."""
+    if not isinstance(x, Scaled):
+        return x, axes
+    if axes.values is not None and axes.scale is None:
+        (values, scale), axis = (x.values, jnp.expand_dims(x.scale, axes.values)), axes.values
+    else:
+        pair = [x.values, x.scale], [axes.values, axes.scale]
+        (values, scale), axis = _mapped_alike(axis_data, *pair)
+    block = x.block if axis is None else (*x.block[:axis], 1, *x.block[axis:])
+    return Scaled(values, scale, block), axis
+
+
+def _mapped_alike(axis_data: Any, arrays: list[Any], axes: list[Axis]) -> tuple[list[Any], Axis]:
+    """For arrays that need one layout, as the two rhs of a pair do, even if that takes a copy."""
     if len(set(axes)) == 1:
-        return rhs, axes[0]
+        return arrays, axes[0]
     common = next(axis for axis in axes if axis is not None)
-    return _vmap(axis_data, lambda *xs: [*xs], axes, common)(*rhs), common
+    return _vmap(axis_data, lambda *xs: [*xs], axes, common)(*arrays), common
 
 
 def _with_leading_axis(axis_data: Any, sharding: Any) -> Any:

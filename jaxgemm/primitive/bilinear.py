@@ -1,37 +1,65 @@
 """Derivatives of a plain product. They are plain products again, so they nest to any order."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.dtypes import float0
 from jax.interpreters import ad
 
+from jaxgemm.primitive import arithmetic
 from jaxgemm.primitive.contraction import Contraction
 from jaxgemm.primitive.core import bind, contraction_of
+from jaxgemm.primitive.scaled import Scaled, values_of
 
 
 def product(lhs: Any, rhs: Any, **params: Any) -> Any:
-    return bind(contraction_of(jnp.ndim(lhs), jnp.ndim(rhs), params), lhs, rhs, **params)
+    params["precision"] = arithmetic.fitting(params["precision"], _dtype(lhs), _dtype(rhs))
+    return bind(contraction_of(ndim(lhs), ndim(rhs), params), lhs, rhs, **params)
 
 
 def tangent(lhs: Any, rhs: Any, lhs_dot: Any, rhs_dot: Any, **params: Any) -> Any:
     """None if both operands' tangents are zero."""
+    dtype = params["dtype"] if params["dtype"].itemsize > 1 else arithmetic.BF16
     terms = [
         product(*pair, **params | {"config": None})
-        for pair in ((lhs_dot, rhs), (lhs, rhs_dot))
+        for pair in ((_dense(lhs, lhs_dot, dtype), rhs), (lhs, _dense(rhs, rhs_dot, dtype)))
         if not any(isinstance(x, ad.Zero) for x in pair)
     ]
     return functools.reduce(lax.add, terms) if terms else None
 
 
+def ndim(operand: Any) -> int:
+    return jnp.ndim(values_of(operand))
+
+
+def _dtype(operand: Any) -> np.dtype:
+    return jnp.result_type(values_of(operand))
+
+
+def _dense(x: Any, dot: Any, dtype: np.dtype) -> Any:
+    """The tangent of an operand as one array, or as a zero. That of a `Scaled` gets this dtype."""
+    if not isinstance(x, Scaled):
+        return dot
+    terms = [
+        replace(x, **{name: getattr(dot, name)}).astype(np.float32)
+        for name in ("values", "scale")
+        if not isinstance(getattr(dot, name), ad.Zero) and _dtype(getattr(dot, name)) != float0
+    ]
+    return functools.reduce(lax.add, terms).astype(dtype) if terms else ad.Zero(jax.typeof(x.scale))
+
+
 def transpose(cotangent: Any, lhs: Any, rhs: Any, **params: Any) -> list[Any]:
     # The wanted operand and the result trade places. No axis moves, so nothing is copied.
     if ad.is_undefined_primal(lhs):
-        forward = contraction_of(lhs.aval.ndim, jnp.ndim(rhs), params)
+        forward = contraction_of(lhs.aval.ndim, ndim(rhs), params)
         backward = Contraction(forward.out, forward.rhs, forward.lhs)
         return [_pull_back(backward, cotangent, rhs, lhs.aval, params), None]
-    forward = contraction_of(jnp.ndim(lhs), rhs.aval.ndim, params)
+    forward = contraction_of(ndim(lhs), rhs.aval.ndim, params)
     backward = Contraction(forward.out, forward.lhs, forward.rhs)
     return [None, _pull_back(backward, cotangent, lhs, rhs.aval, params)]
 
@@ -48,6 +76,7 @@ def _pull_back(
         "dtype": wanted.dtype if stays_weak else cotangent.dtype,
         "weak_type": wanted.weak_type,
         "out_sharding": wanted.sharding if is_explicit else None,
+        "precision": arithmetic.fitting(params["precision"], cotangent.dtype, other.dtype),
         "config": None,
     }
     gradient = bind(contraction, cotangent, other, **params | changes)

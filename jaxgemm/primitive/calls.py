@@ -11,57 +11,87 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jaxgemm.primitive.decision import UseKernel
-from jaxgemm.primitive.epilogue import Epilogue, Operands
+from jaxgemm.primitive.epilogue import Blocks, Epilogue, Operands
 from jaxgemm.primitive.fusion import Fused
-from jaxgemm.primitive.producers import buffer_of, may_be_donated
+from jaxgemm.primitive.jaxprs import Function
+from jaxgemm.primitive.producers import may_be_donated
 from jaxgemm.runtime import custom_call
 
 
 def empty(
-    ctx: mlir.LoweringRuleContext, operands: Sequence[Any], epilogue: Epilogue | None
+    ctx: mlir.LoweringRuleContext, extra: Sequence[Any], epilogue: Epilogue | None
 ) -> Sequence[Any]:
-    """Sums of nothing are zeros, to which an epilogue still applies."""
+    """Sums of nothing are zeros, to which an epilogue still applies, with its own operands."""
     avals: Any = epilogue.jaxpr.in_avals[: epilogue.products] if epilogue else ctx.avals_out
     rule = mlir.lower_fun(lambda: [jnp.zeros(x.shape, x.dtype) for x in avals])
     zeros = rule(ctx.replace(avals_in=[], avals_out=avals))
     if epilogue is None:
         return zeros
-    return _apply(ctx, epilogue, [*zeros, *Operands.of(operands, epilogue).extra])
+    return _apply(ctx, epilogue, [*zeros, *extra])
 
 
-def unfused(
+def scaled(
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[Any],
+    use: UseKernel,
+    epilogue: Epilogue | None,
+    blocks: Blocks,
+    in_place: bool,
+) -> Sequence[Any]:
+    """Gives each scale to whatever applies it, then calls the kernel."""
+
+    def rearranged(*flat: Any) -> list[jax.Array]:
+        return use.scaling.operands(Operands.of(flat, epilogue, blocks)).flat
+
+    values, avals = _lower(ctx, rearranged, operands)
+    inner = ctx.replace(avals_in=avals)
+    results = kernel(inner, values, use, in_place)
+    _pass_tokens(inner, ctx)
+    return results
+
+
+def kernel(
+    ctx: mlir.LoweringRuleContext, operands: Sequence[Any], use: UseKernel, in_place: bool
+) -> Sequence[Any]:
+    """The operands are lhs, each rhs, the scales that the kernel applies, and the function's."""
+    if use.function is None:
+        return _emit(ctx, operands, use)
+    if isinstance(use.epilogue, Fused):
+        return _fused(ctx, operands, use, use.function, in_place)
+    return _unfused(ctx, operands, use, use.function)
+
+
+def _unfused(
     ctx: mlir.LoweringRuleContext, operands: Sequence[Any], use: UseKernel, epilogue: Epilogue
 ) -> Sequence[Any]:
     """A call for each unrounded product, then the epilogue."""
-    values, avals = Operands.of(operands, epilogue), Operands.of(ctx.avals_in, epilogue)
+    scales = range(1 + epilogue.products, 1 + epilogue.products + len(use.scale_orders))
     products: list[Any] = []
-    for rhs, rhs_aval, aval in zip(values.rhs, avals.rhs, epilogue.jaxpr.in_avals, strict=False):
-        product_ctx = ctx.replace(avals_in=[avals.lhs, rhs_aval], avals_out=[aval])
-        products += emit(product_ctx, [values.lhs, rhs], use)
-    return _apply(ctx, epilogue, [*products, *values.extra])
+    for rhs in range(1, scales.start):
+        taken = [0, rhs, *scales]
+        avals = [ctx.avals_in[i] for i in taken]
+        product_ctx = ctx.replace(avals_in=avals, avals_out=[epilogue.product])
+        products += _emit(product_ctx, [operands[i] for i in taken], use)
+    return _apply(ctx, epilogue, [*products, *operands[scales.stop :]])
 
 
-def fused(
+def _fused(
     ctx: mlir.LoweringRuleContext,
     operands: Sequence[Any],
     use: UseKernel,
     epilogue: Epilogue,
-    producers: Sequence[Any],
+    in_place: bool,
 ) -> Sequence[Any]:
-    """`producers` are the operands as the program computes them."""
-    end = 1 + epilogue.products
+    end = 1 + epilogue.products + len(use.scale_orders)
     inputs, input_avals = _prepare(ctx.replace(avals_in=ctx.avals_in[end:]), operands[end:], use)
-    aliases, buffers = {}, Operands.of([*map(buffer_of, producers)], epilogue)
-    if epilogue.in_place and _is_free_to_overwrite(ctx, buffers):
-        aliases = {end + i: 0 for i in _like_the_result(ctx, input_avals)[:1]}
+    aliases = {end + i: 0 for i in _like_the_result(ctx, input_avals)[:1]} if in_place else {}
     # The call's results are shaped as the product. The epilogue's may differ in axes of size 1.
-    product: Any = epilogue.jaxpr.in_avals[0]
     results: Sequence[Any] = ctx.avals_out
     call_ctx = ctx.replace(
         avals_in=[*ctx.avals_in[:end], *input_avals],
-        avals_out=[product.update(dtype=x.dtype) for x in results],
+        avals_out=[epilogue.product.update(dtype=x.dtype) for x in results],
     )
-    values = emit(call_ctx, [*operands[:end], *inputs], use, aliases)
+    values = _emit(call_ctx, [*operands[:end], *inputs], use, aliases)
     return [_reshaped(value, x.shape) for value, x in zip(values, results, strict=True)]
 
 
@@ -76,9 +106,13 @@ def _apply(
     """Leaves the epilogue to XLA."""
     inner = ctx.replace(avals_in=epilogue.jaxpr.in_avals)
     results = mlir.lower_fun(epilogue)(inner, *inputs)
-    if inner.tokens_out is not None:  # It has ordered effects.
-        ctx.set_tokens_out(inner.tokens_out)
+    _pass_tokens(inner, ctx)
     return results
+
+
+def _pass_tokens(inner: mlir.LoweringRuleContext, outer: mlir.LoweringRuleContext) -> None:
+    if inner.tokens_out is not None:  # An epilogue has ordered effects.
+        outer.set_tokens_out(inner.tokens_out)
 
 
 def _prepare(
@@ -91,17 +125,23 @@ def _prepare(
     def inputs(*values: Any) -> list[jax.Array]:
         return [*map(jnp.broadcast_to, prepare(*values), shapes)]
 
-    avals = jax.make_jaxpr(inputs)(*ctx.avals_in).out_avals
-    return mlir.lower_fun(inputs)(ctx.replace(avals_out=avals), *operands), avals
+    return _lower(ctx, inputs, operands)
 
 
-def _is_free_to_overwrite(ctx: mlir.LoweringRuleContext, buffers: Operands) -> bool:
+def _lower(
+    ctx: mlir.LoweringRuleContext, function: Function, operands: Sequence[Any]
+) -> tuple[Sequence[Any], list[Any]]:
+    """The results of plain JAX, and their types."""
+    avals = jax.make_jaxpr(function)(*ctx.avals_in).out_avals
+    return mlir.lower_fun(function)(ctx.replace(avals_out=avals), *operands), avals
+
+
+def is_free_to_overwrite(ctx: mlir.LoweringRuleContext, buffers: Operands) -> bool:
     """Whether the operand that the result would replace needs no copy, as far as can be seen."""
-    avals = ctx.avals_in[1 + len(buffers.rhs) :]
     return any(
-        buffers.extra[i] not in [buffers.lhs, *buffers.rhs]
+        buffers.extra[i] not in buffers.factors
         and may_be_donated(buffers.extra[i], ctx.module_context.module)
-        for i in _like_the_result(ctx, avals)
+        for i in _like_the_result(ctx, ctx.avals_in[len(buffers.factors) :])
     )
 
 
@@ -112,21 +152,26 @@ def _like_the_result(ctx: mlir.LoweringRuleContext, avals: Sequence[Any]) -> lis
     return [i for i, x in enumerate(avals) if [(x.shape, x.dtype)] == types]
 
 
-def emit(
+def _emit(
     ctx: mlir.LoweringRuleContext,
     operands: Sequence[Any],
     use: UseKernel,
     aliases: dict[int, int] | None = None,
 ) -> Sequence[Any]:
-    """The custom call itself. The operands are lhs, each rhs, and the functor's inputs."""
+    """The custom call itself. The operands are lhs, each rhs, scales and the functor's inputs."""
     lhs_order, rhs_order, out_order = use.arrangement.axis_orders
     problem = use.arrangement.problem
-    orders = [lhs_order, *[rhs_order] * problem.products, *[out_order] * len(problem.inputs)]
-    buffers = [1, 0, *range(2, len(operands))] if use.arrangement.swapped else range(len(operands))
-    lhs_dtype, rhs_dtype = use.arithmetic.dtypes
-    dtypes = [lhs_dtype, *[rhs_dtype] * problem.products, *(x.dtype for x in problem.inputs)]
+    orders = [lhs_order, *[rhs_order] * problem.products, *use.scale_orders]
+    buffers = [*range(len(operands))]
+    if use.arrangement.swapped:
+        scales = slice(2, len(orders))
+        buffers[:2], buffers[scales] = [1, 0], buffers[scales][::-1]
+    orders += [out_order] * len(problem.inputs)
     given: Sequence[Any] = ctx.avals_in
     wanted: Sequence[Any] = ctx.avals_out
+    lhs_dtype, rhs_dtype = use.scaling.arithmetic.dtypes
+    dtypes = [lhs_dtype, *[rhs_dtype] * problem.products]
+    dtypes += [x.dtype for x in given[len(dtypes) :]]
     results = custom_call.emit(
         ctx.replace(
             avals_in=[given[i].update(dtype=dtypes[i]) for i in buffers],

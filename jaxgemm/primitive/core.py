@@ -1,12 +1,13 @@
 """The primitive: `dot_general`, a transpose that costs nothing, and optionally an epilogue.
 
-Its operands are lhs, rhs and, with an epilogue, perhaps a second rhs and the epilogue's own. It
-gives a list of results. Its parameters:
+Its operands are lhs, rhs, perhaps a second rhs, the scales of those that are quantized, and the
+epilogue's own. It gives a list of results. Its parameters:
 
     dimension_numbers, precision   as for `dot_general`
     permutation                    of the product's axes, as for `transpose`
     dtype, weak_type               of the product: the result, or what the epilogue receives
     out_sharding                   of the product, or None
+    blocks                         for lhs and rhs, None or the `block` of a `Scaled`
     epilogue                       an `Epilogue`, or None
     config                         the user's choice of kernel, or None
     options                        the `Options` of the call
@@ -32,8 +33,10 @@ matmul_p.multiple_results = True
 
 def bind(contraction: Contraction, lhs: Any, rhs: Any, **params: Any) -> Any:
     """A plain product. `contraction` replaces `dimension_numbers` and `permutation`."""
-    params |= contraction.params() | {"epilogue": None}
-    (product,) = _bind(*_varying_alike(lhs, rhs), **params)
+    lhs, rhs = _varying_alike(lhs, rhs)
+    operands = Operands(lhs, [rhs], [])
+    params |= contraction.params() | {"blocks": operands.blocks, "epilogue": None}
+    (product,) = _bind(*operands.flat, **params)
     return product
 
 
@@ -46,14 +49,15 @@ def bind_fused(
     **params: Any,
 ) -> list[Any]:
     """`function(*products, *operands.extra)`. What it closes over becomes operands too."""
-    params |= contraction.params()
+    params |= contraction.params() | {"blocks": operands.blocks}
     lhs, *rhs = _varying_alike(operands.lhs, *operands.rhs)
-    products = [_product_type(jax.typeof(lhs), jax.typeof(x), **params) for x in rhs]
+    pairs = [Operands(lhs, [x], []) for x in rhs]
+    products = [_product_type(*map(jax.typeof, pair.flat), **params) for pair in pairs]
     jaxpr, closure = jaxprs.trace(function, [*products, *map(jax.typeof, operands.extra)])
     if not all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in closure):
         raise TypeError("the epilogue closes over a Ref. Read it first, and use the array.")
     epilogue = Epilogue(jaxpr, len(products), in_place)
-    return _bind(lhs, *rhs, *operands.extra, *closure, epilogue=epilogue, **params)
+    return _bind(*Operands(lhs, rhs, operands.extra).flat, *closure, epilogue=epilogue, **params)
 
 
 def contraction_of(lhs_ndim: int, rhs_ndim: int, params: dict[str, Any]) -> Contraction:
@@ -69,18 +73,20 @@ def _bind(*operands: Any, **params: Any) -> list[Any]:
     return matmul_p.bind(*operands, **params)
 
 
-def _varying_alike(*factors: Any) -> list[Any]:
+def _varying_alike(*factors: Any) -> tuple[Any, ...]:
     """Inside shard_map, the casts are what gives an unvarying operand's gradient its psum."""
-    varying = [jax.typeof(x).manual_axis_type.varying for x in factors]
+    arrays, tree = jax.tree.flatten(factors)
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
     union = frozenset().union(*varying)
-    return [
+    cast = [
         lax.pcast(x, tuple(union - axes), to="varying") if axes != union else x
-        for x, axes in zip(factors, varying, strict=True)
+        for x, axes in zip(arrays, varying, strict=True)
     ]
+    return jax.tree.unflatten(tree, cast)
 
 
-def _product_type(lhs: Any, rhs: Any, **params: Any) -> Any:
-    traced = _plain_reference(**params).trace(lhs, rhs).jaxpr
+def _product_type(*avals: Any, **params: Any) -> Any:
+    traced = _plain_reference(**params).trace(*avals).jaxpr
     return traced.out_avals[0].update(weak_type=params["weak_type"])
 
 

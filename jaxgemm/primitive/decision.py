@@ -6,18 +6,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
 from jax.interpreters import mlir
 
 from jaxgemm import target as targets
 from jaxgemm.kernels import plan as plans
 from jaxgemm.kernels.config import Config
 from jaxgemm.primitive import arithmetic as arithmetics
-from jaxgemm.primitive import fusion
-from jaxgemm.primitive.arithmetic import INT4, Arithmetic
+from jaxgemm.primitive import fusion, scale_strides
+from jaxgemm.primitive import scaling as scalings
+from jaxgemm.primitive.arithmetic import INT4
 from jaxgemm.primitive.core import contraction_of
+from jaxgemm.primitive.epilogue import Epilogue, Operands
 from jaxgemm.primitive.fusion import Fused, Unfused
 from jaxgemm.primitive.layout import Arrangement, arrange
-from jaxgemm.problem import Problem
+from jaxgemm.primitive.scaled import any_scaled
+from jaxgemm.primitive.scaling import Scaling, Way
+from jaxgemm.problem import Problem, Scales
 from jaxgemm.select.choose import choose
 from jaxgemm.settings import Options
 from jaxgemm.target import Target
@@ -25,13 +30,15 @@ from jaxgemm.target import Target
 
 @dataclass(frozen=True)
 class UseKernel:
-    arithmetic: Arithmetic
+    scaling: Scaling
     arrangement: Arrangement
+    scale_orders: tuple[Sequence[int], ...]  # Of the scales that the kernel applies.
     target: Target
     options: Options
     config: Config
     plan: plans.Plan
-    # With an unfused epilogue, the plan computes one unrounded product, and runs once for each.
+    function: Epilogue | None  # The epilogue, with any scales that it applies first.
+    # If that is unfused, the plan computes one unrounded product, and runs once for each.
     epilogue: Fused | Unfused | None
 
 
@@ -48,15 +55,12 @@ class UseZeros:
 Decision = UseKernel | UseXla | UseZeros
 
 
-def decide(
-    ctx: mlir.LoweringRuleContext, operand_orders: Sequence[Sequence[int]], params: dict[str, Any]
-) -> Decision:
-    """`operand_orders` says how lhs and rhs are stored at no cost."""
+def decide(ctx: mlir.LoweringRuleContext, orders: Operands, params: dict[str, Any]) -> Decision:
+    """`orders` says how each operand is stored at no cost."""
     avals: list[Any] = [*ctx.avals_in]
-    lhs, rhs, *_ = avals
     if any(jax.export.is_symbolic_dim(size) for x in avals for size in x.shape):
         return UseXla("its shapes are symbolic")
-    if lhs.size == 0 or rhs.size == 0:
+    if avals[0].size == 0 or avals[1].size == 0:
         return UseZeros()
     if reason := _partitioned(ctx):
         return UseXla(reason)
@@ -67,20 +71,54 @@ def decide(
     if not (params["config"] or options.family or target.default_family):
         return UseXla(f"no kernel family is meant for {target.name} ({target.arch})")
 
+    types = Operands.of(avals, params["epilogue"], params["blocks"])
+    found = _scalings(types, params, target)
+    if isinstance(found, str):
+        return UseXla(found)
+    for scaling in found:
+        function = scaling.epilogue(types, params["epilogue"], ctx.avals_out[0])
+        decision = _attempt(types, orders, scaling, function, target, params)
+        if isinstance(decision, UseKernel):
+            break
+    return decision
+
+
+def _scalings(types: Operands, params: dict[str, Any], target: Target) -> list[Scaling] | str:
+    """The ways to compute the product, best first, or the reason why there is none."""
+    lhs, (rhs, *second), _ = types
+    contraction = contraction_of(lhs.ndim, rhs.ndim, params)
+    if any_scaled(lhs, rhs):
+        uncovered = f"no kernel covers {lhs.dtype} x {rhs.dtype} at precision {params['precision']}"
+        return scalings.candidates(lhs, rhs, contraction, params, target) or uncovered
     (summed, _), _ = params["dimension_numbers"]
     depth = math.prod(lhs.shape[axis] for axis in summed)
     dtypes = lhs.dtype, rhs.dtype, params["dtype"]
     arithmetic = arithmetics.of(*dtypes, params["precision"], depth, target)
     if isinstance(arithmetic, str):
-        return UseXla(arithmetic)
+        return arithmetic
+    arithmetic = arithmetic.without_weights() if second else arithmetic
+    return [Scaling(contraction, (Way.NONE, Way.NONE), arithmetic)]
 
-    epilogue = params["epilogue"] and fusion.attempt(params["epilogue"], arithmetic.accumulator)
-    arrangement = _arrange(lhs, rhs, operand_orders, arithmetic, epilogue, params)
-    if any(
-        x.dtype == INT4 and not x.aligned for x in (arrangement.problem.a, arrangement.problem.b)
-    ):
-        arithmetic = arithmetic.without_int4()
-        arrangement = _arrange(lhs, rhs, operand_orders, arithmetic, epilogue, params)
+
+def _attempt(
+    types: Operands,
+    orders: Operands,
+    scaling: Scaling,
+    function: Epilogue | None,
+    target: Target,
+    params: dict[str, Any],
+) -> UseKernel | UseXla:
+    options: Options = params["options"]
+    epilogue = fusion.attempt(function, scaling.arithmetic.accumulator) if function else None
+    product = function.product.dtype if function else params["dtype"]
+    arrangement = _arrange(types, orders, scaling, epilogue, product, options)
+    if any(x.dtype == INT4 and not x.aligned for x in arrangement.operands):
+        scaling = replace(scaling, arithmetic=scaling.arithmetic.without_int4())
+        arrangement = _arrange(types, orders, scaling, epilogue, product, options)
+    if Way.KERNEL in scaling.ways:
+        if (scaled := _with_scales(arrangement, types, orders, scaling)) is None:
+            return UseXla("no strides describe its scales")
+        arrangement = scaled
     problem = arrangement.problem
     if plans.too_large(problem):
         return UseXla("an axis, or the number of tiles or of 16-byte chunks, exceeds 2^30")
@@ -94,26 +132,45 @@ def decide(
             "one that `explain` gives for this problem and target."
         )
     plan = plans.build(problem, config, target)
-    return UseKernel(arithmetic, arrangement, target, options, config, plan, epilogue)
+    sides = zip((orders.lhs, orders.rhs[0]), scaling.ways, strict=True)
+    scale_orders = tuple(x.scale for x, way in sides if way == Way.KERNEL)
+    return UseKernel(
+        scaling, arrangement, scale_orders, target, options, config, plan, function, epilogue
+    )
 
 
 def _arrange(
-    lhs: Any,
-    rhs: Any,
-    operand_orders: Sequence[Sequence[int]],
-    arithmetic: Arithmetic,
+    types: Operands,
+    orders: Operands,
+    scaling: Scaling,
     epilogue: Fused | Unfused | None,
-    params: dict[str, Any],
+    product: np.dtype,
+    options: Options,
 ) -> Arrangement:
-    contraction = contraction_of(lhs.ndim, rhs.ndim, params)
+    contraction, arithmetic = scaling.contraction, scaling.arithmetic
     fused = epilogue if isinstance(epilogue, Fused) else None
-    sizes = dict(zip(contraction.lhs + contraction.rhs, lhs.shape + rhs.shape, strict=True))
-    dtypes = [*arithmetic.dtypes, fused.dtypes[0] if fused else arithmetic.stores(params["dtype"])]
-    orders = [*operand_orders, range(len(contraction.out))]
-    found = arrange(contraction, sizes, dtypes, orders, params["options"].batch_invariant, fused)
+    shapes = types.lhs.shape + types.rhs[0].shape
+    sizes = dict(zip(contraction.lhs + contraction.rhs, shapes, strict=True))
+    dtypes = [*arithmetic.dtypes, fused.dtypes[0] if fused else arithmetic.stores(product)]
+    stored = [*orders.factors[:2], range(len(contraction.out))]
+    found = arrange(contraction, sizes, dtypes, stored, options.batch_invariant, fused)
     if arithmetic.needs_one_layer and found.problem.layers > 1:
-        found = arrange(contraction, sizes, dtypes, orders, fixed_sum=True, fused=fused)
+        found = arrange(contraction, sizes, dtypes, stored, fixed_sum=True, fused=fused)
     return replace(found, problem=replace(found.problem, algorithm=arithmetic.algorithm))
+
+
+def _with_scales(
+    arrangement: Arrangement, types: Operands, orders: Operands, scaling: Scaling
+) -> Arrangement | None:
+    scales: list[Scales | None] = [None, None]
+    for side, (x, order) in enumerate([(types.lhs, orders.lhs), (types.rhs[0], orders.rhs[0])]):
+        if scaling.ways[side] == Way.KERNEL:
+            values_order, matrix = arrangement.axis_orders[side], arrangement.operands[side]
+            scales[side] = scale_strides.express(x, values_order, order.scale, matrix)
+            if scales[side] is None:
+                return None
+    in_order = scales[::-1] if arrangement.swapped else scales
+    return replace(arrangement, problem=replace(arrangement.problem, scales=tuple(in_order)))
 
 
 def _partitioned(ctx: mlir.LoweringRuleContext) -> str | None:

@@ -11,21 +11,24 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import ad
 
 from jaxgemm.primitive import bias, bilinear, jaxprs
+from jaxgemm.primitive.arithmetic import BF16, HALVES
 from jaxgemm.primitive.core import bind_fused, contraction_of, matmul_p
 from jaxgemm.primitive.epilogue import Epilogue, Operands
+from jaxgemm.primitive.scaled import Scaled, any_scaled
 
 
 def jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, epilogue: Epilogue | None, **params: Any
 ) -> tuple[list[Any], list[Any]]:
+    operands, dots = (Operands.of(x, epilogue, params["blocks"]) for x in (primals, tangents))
     if epilogue is None:
-        out = bilinear.product(*primals, **params)
-        dot = bilinear.tangent(*primals, *tangents, **params) if _is_inexact(out) else _zero(out)
-        return [out], [dot]
+        (out,) = matmul_p.bind(*primals, epilogue=None, **params)
+        factors = operands.lhs, *operands.rhs, dots.lhs, *dots.rhs
+        dot = bilinear.tangent(*factors, **params) if _is_inexact(out) else None
+        return [out], [_zero(out) if dot is None else dot]
     if not any(map(_is_inexact, epilogue.jaxpr.out_avals)):
         results = matmul_p.bind(*primals, epilogue=epilogue, **params)
         return results, [*map(_zero, results)]
-    operands, dots = Operands.of(primals, epilogue), Operands.of(tangents, epilogue)
     return _fused_jvp(operands, dots, epilogue, params)
 
 
@@ -88,7 +91,8 @@ def _also_saving(
     def extended(*inputs: Any) -> list[Any]:
         return [*epilogue(*inputs), *(x.astype(dtype) for x in compress(inputs, wanted))]
 
-    contraction = contraction_of(jnp.ndim(operands.lhs), jnp.ndim(operands.rhs[0]), params)
+    ranks = bilinear.ndim(operands.lhs), bilinear.ndim(operands.rhs[0])
+    contraction = contraction_of(*ranks, params)
     results = bind_fused(contraction, operands, extended, in_place=epilogue.in_place, **params)
     count = len(epilogue.jaxpr.out_avals)
     return results[:count], results[count:]
@@ -99,18 +103,25 @@ def transpose(
 ) -> list[Any]:
     if all(isinstance(x, ad.Zero) for x in cotangents):
         return [None] * len(flat)
-    if epilogue is None:
-        return bilinear.transpose(*cotangents, *flat, **params)
+    operands = Operands.of(flat, epilogue, params["blocks"])
+    are_linear_within = [_is_linear_within(x) for x in (operands.lhs, *operands.rhs)]
+    if epilogue is None and not any(are_linear_within):
+        pair = bilinear.transpose(cotangents[0], operands.lhs, operands.rhs[0], **params)
+        return pair + [None] * (len(flat) - len(pair))
 
-    # Only a linear epilogue gets here, such as `gemm`'s: `jvp` leaves none among the tangents.
+    # Only `linear_transpose` gets here: of a linear epilogue, such as `gemm`'s, or of a scale.
     linear = {i: x.aval for i, x in enumerate(flat) if ad.is_undefined_primal(x)}
     nonzero = [not isinstance(x, ad.Zero) and _is_inexact(x) for x in cotangents]
 
     def unfused(given: dict[int, Any]) -> list[Any]:
-        lhs, rhs, extra = Operands.of([given.get(i, x) for i, x in enumerate(flat)], epilogue)
-        plain = params | {"dtype": _working_dtype(lhs, rhs[0], epilogue, params), "config": None}
+        arrays = [given.get(i, x) for i, x in enumerate(flat)]
+        lhs, rhs, extra = Operands.of(arrays, epilogue, params["blocks"])
+        dtype = _working_dtype(lhs, rhs[0], epilogue, params) if epilogue else params["dtype"]
+        pairs = zip([lhs, *rhs], are_linear_within, strict=True)
+        lhs, *rhs = (x.astype(np.float32) if is_linear else x for x, is_linear in pairs)
+        plain = params | {"dtype": dtype, "config": None}
         products = [bilinear.product(lhs, x, **plain).astype(params["dtype"]) for x in rhs]
-        return [*compress(epilogue(*products, *extra), nonzero)]
+        return [*compress(epilogue(*products, *extra) if epilogue else products, nonzero)]
 
     (gradients,) = jax.linear_transpose(unfused, linear)([*compress(cotangents, nonzero)])
     return [gradients.get(i) for i in range(len(flat))]
@@ -120,9 +131,15 @@ def _working_dtype(lhs: Any, rhs: Any, epilogue: Epilogue, params: dict[str, Any
     """What a derivative rounds products to. With 16 bits, its own products are 16-bit too."""
     results: list[Any] = [*filter(_is_inexact, epilogue.jaxpr.out_avals)]
     narrow = all(x.dtype.itemsize <= 2 for x in results)
-    if narrow and lhs.dtype == rhs.dtype and lhs.dtype in (jnp.bfloat16, jnp.float16):
-        return lhs.dtype
-    return params["dtype"]
+    # Weights of 8 or 4 bits do not count, as the kernels multiply them by 16 bits.
+    wide = {x.dtype for x in (lhs, rhs) if x.dtype.itemsize > 1}
+    if narrow and len(wide) == 1 and wide <= set(HALVES):
+        return wide.pop()
+    return BF16 if narrow and not wide and any_scaled(lhs, rhs) else params["dtype"]
+
+
+def _is_linear_within(x: Any) -> bool:
+    return isinstance(x, Scaled) and any(map(ad.is_undefined_primal, (x.values, x.scale)))
 
 
 def _is_inexact(x: Any) -> bool:

@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import ClosedJaxpr
 
+from jaxgemm.primitive.scaled import Block, Scaled, values_of
+
+Blocks = tuple[Block | None, ...]  # Of lhs and of rhs, where they are `Scaled`.
+
 
 @dataclass(frozen=True, eq=False)
 class Epilogue:
@@ -20,6 +24,11 @@ class Epilogue:
     products: int
     in_place: bool  # Whether a sole result should overwrite an operand of its type.
 
+    @property
+    def product(self) -> Any:
+        """The type of each."""
+        return self.jaxpr.in_avals[0]
+
     def __call__(self, *inputs: Any) -> list[Any]:
         return jax.core.eval_jaxpr(self.jaxpr.jaxpr, (), *inputs)
 
@@ -31,10 +40,28 @@ class Operands(NamedTuple):
     """The primitive's operands, or anything that there is one of for each."""
 
     lhs: Any
-    rhs: list[Any]  # One for each product. All have the same shape and dtype.
+    rhs: list[Any]  # One for each product. Two are of one shape and dtype, and nothing is `Scaled`.
     extra: list[Any]  # The epilogue's own.
 
     @classmethod
-    def of(cls, flat: Sequence[Any], epilogue: Epilogue | None) -> "Operands":
+    def of(cls, flat: Sequence[Any], epilogue: Epilogue | None, blocks: Blocks) -> "Operands":
         end = 1 + (epilogue.products if epilogue else 1)
-        return cls(flat[0], [*flat[1:end]], [*flat[end:]])
+        factors, rest = [*flat[:end]], [*flat[end:]]
+        for side, block in enumerate(blocks):
+            if block is not None:
+                factors[side] = Scaled(factors[side], rest.pop(0), block)
+        return cls(factors[0], factors[1:], rest)
+
+    @property
+    def blocks(self) -> Blocks:
+        return tuple(x.block if isinstance(x, Scaled) else None for x in (self.lhs, self.rhs[0]))
+
+    @property
+    def factors(self) -> list[Any]:
+        """All but the epilogue's own, flat: lhs, each rhs, then the scales."""
+        operands = [self.lhs, *self.rhs]
+        return [*map(values_of, operands), *(x.scale for x in operands if isinstance(x, Scaled))]
+
+    @property
+    def flat(self) -> list[Any]:
+        return [*self.factors, *self.extra]

@@ -15,7 +15,7 @@ from jaxgemm.primitive import modes
 from jaxgemm.primitive.contraction import Contraction, Labels
 from jaxgemm.primitive.fusion import Fused
 from jaxgemm.primitive.modes import BATCH, LHS, MATRICES, OUT, K, Kind, M, N, kind_of
-from jaxgemm.problem import Fusion, Problem, round_up
+from jaxgemm.problem import Fusion, Matrix, Problem, round_up
 
 _KINDS: tuple[Kind, ...] = (BATCH, M, N, K)
 
@@ -29,6 +29,12 @@ class Arrangement:
     swapped: bool  # Whether the problem's `a` is the right-hand operand.
     axis_orders: tuple[tuple[int, ...], ...]  # Of lhs, rhs and out, slowest axis first.
     input_shapes: tuple[tuple[int, ...], ...]  # What the fusion's inputs must be broadcast to.
+
+    @property
+    def operands(self) -> tuple[Matrix, Matrix]:
+        """The matrices of lhs and rhs."""
+        a, b = self.problem.a, self.problem.b
+        return (b, a) if self.swapped else (a, b)
 
 
 def arrange(

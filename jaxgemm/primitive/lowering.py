@@ -14,7 +14,7 @@ from jaxgemm.primitive.decision import Decision, UseKernel, UseXla, UseZeros, de
 from jaxgemm.primitive.epilogue import Epilogue, Operands
 from jaxgemm.primitive.fusion import Unfused
 from jaxgemm.primitive.platforms import lower_by_platform
-from jaxgemm.primitive.producers import axis_order
+from jaxgemm.primitive.producers import axis_order, buffer_of
 from jaxgemm.primitive.reference import check_fallback, reference, reference_on_cpu
 
 
@@ -52,8 +52,8 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
 
 def _lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     platforms = ctx.platforms or ctx.module_context.platforms
-    _observe(ctx, params["epilogue"], UseXla(f"the platform is {'/'.join(platforms)}, not CUDA"))
-    if "cpu" in platforms and params["epilogue"]:
+    _observe(ctx, params, UseXla(f"the platform is {'/'.join(platforms)}, not CUDA"))
+    if "cpu" in platforms and (params["epilogue"] or any(params["blocks"])):
         return mlir.lower_fun(reference_on_cpu)(ctx, *operands, **params)
     return _lower_to_xla(ctx, *operands, **params)
 
@@ -63,27 +63,30 @@ def _lower_on_cuda(
 ) -> Any:
     """If the operands are a function's arguments, `producers` are the values it is called on."""
     epilogue: Epilogue | None = params["epilogue"]
-    decision = decide(ctx, [axis_order(value) for value in producers[:2]], params)
-    if _observe(ctx, epilogue, decision):
+    blocks = params["blocks"]
+    decision = decide(ctx, Operands.of([*map(axis_order, producers)], epilogue, blocks), params)
+    if _observe(ctx, params, decision):
         return _lower_to_xla(ctx, *operands, **params)
     if isinstance(decision, UseZeros):
-        return calls.empty(ctx, operands, epilogue)
+        return calls.empty(ctx, Operands.of(operands, epilogue, blocks).extra, epilogue)
     if isinstance(decision, UseXla):
         check_fallback(params["options"], decision.reason)
         return _lower_to_xla(ctx, *operands, **params)
 
-    if epilogue is None:
-        return calls.emit(ctx, operands, decision)
     if isinstance(decision.epilogue, Unfused):
         _check_unfused(decision, decision.epilogue)
-        return calls.unfused(ctx, operands, decision, epilogue)
-    return calls.fused(ctx, operands, decision, epilogue, producers)
+    buffers = Operands.of([*map(buffer_of, producers)], epilogue, blocks)
+    in_place = bool(epilogue and epilogue.in_place) and calls.is_free_to_overwrite(ctx, buffers)
+    if any(blocks):
+        return calls.scaled(ctx, operands, decision, epilogue, blocks, in_place)
+    return calls.kernel(ctx, operands, decision, in_place)
 
 
-def _observe(ctx: mlir.LoweringRuleContext, epilogue: Epilogue | None, decision: Decision) -> bool:
+def _observe(ctx: mlir.LoweringRuleContext, params: dict[str, Any], decision: Decision) -> bool:
     observed = _observed.get()
     if observed is not None:
-        observed.append(Lowered(Operands.of(ctx.avals_in, epilogue), ctx.avals_out, decision))
+        operands = Operands.of(ctx.avals_in, params["epilogue"], params["blocks"])
+        observed.append(Lowered(operands, ctx.avals_out, decision))
     return observed is not None
 
 

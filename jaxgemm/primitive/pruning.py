@@ -23,7 +23,8 @@ def prune(wanted: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     if not any(used[: epilogue.products]):  # The primitive has at least one product.
         jaxpr, used = jaxprs.prune(epilogue.jaxpr, wanted, keep=[True, *used[1:]])
     pruned = replace(epilogue, jaxpr=jaxpr, products=sum(used[: epilogue.products]))
-    needed = [True, *used]
+    # Scales come after the products, but then there is only one of those, and it is needed.
+    needed = [True] * (len(eqn.invars) - len(used)) + used
     return needed, eqn.replace(
         invars=[*compress(eqn.invars, needed)],
         outvars=[*compress(eqn.outvars, wanted)],

@@ -7,22 +7,46 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgemm.primitive import arithmetic
 from jaxgemm.primitive.contraction import DimensionNumbers, Labels
-from jaxgemm.primitive.epilogue import Epilogue, Operands
+from jaxgemm.primitive.epilogue import Blocks, Epilogue, Operands
+from jaxgemm.primitive.scaled import any_scaled
 from jaxgemm.settings import Options
 
 
-def reference(*flat: jax.Array, epilogue: Epilogue | None, **params: Any) -> list[jax.Array]:
-    lhs, rhs, extra = Operands.of(flat, epilogue)
+def reference(
+    *flat: jax.Array, epilogue: Epilogue | None, blocks: Blocks, **params: Any
+) -> list[jax.Array]:
+    lhs, rhs, extra = Operands.of(flat, epilogue, blocks)
+    if any_scaled(lhs, *rhs):
+        dtype = arithmetic.meeting_dtype(lhs.dtype, rhs[0].dtype, params["precision"])
+        return _widened(dtype, Operands(lhs, rhs, extra), epilogue, params)
     products = [_product(lhs, x, **params) for x in rhs]
     return epilogue(*products, *extra) if epilogue else products
 
 
-def reference_on_cpu(*flat: jax.Array, epilogue: Epilogue, **params: Any) -> list[jax.Array]:
-    """In some layouts, XLA's CPU backend has no float32 product of bfloat16. Widening is exact."""
-    lhs, rhs, extra = Operands.of(flat, epilogue)
+def reference_on_cpu(
+    *flat: jax.Array, epilogue: Epilogue | None, blocks: Blocks, **params: Any
+) -> list[jax.Array]:
+    """In some layouts, XLA's CPU backend has no float32 product of bfloat16. Widening is exact.
+
+    Nor does it gain anything by rounding a dequantized operand to 16 bits.
+    """
+    operands = lhs, rhs, extra = Operands.of(flat, epilogue, blocks)
+    if any_scaled(lhs, *rhs):
+        dtype = arithmetic.meeting_dtype(lhs.dtype, rhs[0].dtype, params["precision"])
+        return _widened(arithmetic.at_least_float32(dtype), operands, epilogue, params)
     factors = [x.astype(np.float32) if x.dtype == jnp.bfloat16 else x for x in (lhs, *rhs)]
-    return reference(*factors, *extra, epilogue=epilogue, **params)
+    return reference(*factors, *extra, epilogue=epilogue, blocks=blocks, **params)
+
+
+def _widened(
+    dtype: np.dtype, operands: Operands, epilogue: Epilogue | None, params: dict[str, Any]
+) -> list[jax.Array]:
+    lhs, rhs = (x.astype(dtype) for x in (operands.lhs, *operands.rhs))
+    precision = arithmetic.fitting(params["precision"], dtype, dtype)
+    product = _product(lhs, rhs, **params | {"precision": precision})
+    return epilogue(product, *operands.extra) if epilogue else [product]
 
 
 def _product(

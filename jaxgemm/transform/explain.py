@@ -1,6 +1,6 @@
 """`jaxgemm.explain`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,10 @@ from jaxgemm import settings
 from jaxgemm.primitive import lowering
 from jaxgemm.primitive.decision import UseKernel
 from jaxgemm.primitive.fusion import Unfused
+from jaxgemm.primitive.scaled import Scaled
+from jaxgemm.primitive.scaling import Way
+
+_SIDES = ("left", "right")
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Record:
     source: str | None = field(default=None, repr=False)
     reason: str | None = None
     unfused: str | None = None  # Why XLA applies the epilogue to the kernel's product, if it does.
+    prepared: str | None = None  # What XLA does to the operands first, if anything.
     _details: tuple[str, ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:
@@ -45,8 +50,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
       A printable tuple of records, one for each matmul in the lowered program. A record has
       `kernel` (its name in a profile), `config` (for `matmul`'s argument) and `source` (CUDA), or
       else the `reason` why no kernel runs. If a kernel runs but leaves an epilogue to XLA,
-      `unfused` says why. A matmul whose result is unused has no record, and one in a loop, or in a
-      jitted function that is called repeatedly, has a single one.
+      `unfused` says why. If XLA first converts or dequantizes an operand, `prepared` says so. A
+      matmul whose result is unused has no record, and one in a loop, or in a jitted function that
+      is called repeatedly, has a single one.
     """
     return Report(map(_record, lower_dry(fn, args, kwargs)))
 
@@ -81,13 +87,30 @@ def _record(lowered: lowering.Lowered) -> Record:
         f"kernels  {', '.join(launch.entry for launch in use.plan.launches)}",
         f"config   {use.config}",
     ]
+    prepared = "; ".join(_preparations(lowered, use)) or None
+    if prepared:
+        details.append(f"operands XLA first {prepared}")
     unfused = use.epilogue.reason if isinstance(use.epilogue, Unfused) else None
     if use.epilogue:
         details.append(f"epilogue {f'XLA, because {unfused}' if unfused else 'fused'}")
     if use.plan.scratch_bytes:
         details.append(f"scratch  {sum(use.plan.scratch_bytes):,} bytes")
     gemm = use.plan.gemm
-    return Record(signature, gemm.entry, use.config, gemm.source, None, unfused, tuple(details))
+    return Record(
+        signature, gemm.entry, use.config, gemm.source, None, unfused, prepared, tuple(details)
+    )
+
+
+def _preparations(lowered: lowering.Lowered, use: UseKernel) -> Iterator[str]:
+    operands = lowered.operands.lhs, lowered.operands.rhs[0]
+    ways, dtypes = use.scaling.ways, use.scaling.arithmetic.dtypes
+    for side, (name, x, dtype) in enumerate(zip(_SIDES, operands, dtypes, strict=True)):
+        if ways[side] == Way.DEQUANTIZE:
+            yield f"dequantizes the {name} operand to {dtype}"
+        elif ways[1 - side] == Way.ONTO_OTHER:
+            yield f"multiplies the {name} operand by the other's scale, in {dtype}"
+        elif x.dtype != dtype:
+            yield f"converts the {name} operand to {dtype}"
 
 
 def _signature(lowered: lowering.Lowered) -> str:
@@ -98,4 +121,10 @@ def _signature(lowered: lowering.Lowered) -> str:
 
 
 def _types(avals: Iterable[Any]) -> str:
-    return ", ".join(f"{aval.dtype}{list(aval.shape)}" for aval in avals)
+    return ", ".join(map(_type, avals))
+
+
+def _type(x: Any) -> str:
+    if isinstance(x, Scaled):
+        return f"({_type(x.values)} * {_type(x.scale)})"
+    return f"{x.dtype}{list(x.shape)}"

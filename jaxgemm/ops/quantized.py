@@ -1,0 +1,193 @@
+"""`jaxgemm.Quantized` and `jaxgemm.quantize`."""
+
+import functools
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxgemm.ops.arrays import as_array
+from jaxgemm.primitive.arithmetic import BF16, F32, HALVES, holds
+from jaxgemm.primitive.scaled import Scaled, spread
+from jaxgemm.problem import FLOAT8, WEIGHTS, ceil_div
+
+Block = tuple[int | None, ...]
+
+_FIELDS = ("values", "scale")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclass(frozen=True, eq=False, init=False)
+class Quantized:
+    """An operand that stands for `values * scale`. It is a pytree of those two.
+
+    Attributes:
+      values: An array of at most 8 bits an element: int8, int4 or float8.
+      scale: Without `block`, anything that broadcasts to the values' shape by NumPy's rules: a
+        scale for the tensor, for each row or for each column. With `block`, its last two axes have
+        one entry for each block, and the others broadcast.
+      block: None, or the static shape of a block over the last two axes, such as `(1, 128)`. The
+        last block along an axis may be partial. A vector takes `(1, size)` or `(size, 1)`.
+    """
+
+    values: Any
+    scale: Any
+    block: Block | None
+
+    def __init__(
+        self, values: Any, scale: Any, *, block: Sequence[int | None] | None = None
+    ) -> None:
+        vars(self).update(values=values, scale=scale, block=_as_block(block))
+        # The fields may also say something about arrays, as vmap's `in_axes` and shardings do.
+        if hasattr(values, "dtype") and (hasattr(scale, "dtype") or np.isscalar(scale)):
+            _check(self)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        """`values * scale`, computed in float32 and then cast."""
+        return _dequantize(self, dtype)
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], Block | None]:
+        return [(jax.tree_util.GetAttrKey(x), getattr(self, x)) for x in _FIELDS], self.block
+
+    def tree_flatten(self) -> tuple[tuple[Any, Any], Block | None]:
+        return (self.values, self.scale), self.block
+
+    @classmethod
+    def tree_unflatten(cls, block: Block | None, leaves: Sequence[Any]) -> "Quantized":
+        """Checks nothing, as JAX puts any object in the place of a leaf."""
+        self = object.__new__(cls)
+        vars(self).update(zip(_FIELDS, leaves, strict=True), block=block)
+        return self
+
+
+def quantize(
+    x: ArrayLike, dtype: DTypeLike, *, block: Sequence[int | None] | None = None
+) -> Quantized:
+    """Rounds `x` to a narrow dtype, with a float32 scale for each block.
+
+    A scale maps its block's largest magnitude to the dtype's largest value. That of a block of
+    zeros is 1. The scales have the rank of `x`, and each matrix of a stack has its own, so that
+    stacked weights pass through `vmap` and `scan`.
+
+    Args:
+      x: A real array of shape `(..., rows, columns)`, or a vector.
+      dtype: int8, int4, float8_e4m3fn or float8_e5m2.
+      block: The shape of a block over the last two axes, where None spans an axis: `(None, 1)`
+        gives a scale for each column. By default, a whole matrix is one block.
+    """
+    x, dtype = as_array(x, "quantize"), np.dtype(dtype)
+    if dtype.name not in (*WEIGHTS, *FLOAT8):
+        raise TypeError(f"quantize rounds to {', '.join((*WEIGHTS, *FLOAT8))}, not to {dtype}")
+    if jnp.iscomplexobj(x):
+        raise TypeError(f"quantize takes a real array, not one of {x.dtype}")
+    if x.ndim == 0:
+        raise ValueError("quantize takes a vector, a matrix or a stack of them, not a scalar")
+    block = _as_block(block) or (None, None)
+    values, scale = _quantize(x, dtype, _by_axis(block, x.shape))
+    if all(size in (1, None) for size in block):
+        return Quantized(values, scale)
+    extents = (x.shape * 2)[-2:]
+    return Quantized(
+        values, scale, block=[b or max(n, 1) for b, n in zip(block, extents, strict=True)]
+    )
+
+
+def as_scaled(x: Quantized) -> Scaled:
+    """A transformation may have changed the shapes, so they are checked again."""
+    values, scale = (as_array(getattr(x, name), f"Quantized's {name}") for name in _FIELDS)
+    _check(x)
+    scale = scale if scale.dtype in HALVES else scale.astype(F32)
+    block = _by_axis(x.block or (1, 1), values.shape) if values.ndim else ()
+    scale = lax.broadcast_to_rank(scale, values.ndim)
+    return Scaled(values, scale, tuple(size or 1 for size in block))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _dequantize(x: Quantized, dtype: DTypeLike) -> jax.Array:
+    return as_scaled(x).astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _quantize(x: jax.Array, dtype: np.dtype, block: Block) -> tuple[jax.Array, jax.Array]:
+    x = x.astype(F32)
+    is_integer = dtype.name in WEIGHTS
+    limit = float(jnp.iinfo(dtype).max if is_integer else jnp.finfo(dtype).max)
+    largest = jnp.abs(x)
+    for axis, size in enumerate(block):
+        largest = _largest_of_each(largest, axis, size)
+    # XLA would flush a subnormal scale to zero.
+    scale = jnp.where(largest == 0, 1, jnp.maximum(largest / limit, jnp.finfo(F32).tiny))
+    scaled = x / spread(scale, tuple(size or 1 for size in block), x.shape)
+    values = jnp.clip(jnp.round(scaled) if is_integer else scaled, -limit, limit)
+    return values.astype(dtype), scale
+
+
+def _largest_of_each(magnitudes: jax.Array, axis: int, size: int | None) -> jax.Array:
+    if size is None:
+        return magnitudes.max(axis, keepdims=True, initial=0)
+    if size == 1:
+        return magnitudes
+    shape = magnitudes.shape
+    blocks = ceil_div(shape[axis], size)
+    if missing := blocks * size - shape[axis]:
+        magnitudes = jnp.pad(magnitudes, [(0, missing * (i == axis)) for i in range(len(shape))])
+    return magnitudes.reshape(*shape[:axis], blocks, size, *shape[axis + 1 :]).max(axis + 1)
+
+
+def _as_block(block: Any) -> Block | None:
+    def is_size(x: Any) -> bool:
+        return x is None or (isinstance(x, numbers.Integral) and int(x) > 0)
+
+    if block is None:
+        return None
+    if not (isinstance(block, tuple | list) and len(block) == 2 and all(map(is_size, block))):
+        raise ValueError(
+            f"block must be two positive sizes, for the last two axes, such as (1, 128), not "
+            f"{block!r}"
+        )
+    return tuple(size and int(size) for size in block)
+
+
+def _by_axis(block: Block, shape: tuple[int, ...]) -> Block:
+    """A size for every axis. A vector is a row or a column, as it is under `vmap`."""
+    if len(shape) >= 2:
+        return (1,) * (len(shape) - 2) + block
+    if len(shape) == 1 and (1 in block or block == (None, None)):
+        return (block[1] if block[0] == 1 else block[0],)
+    raise ValueError(
+        f"values of shape {shape} cannot have blocks of {block}. A vector takes (1, size)."
+    )
+
+
+def _check(x: Quantized) -> None:
+    dtype, shape, scale_shape = np.dtype(x.values.dtype), x.values.shape, np.shape(x.scale)
+    if dtype.itemsize > 1 or dtype == np.bool_ or not holds(BF16, dtype):
+        raise TypeError(
+            f"Quantized takes values of at most 8 bits, such as int8, int4 or float8_e4m3fn, not "
+            f"{dtype}. jaxgemm.quantize makes them."
+        )
+    if np.iscomplexobj(x.scale):
+        raise TypeError("Quantized takes a real scale, not a complex one")
+    if x.block is None:
+        wanted, exact = shape, 0
+        rule = "Without `block`, it must broadcast to the values' shape"
+    else:
+        sizes = zip(shape, _by_axis(x.block, shape), strict=True)
+        wanted, exact = tuple(ceil_div(n, size) if size else 1 for n, size in sizes), 2
+        rule = f"With one scale for each block of {x.block}, it must have the shape {wanted}"
+    pairs = zip(reversed(scale_shape), reversed(wanted), strict=False)
+    broadcasts = len(scale_shape) <= len(wanted) and all(n in (1, full) for n, full in pairs)
+    if not broadcasts or (exact and scale_shape[-exact:] != wanted[-exact:]):
+        raise ValueError(
+            f"a scale of shape {scale_shape} does not match values of shape {shape}. {rule}."
+        )
