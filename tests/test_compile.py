@@ -1,11 +1,14 @@
 """The shipped kernels compile for each architecture, with no spill and no serialised wgmma."""
 
+import functools
 import itertools
 import re
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import pytest
+from jax import lax
 
 import jaxgemm
 from bench.gemm import Gemm
@@ -14,8 +17,8 @@ from jaxgemm import target as targets
 from jaxgemm.kernels import direct, plan, sm80, sm90
 from jaxgemm.runtime import nvrtc
 from jaxgemm.transform.explain import lower_dry
-from tests.kernels.catalogue import SCALE
-from tests.support import problem
+from tests.scale import SCALE, thinned
+from tests.support import problem, spec
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
 # Sizes only matter in whether the sm80 family needs its edge checks.
@@ -36,9 +39,16 @@ def cases(card, configs):
 
 
 def hopper_configs():
-    """By default one orientation of each, in turn. It only changes how the output is staged."""
+    """By default the widest of each kind, which has the fewest registers to spare. Orientations,
+    which only change how the output is staged, take turns."""
     persistent = [config for config in sm90.CONFIGS if config.persistent]  # The same kernels.
-    return persistent if SCALE > 1 else [c for i, c in enumerate(persistent) if i % 4 in (0, 3)]
+    if SCALE > 1:
+        return persistent
+    kinds = {}
+    for config in sorted(persistent, key=lambda config: -config.tile_n):
+        kind = replace(config, tile_n=0, transposed=False, cluster_m=1, cluster_n=1)
+        kinds.setdefault(kind, []).append(config)
+    return [kind[i % 2 % len(kind)] for i, kind in enumerate(kinds.values())]
 
 
 def assert_compiles_well(launch):
@@ -51,13 +61,13 @@ def assert_compiles_well(launch):
     ("card", "config", "size", "dtype", "layout"),
     [
         *cases("h100", hopper_configs()),
-        *cases("h100", sm80.CONFIGS if SCALE > 1 else sm80.CONFIGS[:1]),
-        *cases("h100", direct.CONFIGS["sm90"]),
-        *cases("rtx4090", direct.CONFIGS["sm80"][:: 1 if SCALE > 1 else 3]),
-        *cases("a100", sm80.CONFIGS),
-        *cases("rtx3090", sm80.CONFIGS),
-        *cases("rtx4090", sm80.CONFIGS[::-1]),
-        *cases("rtx5090", sm80.CONFIGS if SCALE > 1 else sm80.CONFIGS[1::3]),
+        *cases("h100", thinned(sm80.CONFIGS, 9)),
+        *cases("h100", thinned(direct.CONFIGS["sm90"][::-1], 4)),
+        *cases("rtx4090", thinned(direct.CONFIGS["sm80"][::-1], 8)),
+        *cases("a100", thinned(sm80.CONFIGS, 3)),
+        *cases("rtx3090", thinned(sm80.CONFIGS[::-1], 9)),
+        *cases("rtx4090", thinned(sm80.CONFIGS[1:], 4)),
+        *cases("rtx5090", thinned(sm80.CONFIGS[1:], 9)),
     ],
 )
 def test_gemm(card, config, size, dtype, layout):
@@ -65,8 +75,10 @@ def test_gemm(card, config, size, dtype, layout):
     assert_compiles_well(built.gemm)
 
 
-@pytest.mark.parametrize("card", ["h100", "rtx4090"])
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize(
+    ("layer", "card"),
+    [*((x, "h100") for x in LAYERS), *((x, "rtx4090") for x in thinned(list(LAYERS), 4))],
+)
 def test_the_kernel_chosen_for_a_fused_layer(layer, card):
     gemm = Gemm(16384, 3072, 768, layer=layer)
     with jaxgemm.options(target=card):
@@ -74,9 +86,64 @@ def test_the_kernel_chosen_for_a_fused_layer(layer, card):
     assert_compiles_well(lowered.decision.plan.gemm)
 
 
+F32, BF16, E4M3 = jnp.float32, jnp.bfloat16, jnp.float8_e4m3fn
+
+
+def large(a, b, layout, out=jnp.float32, precision=None, blocks=(None, None), m=4096):
+    """Makes a matmul and its abstract operands. `blocks` are as stored."""
+    n, k = (4096 if a == b else 14336), 4096
+
+    def operand(shape, transposed, dtype, block):
+        shape = shape[::-1] if transposed else shape
+        if block is None:
+            return spec(*shape, dtype=dtype)
+        return jax.eval_shape(lambda: jaxgemm.quantize(jnp.zeros(shape), dtype, block=block))
+
+    transposes = [letter == "T" for letter in layout]
+    multiply = functools.partial(
+        jaxgemm.matmul,
+        transpose_a=transposes[0],
+        transpose_b=transposes[1],
+        precision=lax.DotAlgorithmPreset.__members__.get(precision, precision),
+        preferred_element_type=out,
+    )
+    return lambda: (multiply, list(map(operand, [(m, k), (k, n)], transposes, (a, b), blocks)))
+
+
+PRECISIONS = {
+    "tf32 NN": large(F32, F32, "NN"),
+    "fp8 NT": large(E4M3, E4M3, "NT", BF16),
+    "tf32 NT": large(F32, F32, "NT"),
+    "tf32 TN": large(F32, F32, "TN"),
+    "highest": large(F32, F32, "NN", precision="highest"),
+    "bf16 x3": large(F32, F32, "NN", precision="BF16_BF16_F32_X3"),
+    "bf16 x6": large(F32, F32, "NN", precision="BF16_BF16_F32_X6"),
+    "int8 NN": large(jnp.int8, jnp.int8, "NN", jnp.int32),
+    "fp8 in blocks": large(E4M3, E4M3, "NT", BF16, blocks=((1, 128), (128, 128))),
+    "int8 weights": large(BF16, jnp.int8, "NN", BF16, blocks=(None, (None, 1))),
+    "int4 weights": large(BF16, jnp.int4, "NN", BF16, blocks=(None, (128, 1))),
+    "int8 decode": large(BF16, jnp.int8, "NN", BF16, blocks=(None, (None, 1)), m=16),
+    "int4 decode": large(BF16, jnp.int4, "NN", BF16, blocks=(None, (128, 1)), m=16),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "card"),
+    [*((x, "h100") for x in PRECISIONS), *((x, "rtx4090") for x in thinned(list(PRECISIONS), 4))],
+)
+def test_the_kernels_chosen_for_a_precision(name, card):
+    function, operands = PRECISIONS[name]()
+    with jaxgemm.options(target=card, fallback="error"):
+        (lowered,) = lower_dry(function, operands, {})
+    for launch in lowered.decision.plan.launches:
+        assert_compiles_well(launch)
+
+
 @pytest.mark.parametrize(
     ("card", "splits", "both"),
-    [("h100", 2, True), ("a100", 20, False), ("rtx3090", 2, False), ("rtx5090", 20, True)],
+    thinned(
+        [("h100", 2, True), ("rtx3090", 2, False), ("a100", 20, False), ("rtx5090", 20, True)], 2
+    ),
 )
 def test_repack_and_reduce(card, splits, both):
     config = replace(sm80.CONFIGS[-1], splits=splits, repack_a=True, repack_b=both)

@@ -1,11 +1,11 @@
 """Arguments that find errors, and the measures of those errors."""
 
-import os
-
 import jax.numpy as jnp
 import numpy as np
 
-COUNT = int(2048 * float(os.environ.get("JAXGEMM_TEST_SCALE", 1)))
+from tests.scale import SCALE
+
+COUNT = int(2048 * SCALE)
 
 FAST_ERROR = 2.0**-14  # Relative, as math/functions.cuh promises.
 FLUSHED = 2.0**-126

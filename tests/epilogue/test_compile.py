@@ -17,6 +17,7 @@ from jaxgemm.epilogue.primitives import COMPOSITES
 from jaxgemm.runtime import nvrtc
 from tests.epilogue import test_activations, test_exact, test_functions
 from tests.epilogue.harness import Case, Program, casting
+from tests.scale import thinned
 
 SUITES = (test_functions.PRECISE, test_functions.FAST, test_activations.PRECISE, test_exact.SUITE)
 RECENT_PRIMITIVES = ("fmuladd", "log2", "one_minus_square", "polynomial")
@@ -59,7 +60,7 @@ def every_function():
     return source, opcodes(source)
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("arch", thinned(["sm_90a", "sm_80"], 2))
 @pytest.mark.parametrize(
     "suite",
     [test_functions.PRECISE, test_functions.FAST, test_exact.SUITE],

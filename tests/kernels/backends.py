@@ -16,6 +16,7 @@ import jaxgemm
 from jaxgemm import target as targets
 from tests.emu import lowering
 from tests.emu.driver import Schedule, Timing
+from tests.scale import SCALE
 
 ALIGNED = (0, 0, 0)
 
@@ -58,7 +59,9 @@ class Emulator(Backend):
         return targets.named(card or {"sm80": "a100", "sm90": "h100", "simt": "h100"}[family])
 
     def run(self, fn, *args, offsets=ALIGNED, seed=0):
-        schedules = [Schedule(timing, len(Timing) * seed + timing) for timing in Timing]
+        # Late timing shows the most faults, so by default only the other two take turns.
+        timings = Timing if SCALE > 1 else (Timing.LATE, (Timing.MIXED, Timing.EARLY)[seed % 2])
+        schedules = [Schedule(timing, len(Timing) * seed + timing) for timing in timings]
         return lowering.run(fn, *args, schedules=schedules, offsets=offsets)
 
 

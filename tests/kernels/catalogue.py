@@ -6,7 +6,6 @@ so that each feature meets each of them.
 
 import itertools
 import math
-import os
 import random
 from dataclasses import replace
 
@@ -14,9 +13,7 @@ from jaxgemm.kernels import direct, sm80, sm90
 from jaxgemm.kernels.sm80 import Sm80Config
 from jaxgemm.kernels.sm90 import Sm90Config
 from tests.kernels.cases import LAYOUTS, Kernel
-
-# Multiplies the number of random cases, and of shipped configs that are tried.
-SCALE = float(os.environ.get("JAXGEMM_TEST_SCALE", "1"))
+from tests.scale import SCALE, thinned
 
 # Five of them, so that they do not keep step with the four layouts.
 TYPES = (("bf16", "bf16"), ("f16", "f32"), ("f16", "f16"), ("bf16", "f32"), ("bf16", "f16"))
@@ -65,7 +62,11 @@ SMALL = SMALL_SM80 + SMALL_SM90
 
 # What the selector chooses from.
 SHIPPED = rotate(
-    [*sm80.CONFIGS, *direct.CONFIGS["sm80"], *sample(sm90.CONFIGS, math.ceil(2 * SCALE))]
+    [
+        *thinned(sm80.CONFIGS, 3),
+        *thinned(direct.CONFIGS["sm80"], 4),
+        *thinned(sample(sm90.CONFIGS, math.ceil(SCALE)), 2),
+    ]
 )
 
 # Every width of wgmma, and every cluster with both schedules and both orientations.

@@ -4,6 +4,7 @@ import pytest
 
 from tests.kernels import catalogue
 from tests.kernels.cases import Case
+from tests.scale import thinned
 
 each_kernel = pytest.mark.parametrize("kernel", catalogue.SMALL, ids=str)
 
@@ -23,14 +24,18 @@ def test_repacked_operands(backend, kernel):
     Case(kernel.but(repack_b=True), 67, 45, 70, offsets=(0, 7, 0)).check(backend)
 
 
-@pytest.mark.parametrize("offsets", [(3, 0, 0), (0, 3, 0), (0, 0, 3), (1, 4, 2)], ids=str)
-@each_kernel
+OFFSETS = [(3, 0, 0), (0, 3, 0), (0, 0, 3), (1, 4, 2)]
+# In this order, each half has every kernel and every offset.
+MISALIGNED = [(x, OFFSETS[(i + j) % 4]) for i, x in enumerate(catalogue.SMALL) for j in range(4)]
+
+
+@pytest.mark.parametrize(("kernel", "offsets"), thinned(MISALIGNED, 2), ids=str)
 def test_misaligned_pointers(backend, kernel, offsets):
     """The shapes are aligned, so only the running kernel can tell."""
     Case(kernel, 80, 144, 208, offsets=offsets).check(backend)
 
 
-@pytest.mark.parametrize("kernel", catalogue.SMALL_SM80, ids=str)
+@pytest.mark.parametrize("kernel", thinned(catalogue.SMALL_SM80, 2), ids=str)
 def test_misaligned_pointers_without_edge_checks(backend, kernel):
     Case(kernel, 64, 128, 192, offsets=(3, 5, 3)).check(backend)
 

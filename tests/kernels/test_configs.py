@@ -4,8 +4,9 @@ import pytest
 
 from tests.kernels import catalogue
 from tests.kernels.cases import Case
+from tests.scale import thinned
 
-KERNELS = list(dict.fromkeys(catalogue.SHIPPED + catalogue.SM90_RANGE))
+KERNELS = list(dict.fromkeys(catalogue.SHIPPED + thinned(catalogue.SM90_RANGE, 3)))
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=str)

@@ -13,8 +13,8 @@ import pytest
 
 from tests.kernels import operands
 from tests.kernels.cases import LAYOUTS, Case, Kernel
-from tests.kernels.catalogue import SCALE
 from tests.kernels.choices import Choice
+from tests.scale import SCALE
 
 
 def kind(dtype, out, precision=None, blocks=(None, None), scale_dtype="f32"):

@@ -10,6 +10,7 @@ from jaxgemm.kernels import sm80, sm90
 from tests.kernels import catalogue
 from tests.kernels.backends import ALIGNED
 from tests.kernels.cases import LAYOUTS, Case, Kernel
+from tests.scale import SCALE
 
 MOST_ACCUMULATORS = 192
 
@@ -58,7 +59,7 @@ def cases(draw, kernels):
 
 def check_examples(backend, kernels, count, seed):
     # Shrinking would compile a kernel for each attempt.
-    @hypothesis.settings(max_examples=max(round(count * catalogue.SCALE), 1), phases=["generate"])
+    @hypothesis.settings(max_examples=max(round(count * SCALE), 1), phases=["generate"])
     @hypothesis.seed(zlib.crc32(seed.encode()))
     @hypothesis.given(cases(kernels))
     def check(case):
@@ -69,7 +70,7 @@ def check_examples(backend, kernels, count, seed):
 
 @pytest.mark.parametrize("kernel", catalogue.SMALL, ids=str)
 def test_random_problems(backend, kernel):
-    check_examples(backend, st.just(kernel), 8, seed=str(kernel))
+    check_examples(backend, st.just(kernel), 4, seed=str(kernel))
 
 
 @pytest.mark.parametrize("family", ["sm80", "sm90"])
@@ -78,4 +79,4 @@ def test_random_kernels(backend, family):
         "sm80": st.sampled_from(sm80.CONFIGS),
         "sm90": st.sampled_from(sm90.CONFIGS) | sm90_configs(),
     }
-    check_examples(backend, kernels(configs[family]), 8, seed=family)
+    check_examples(backend, kernels(configs[family]), 3, seed=family)
