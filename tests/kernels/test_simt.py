@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 
 import jaxgemm
+from bench.ladder import float32
 from jaxgemm import target as targets
 from jaxgemm.kernels import plan, simt
 from jaxgemm.primitive import decision
 from jaxgemm.problem import Algorithm, Scales
 from jaxgemm.transform.explain import lower_dry
 from tests import support
+from tests.emu import driver
 from tests.kernels import reference, test_fusion
 from tests.kernels.cases import LAYOUTS, Case, Kernel
 from tests.kernels.catalogue import SCALE
@@ -148,3 +150,14 @@ def test_it_fits_and_compiles_without_spills(kernel, card):
     assert launch.blocks_per_sm >= 1
     assert launch.shared_bytes <= target.shared_bytes_each(launch.blocks_per_sm)
     assert_compiles_well(launch)
+
+
+@pytest.mark.parametrize("name", float32.rungs(256, targets.named("h100")))
+def test_a_rung_of_the_ladder(name):
+    """On the emulator alone: the ladder checks each rung that it times."""
+    size, rng = 256, np.random.default_rng(0)
+    a, b = (reference.integers(rng, (size, size), np.float32) for _ in range(2))
+    buffers = [driver.upload(a), driver.upload(b), driver.allocate(a.nbytes)]
+    launch = float32.rungs(size, targets.named("h100"))[name]
+    driver.run(launch, buffers, driver.Schedule(driver.Timing.MIXED, seed=0))
+    reference.assert_exact(buffers[2].view(np.float32).reshape(a.shape), reference.product(a, b))

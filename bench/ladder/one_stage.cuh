@@ -1,0 +1,39 @@
+// The rung before the shipped kernel: its warp tiles, its skewed shared memory and its epilogue,
+// with a mainloop in which nothing overlaps. The tiles must divide the problem.
+#include "jaxgemm/block/simt_mainloop.cuh"
+
+template <class Mma_, bool kLayered>
+struct OneStageMainloop {
+  using Mma = Mma_;
+  using A = typename Mma::A;
+  using B = typename Mma::B;
+  using Acc = typename Mma::Acc;
+  using Memory = typename SimtMainloop<Mma, kLayered>::Memory;  // The second stage stays empty.
+  static constexpr int kThreads = Mma::kThreads;
+  static_assert(!kLayered);
+
+  GlobalOperands<A, B> operands;
+
+  JAXGEMM_DEVICE void run(Acc& acc, const Work& work, const Mma& mma, Memory memory) const {
+    const SharedAddress a = memory.start, b = a + A::Shared::kBytes;
+    RegisterCopy<A, kThreads, 0> copy_a(ptx::thread_index(), operands.a_block(work, 0), true);
+    RegisterCopy<B, kThreads, 0> copy_b(ptx::thread_index(), operands.b_block(work, 0), true);
+#pragma unroll 1
+    for (int block = 0; block < work.k_end; ++block) {
+      copy_a.fetch_chunks_if(true);
+      copy_b.fetch_chunks_if(true);
+      copy_a.deliver(a);
+      copy_b.deliver(b);
+      ptx::sync_block();
+#pragma unroll
+      for (int step = 0; step < Mma::kSteps; ++step) {
+        typename Mma::Fragments fragments;
+        mma.load(fragments, a, b, step);
+        mma.multiply(acc, fragments);
+      }
+      ptx::sync_block();
+      copy_a.move(1, 0);
+      copy_b.move(1, 0);
+    }
+  }
+};
