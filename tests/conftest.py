@@ -12,6 +12,8 @@ HOST_DEVICES = 4
 
 # xdist workers share one GPU, so none of them may claim most of its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# They share the cores too, on which NumPy's idle threads would spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 jax.config.update("jax_num_cpu_devices", HOST_DEVICES)
 
 hypothesis.settings.register_profile(
