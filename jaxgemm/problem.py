@@ -74,10 +74,15 @@ class Matrix:
     stack: tuple[int, ...] = (1, 1, 1)
     stack_strides: tuple[int, ...] = (0, 0, 0)
     padded: bool = False  # Whether lines go on for the whole stride; an operand's with zeros.
+    layer_order: tuple[int, ...] = ()  # The layers to sum, unless that is each once.
 
     @property
     def bits(self) -> int:
         return bits_of(self.dtype)
+
+    def stored(self, elements: int) -> int:
+        """How many of the dtype's units in memory hold this many elements."""
+        return ceil_div(elements * self.bits, 8 * self.dtype.itemsize)
 
     @property
     def inner(self) -> int:
@@ -224,7 +229,22 @@ class Problem:
 
     @property
     def layers(self) -> int:
-        return self.a.stack[0]
+        return len(self.a.layer_order) or self.a.stack[0]
+
+    @property
+    def bits(self) -> int:
+        """Of the factors that are multiplied. Weights are expanded to the other operand's."""
+        return max(self.a.bits, self.b.bits)
+
+    @property
+    def has_weights(self) -> bool:
+        return self.a.bits != self.b.bits
+
+    @property
+    def sum_dtype(self) -> np.dtype:
+        if self.a.dtype == self.b.dtype == np.int8 and not any(self.scales):
+            return np.dtype(np.int32)
+        return np.dtype(np.float64 if self.bits == 64 else np.float32)
 
     @property
     def batch(self) -> int:

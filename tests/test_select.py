@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jaxgemm
 from jaxgemm import target as targets
-from jaxgemm.kernels import plan
+from jaxgemm.kernels import passes, plan
 from jaxgemm.kernels.direct import DirectConfig
 from jaxgemm.select.choose import choose, ranked
 from tests.support import problem, spec
@@ -38,7 +38,7 @@ PROBLEMS = st.builds(
 @given(PROBLEMS, st.sampled_from(PAIRS), st.booleans())
 def test_candidates_fit_the_card_and_the_scratch_budget(problem, pair, batch_invariant):
     card, family = pair
-    copies = sum(plan.padded(x).span_bytes for x in (problem.a, problem.b) if not x.aligned)
+    copies = sum(passes.padded(x).span_bytes for x in (problem.a, problem.b) if not x.aligned)
     for config, us in itertools.islice(ranked(problem, card, family, batch_invariant), 3):
         assert 0 < us < np.inf
         assert plan.refusal(problem, config, card, batch_invariant) is None

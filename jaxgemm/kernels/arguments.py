@@ -25,6 +25,9 @@ def operand_tile(matrix: Matrix, rows: int, depth: int, *panel: int, parts: int 
     """The C++ type of an operand's tile."""
     parameters = (cuda_type(matrix), rows, depth, cuda_bool(matrix.column_major), *panel)
     tile = f"OperandTile<{', '.join(map(str, parameters))}>"
+    if matrix.layer_order:
+        order = sum(layer << 2 * place for place, layer in enumerate(matrix.layer_order))
+        tile = f"Reordered<{tile}, {order:#b}>"
     return tile if parts == 1 else f"Twins<{tile}>"
 
 
@@ -47,13 +50,13 @@ def tensor(matrix: Matrix, buffer: int, *, const: bool) -> Argument:
     return {
         "data": Pointer(buffer, f"{'const ' if const else ''}{cuda_type(matrix)}*"),
         "outer": Integer(matrix.outer),
-        "inner": Integer(matrix.inner),
-        "stride": Integer(matrix.stride, "long long"),
-        "stack_stride": [Integer(stride, "long long") for stride in matrix.stack_strides],
+        "inner": Integer(matrix.stored(matrix.inner)),
+        "stride": Integer(matrix.stored(matrix.stride), "long long"),
+        "stack_stride": [Integer(matrix.stored(x), "long long") for x in matrix.stack_strides],
     }
 
 
-def operands(problem: Problem, buffers: Buffers, blocks_per_layer: Argument) -> Argument:
+def operands(problem: Problem, buffers: Buffers, blocks_per_layer: Argument) -> dict[str, Argument]:
     """`GlobalOperands`."""
     b, *twin = buffers.b
     members: dict[str, Argument] = {
@@ -119,12 +122,16 @@ def _waits_for_stores(problem: Problem, target: Target) -> bool:
 
 def chunk_grid(matrix: Matrix, length: int) -> tuple[int, Argument]:
     """The number of chunks that cover `length` elements of every line, and their `ChunkGrid`."""
-    per_line = ceil_div(length * matrix.dtype.itemsize, CHUNK_BYTES)
-    count = per_line * matrix.outer * math.prod(matrix.stack)
+    return cell_grid(matrix, ceil_div(length * matrix.dtype.itemsize, CHUNK_BYTES), matrix.outer)
+
+
+def cell_grid(matrix: Matrix, per_line: int, lines: int) -> tuple[int, Argument]:
+    """The same for any grid over each matrix of a stack."""
+    count = per_line * lines * math.prod(matrix.stack)
     return count, {
         "count": Integer(count),
         "per_line": divisor(per_line),
-        "lines": divisor(matrix.outer),
+        "lines": divisor(lines),
         "layers": divisor(matrix.stack[0]),
         "first_batch_axis": divisor(matrix.stack[1]),
     }

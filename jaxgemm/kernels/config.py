@@ -50,6 +50,18 @@ class Config(ABC):
         """Why it cannot read these operands, multiply them this way, or store these results."""
         return None
 
+    def depth(self, problem: Problem) -> int:
+        """The elements in a block of K."""
+        return self.tile_k
+
+    def splitting(self, problem: Problem) -> bool:
+        """Whether it multiplies the operands in parts (split.py)."""
+        return False
+
+    def turned(self, problem: Problem) -> tuple[bool, bool]:
+        """Whether a, and b, must first be copied with K as the contiguous axis."""
+        return False, False
+
     def columns(self, problem: Problem) -> int:
         """Of a tile of the result. Several products share the tile's width."""
         return self.tile_n // problem.products

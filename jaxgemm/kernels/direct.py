@@ -10,18 +10,19 @@ from jaxgemm.kernels.config import Buffers
 from jaxgemm.kernels.mma import MmaConfig
 from jaxgemm.problem import Problem, ceil_div
 from jaxgemm.runtime.launch import Argument, Integer, Launch
-from jaxgemm.target import KIB, Target
-
-_PIECE_BYTES = 2 * KIB
+from jaxgemm.target import Target
 
 
 @dataclass(frozen=True, kw_only=True)
 class DirectConfig(MmaConfig):
     staged: bool = False  # Whether the output goes through shared memory.
 
-    @property
-    def shared_bytes(self) -> int:
-        return max(self.stage_bytes, self.staged * self.warps_m * self.warps_n * _PIECE_BYTES)
+    def _shared_bytes(self, stage_bytes: int) -> int:
+        return max(stage_bytes, self.staged * self._pieces_bytes)
+
+    def depth(self, problem: Problem) -> int:
+        """No deeper for 8 bits, since a thread may need a register for each of its elements."""
+        return min(super().depth(problem), self.tile_k)
 
     @property
     def registers(self) -> int:
@@ -35,7 +36,9 @@ class DirectConfig(MmaConfig):
         return "it cannot split K" if self.splits > 1 else super().refusal(target)
 
     def problem_refusal(self, problem: Problem) -> str | None:
-        return "it computes only one product" if problem.products > 1 else None
+        if problem.products > 1:
+            return "it computes only one product"
+        return super().problem_refusal(problem)
 
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
         rows, columns = ceil_div(problem.m, self.tile_m), ceil_div(problem.n, self.tile_n)
@@ -45,7 +48,7 @@ class DirectConfig(MmaConfig):
             "per_matrix": arguments.divisor(rows * columns) if stacked else arguments.NO_DIVISOR,
             "columns": arguments.divisor(columns),
             "first_batch_axis": arguments.divisor(problem.out.stack[1]),
-            "k_blocks": Integer(problem.k_blocks(self.tile_k)),
+            "k_blocks": Integer(problem.k_blocks(self.depth(problem))),
         }
         return self._compose(
             problem,

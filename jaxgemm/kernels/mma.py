@@ -3,10 +3,11 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 
-from jaxgemm.kernels import arguments, fusion
-from jaxgemm.kernels.arguments import WARP_SIZE, cuda_bool, cuda_type, operand_tile
-from jaxgemm.kernels.config import Buffers, Config
-from jaxgemm.problem import Matrix, Problem, ceil_div
+from jaxgemm.kernels import arguments, fusion, scales
+from jaxgemm.kernels.arguments import WARP_SIZE, cuda_bool, cuda_type
+from jaxgemm.kernels.config import Buffers
+from jaxgemm.kernels.tensor import SHORTEST_LINE_BYTES, TensorConfig
+from jaxgemm.problem import Algorithm, Matrix, Problem
 from jaxgemm.runtime.launch import Argument, Launch
 from jaxgemm.target import KIB, Target
 
@@ -14,10 +15,12 @@ SHARE_OF_HOPPER_PEAK = 0.62  # What mma.sync reaches there.
 _REGISTERS_PER_SM = 65536
 _FRAGMENT_COLUMNS = 16
 _CLIPPED_LINES = 8
+_PIECE_BYTES = 2 * KIB
+_SUMS = {Algorithm.PROMOTED: "PromotedSums", Algorithm.HALF_SUMS: "HalfSums"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class MmaConfig(Config):
+class MmaConfig(TensorConfig):
     warps_m: int
     warps_n: int
 
@@ -26,12 +29,25 @@ class MmaConfig(Config):
         return self.warps_m * self.warps_n * WARP_SIZE
 
     @property
+    def accumulators(self) -> int:
+        return self.tile_m * self.tile_n // self.threads
+
+    @property
     def stage_bytes(self) -> int:
+        """At most."""
         return (self.tile_m + self.tile_n) * self.tile_k * 2
 
     @property
+    def shared_bytes(self) -> int:
+        """At most."""
+        return self._shared_bytes(self.stage_bytes)
+
     @abstractmethod
-    def shared_bytes(self) -> int: ...
+    def _shared_bytes(self, stage_bytes: int) -> int: ...
+
+    @property
+    def _pieces_bytes(self) -> int:
+        return self.warps_m * self.warps_n * _PIECE_BYTES
 
     @property
     @abstractmethod
@@ -53,7 +69,31 @@ class MmaConfig(Config):
     def problem_refusal(self, problem: Problem) -> str | None:
         if self.columns(problem) < self.warps_n * _FRAGMENT_COLUMNS:
             return "its tile is too narrow for two products"
-        return None
+        if problem.has_weights and min(self._line_bytes(problem)) < SHORTEST_LINE_BYTES:
+            return "its tile of the weights has lines too short to swizzle"
+        if self._scale_registers(problem) > self.registers // 2 - self.accumulators:
+            return "it has no registers for these scales"
+        return super().problem_refusal(problem)
+
+    def _line_bytes(self, problem: Problem) -> list[int]:
+        """Of each operand's tile, as the kernel reads it."""
+        operands = (
+            (problem.a, problem.b),
+            (self.tile_m, self.columns(problem)),
+            self.turned(problem),
+        )
+        return [
+            (rows if x.column_major and not turned else self.depth(problem)) * x.bits // 8
+            for x, rows, turned in zip(*operands, strict=True)
+        ]
+
+    def _scale_registers(self, problem: Problem) -> int:
+        (a, b), depth = problem.scales, self.depth(problem)
+        own_rows = self.tile_m // self.warps_m // 8
+        own_columns = self.tile_n // self.warps_n // (8 if problem.has_weights else 4)
+        return scales.registers(a, self.tile_m, depth, own_rows) + scales.registers(
+            b, self.tile_n, depth, own_columns
+        )
 
     def _compose(
         self,
@@ -79,33 +119,30 @@ class MmaConfig(Config):
             epilogue["stores"] = [{"tensor": tensor} for tensor in tensors]
         else:
             epilogue["tensors"] = tensors
+        sums, depth = _SUMS.get(problem.algorithm, "PlainSums"), self.depth(problem)
+        stage_bytes = (self.tile_m * problem.a.bits + self.tile_n * problem.b.bits) * depth // 8
         definitions = f"""\
 {fused.definitions}\
-using A = {operand_tile(problem.a, self.tile_m, self.tile_k)};
-using B = {operand_tile(problem.b, self.columns(problem), self.tile_k, parts=problem.products)};
-using Mma = WarpMma<A, B, {self.warps_m}, {self.warps_n}>;
+{self._scaled_tiles(problem)}\
+using Mma = WarpMma<A, B, {self.warps_m}, {self.warps_n}, {sums}>;
 using Kernel = Sm80Gemm<
     {parts[0]},
     {parts[1]},
     {"Epilogue" if staged else "DirectEpilogue"}<Fused, {", ".join(types)}>>;
 """
-        blocks_per_layer = arguments.divisor(ceil_div(problem.k, self.tile_k))
-        operands = arguments.operands(
-            problem, buffers, blocks_per_layer if layered else arguments.NO_DIVISOR
-        )
         return Launch(
-            entry=f"jaxgemm_{self.family}_{self.tile_m}x{self.tile_n}x{self.tile_k}_{name}",
+            entry=f"jaxgemm_{self.family}_{self.tile_m}x{self.tile_n}x{depth}_{name}",
             arch=target.arch,
             header="kernel/sm80_gemm.cuh",
             definitions=definitions,
             arguments={
                 "scheduler": scheduler,
-                "mainloop": {"operands": operands},
+                "mainloop": {"operands": self._operands(problem, buffers, layered)},
                 "epilogue": epilogue,
             },
             blocks=tiles,
             threads=self.threads,
-            shared_bytes=self.shared_bytes,
+            shared_bytes=self._shared_bytes(stage_bytes),
             blocks_per_sm=self.blocks_per_sm(target),
         )
 

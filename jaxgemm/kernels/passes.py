@@ -6,24 +6,64 @@ from dataclasses import replace
 from jaxgemm.kernels import arguments, fusion
 from jaxgemm.kernels.arguments import WARP_SIZE, cuda_type
 from jaxgemm.kernels.config import Buffers
-from jaxgemm.problem import Matrix, Problem, ceil_div
+from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Matrix, Problem, ceil_div, round_up
 from jaxgemm.runtime.launch import Argument, Integer, Launch
 from jaxgemm.target import Target
 
 _THREADS = 128
 _CHUNKS_PER_THREAD = 3
 _REPACK_BLOCKS_PER_SM = 8
+_TRANSPOSE_LINES, _TRANSPOSE_THREADS = 128, 256
 _MOST_CHUNKS_FOR_WARPS = 1024
 
 Placed = tuple[Matrix, int]  # A matrix, and the buffer that holds it.
 
 
+def padded(matrix: Matrix) -> Matrix:
+    """Lines start on cache lines, which TMA reads twice as fast, unless they are far shorter."""
+    size = matrix.dtype.itemsize
+    long = matrix.inner * size > LINE_BYTES // 2
+    stride = round_up(matrix.inner, (LINE_BYTES if long else CHUNK_BYTES) // size)
+    return replace(matrix.packed(stride), padded=True)
+
+
+def turned(matrix: Matrix) -> Matrix:
+    """An operand with K as its contiguous axis."""
+    return padded(replace(matrix, column_major=False))
+
+
+def transpose(source: Placed, destination: Placed, target: Target) -> Launch:
+    matrix, _ = source
+    across = ceil_div(matrix.inner * matrix.dtype.itemsize, LINE_BYTES)
+    tiles, grid = arguments.cell_grid(matrix, across, ceil_div(matrix.outer, _TRANSPOSE_LINES))
+    kernel = f"Transpose<{cuda_type(matrix)}, {_TRANSPOSE_LINES}, {_TRANSPOSE_THREADS}>"
+    return Launch(
+        entry="jaxgemm_transpose",
+        arch=target.arch,
+        header="kernel/transpose.cuh",
+        definitions=f"using Kernel = {kernel};\n",
+        arguments={
+            "grid": grid,
+            "source": arguments.tensor(*source, const=True),
+            "destination": arguments.tensor(*destination, const=False),
+        },
+        blocks=tiles,
+        threads=_TRANSPOSE_THREADS,
+        shared_bytes=_TRANSPOSE_LINES * (LINE_BYTES + CHUNK_BYTES),
+    )
+
+
 def repack(copies: Sequence[tuple[Placed, Placed]], target: Target) -> Launch:
-    """Copies each source to its destination. All have one dtype."""
+    """Copies each source to its destination. All have elements of one size."""
+    dtype = copies[0][0][0].dtype
+
+    def as_first(placed: Placed) -> Placed:
+        return replace(placed[0], dtype=dtype), placed[1]
+
     jobs: list[Argument] = []
     total_blocks = 0
     for source, destination in copies:
-        matrix, _ = destination
+        matrix, _ = as_first(destination)
         chunks, grid = arguments.chunk_grid(matrix, matrix.stride)
         blocks = ceil_div(chunks, _THREADS * _CHUNKS_PER_THREAD)
         total_blocks += blocks
@@ -31,8 +71,8 @@ def repack(copies: Sequence[tuple[Placed, Placed]], target: Target) -> Launch:
             {
                 "blocks": Integer(blocks),
                 "grid": grid,
-                "source": arguments.tensor(*source, const=True),
-                "destination": arguments.tensor(*destination, const=False),
+                "source": arguments.tensor(*as_first(source), const=True),
+                "destination": arguments.tensor(*as_first(destination), const=False),
             }
         )
     parameters = f"{cuda_type(matrix)}, {len(jobs)}, {_THREADS}, {_CHUNKS_PER_THREAD}"

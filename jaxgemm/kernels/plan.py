@@ -1,15 +1,15 @@
-"""A whole call: repack the operands, multiply, add up the splits. Only the middle is compulsory."""
+"""A whole call: prepare the operands, multiply, add up the splits. Only the middle is a must."""
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from jaxgemm.kernels import passes
+from jaxgemm.kernels import passes, simt, split
 from jaxgemm.kernels.config import Buffers, Config
 from jaxgemm.kernels.fusion import IDENTITY
-from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Fusion, Matrix, Problem, ceil_div, round_up
+from jaxgemm.kernels.passes import Placed, padded
+from jaxgemm.problem import CHUNK_BYTES, Algorithm, Fusion, Matrix, Problem, ceil_div
 from jaxgemm.runtime.launch import Launch
 from jaxgemm.target import MIB, Target
 
@@ -17,6 +17,7 @@ MAX_PARTIAL_BYTES = 64 * MIB
 # Kernels count rows, tiles and chunks in 32 bits, with room to step past the end.
 _MAX_COUNT = 2**30
 _SMALLEST_TILE = 16
+SHORTEST_SPLIT_K = 256  # A sum this short takes less time than a second kernel.
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def too_large(problem: Problem) -> bool:
     chunks = [
         math.prod(x.stack) * x.outer * ceil_div(x.inner * x.dtype.itemsize, CHUNK_BYTES)
         for x in (problem.a, problem.b)
-        if not x.aligned
+        if not x.aligned or problem.algorithm in split.SCHEMES
     ]
     counts = (
         problem.m,
@@ -54,51 +55,21 @@ def refusal(problem: Problem, config: Config, target: Target, batch_invariant: b
         return f"{target.name} ({target.arch}) cannot run the {config.family} kernels"
     if batch_invariant and not config.keeps_bits:
         return "it sums K in its own way, which `batch_invariant` forbids"
+    if config.splitting(problem):
+        if batch_invariant:
+            return "one extreme row changes how it sums all rows, which `batch_invariant` forbids"
+        problem = split.of_parts(problem)
     if _splits(problem, config) > most_splits(problem):
         return f"its partial sums would take more than {MAX_PARTIAL_BYTES // MIB} MiB"
     return config.refusal(target) or config.problem_refusal(problem)
 
 
 def build(problem: Problem, config: Config, target: Target) -> Plan:
-    numbers = itertools.count()
-
-    def take(count: int) -> tuple[int, ...]:
-        return tuple(itertools.islice(numbers, count))
-
-    a_buffer, b_buffers = next(numbers), take(problem.products)
-    scales = tuple(x and next(numbers) for x in problem.scales)
-    inputs, results = take(len(problem.inputs)), take(len(problem.results))
-    buffers = Buffers(a_buffer, b_buffers, inputs, results, scales)
-    scratch: list[Matrix] = []
-    copies: list[tuple[passes.Placed, passes.Placed]] = []
-
-    def allocate(matrix: Matrix, count: int) -> tuple[int, ...]:
-        scratch.extend([matrix] * count)
-        return take(count)
-
-    def repacked(
-        matrix: Matrix, sources: tuple[int, ...], wanted: bool
-    ) -> tuple[Matrix, tuple[int, ...]]:
-        if not wanted or matrix.aligned:
-            return matrix, sources
-        copy = padded(matrix)
-        destinations = allocate(copy, len(sources))
-        copies.extend(((matrix, x), (copy, y)) for x, y in zip(sources, destinations, strict=True))
-        return copy, destinations
-
-    a, (a_buffer,) = repacked(problem.a, (buffers.a,), config.repack_a)
-    b, b_buffers = repacked(problem.b, buffers.b, config.repack_b)
-    inner, inner_buffers = replace(problem, a=a, b=b), buffers._replace(a=a_buffer, b=b_buffers)
-    before = [passes.repack(copies, target)] if copies else []
-    after = []
-    if (splits := _splits(problem, config)) > 1:
-        inner = _unreduced(inner, splits)
-        partials = allocate(inner.out, problem.products)
-        inner_buffers = inner_buffers._replace(inputs=(), results=partials)
-        after.append(passes.reduce(problem, buffers, [(inner.out, x) for x in partials], target))
-    gemm = config.launch(inner, target, inner_buffers)
-    launches = tuple(x.specialised() if config.fixed_shape else x for x in (*before, gemm, *after))
-    return Plan(launches, tuple(matrix.span_bytes for matrix in scratch), launches[len(before)])
+    builder = _Builder(problem, target)
+    add = builder.multiply_in_parts if config.splitting(problem) else builder.multiply
+    gemm = add(problem, builder.buffers, config)
+    launches = tuple(x.specialised() if config.fixed_shape else x for x in builder.launches)
+    return Plan(launches, tuple(builder.scratch_bytes), launches[gemm])
 
 
 def most_splits(problem: Problem) -> int:
@@ -107,28 +78,126 @@ def most_splits(problem: Problem) -> int:
 
 def partial_bytes(problem: Problem) -> int:
     """Of one split."""
-    return problem.products * _partial_sums(problem.out, 1).span_bytes
+    return problem.products * _partial_sums(problem, 1).span_bytes
+
+
+class _Builder:
+    """Numbers buffers and collects launches. What multiplies returns the place of its launch."""
+
+    def __init__(self, problem: Problem, target: Target) -> None:
+        self.target = target
+        self.launches: list[Launch] = []
+        self.scratch_bytes: list[int] = []
+        self._numbers = itertools.count()
+        (a,), b = self._take(1), self._take(problem.products)
+        scales = tuple(x and next(self._numbers) for x in problem.scales)
+        inputs, results = self._take(len(problem.inputs)), self._take(len(problem.results))
+        self.buffers = Buffers(a, b, inputs, results, scales)
+
+    def multiply(self, problem: Problem, buffers: Buffers, config: Config) -> int:
+        problem, buffers = self._prepare(problem, buffers, config)
+        gemm = len(self.launches)
+        if (splits := _splits(problem, config)) == 1:
+            self.launches.append(config.launch(problem, self.target, buffers))
+            return gemm
+        inner = _unreduced(problem, splits)
+        partials = self._allocate(inner.out.span_bytes, problem.products)
+        self.launches += [
+            config.launch(inner, self.target, buffers._replace(inputs=(), results=partials)),
+            passes.reduce(problem, buffers, [(inner.out, x) for x in partials], self.target),
+        ]
+        return gemm
+
+    def multiply_in_parts(self, problem: Problem, buffers: Buffers, config: Config) -> int:
+        """On the tensor cores, or if splitting finds extreme values, on the CUDA cores."""
+        parts = split.of_parts(problem)
+        (extremes,) = self._allocate(split.EXTREMES_BYTES)
+
+        def add(whole: Placed, its_parts: Placed) -> None:
+            operand = int(whole[1] != buffers.a)
+            self.launches.append(split.launch(whole, its_parts, operand, extremes, self.target))
+
+        part_buffers = self._copy(problem, parts, buffers, add)
+        first = len(self.launches)
+        gemm = self.multiply(parts, part_buffers, config)
+        middle = len(self.launches)
+        whole = replace(problem, algorithm=Algorithm.FMA)
+        self.multiply(whole, buffers, _stand_in(whole, self.target))
+        safe, unsafe = split.conditions(problem, extremes)
+        for i, launch in enumerate(self.launches[first:], first):
+            self.launches[i] = replace(launch, condition=safe if i < middle else unsafe)
+        return gemm
+
+    def _prepare(
+        self, problem: Problem, buffers: Buffers, config: Config
+    ) -> tuple[Problem, Buffers]:
+        a, b = (
+            passes.turned(x) if turned else padded(x) if repacked and not x.aligned else x
+            for x, turned, repacked in zip(
+                (problem.a, problem.b),
+                config.turned(problem),
+                (config.repack_a, config.repack_b),
+                strict=True,
+            )
+        )
+        repacks: dict[int, list[tuple[Placed, Placed]]] = {}  # Those of one size share a launch.
+
+        def add(source: Placed, copy: Placed) -> None:
+            if source[0].column_major == copy[0].column_major:
+                repacks.setdefault(source[0].bits, []).append((source, copy))
+            else:
+                self.launches.append(passes.transpose(source, copy, self.target))
+
+        prepared = replace(problem, a=a, b=b)
+        buffers = self._copy(problem, prepared, buffers, add)
+        self.launches += [passes.repack(copies, self.target) for copies in repacks.values()]
+        return prepared, buffers
+
+    def _copy(
+        self, old: Problem, new: Problem, buffers: Buffers, add: Callable[[Placed, Placed], None]
+    ) -> Buffers:
+        """Gives scratch to each operand that differs, and has `add` fill it."""
+
+        def moved(source: Matrix, copy: Matrix, numbers: tuple[int, ...]) -> tuple[int, ...]:
+            if copy == source:
+                return numbers
+            copies = self._allocate(copy.span_bytes, len(numbers))
+            for number, copy_number in zip(numbers, copies, strict=True):
+                add((source, number), (copy, copy_number))
+            return copies
+
+        (a,) = moved(old.a, new.a, (buffers.a,))
+        return buffers._replace(a=a, b=moved(old.b, new.b, buffers.b))
+
+    def _allocate(self, nbytes: int, count: int = 1) -> tuple[int, ...]:
+        self.scratch_bytes += [nbytes] * count
+        return self._take(count)
+
+    def _take(self, count: int) -> tuple[int, ...]:
+        return tuple(itertools.islice(self._numbers, count))
+
+
+def _stand_in(problem: Problem, target: Target) -> Config:
+    """It seldom runs, so it only needs to fill the GPU."""
+    config = next(x for x in simt.CONFIGS if not x.problem_refusal(problem))
+    tiles = ceil_div(problem.m, config.tile_m) * ceil_div(problem.n, config.columns(problem))
+    wanted = target.sm_count * config.blocks_per_sm(target) // (tiles * problem.batch)
+    most = min(most_splits(problem), problem.k // SHORTEST_SPLIT_K)
+    return replace(config, splits=max(min(wanted, most), 1))
 
 
 def _splits(problem: Problem, config: Config) -> int:
-    blocks = problem.k_blocks(config.tile_k)
+    blocks = problem.k_blocks(config.depth(problem))
     return ceil_div(blocks, ceil_div(blocks, config.splits))  # So that none is empty.
 
 
 def _unreduced(problem: Problem, splits: int) -> Problem:
     """The problem whose results are each product's partial sums."""
-    out = _partial_sums(problem.out, splits)
+    out = _partial_sums(problem, splits)
     dtypes = (out.dtype,) * problem.products
     return replace(problem, out=out, fusion=Fusion(IDENTITY, (), dtypes, problem.products))
 
 
-def _partial_sums(out: Matrix, splits: int) -> Matrix:
-    return padded(replace(out, dtype=np.dtype(np.float32), stack=(splits, *out.stack[1:])))
-
-
-def padded(matrix: Matrix) -> Matrix:
-    """Lines start on cache lines, which TMA reads twice as fast, unless they are far shorter."""
-    size = matrix.dtype.itemsize
-    long = matrix.inner * size > LINE_BYTES // 2
-    stride = round_up(matrix.inner, (LINE_BYTES if long else CHUNK_BYTES) // size)
-    return replace(matrix.packed(stride), padded=True)
+def _partial_sums(problem: Problem, splits: int) -> Matrix:
+    out = problem.out
+    return padded(replace(out, dtype=problem.sum_dtype, stack=(splits, *out.stack[1:])))

@@ -19,21 +19,19 @@ class Sm80Config(MmaConfig):
 
     stages: int
 
-    @property
-    def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes
+    def _shared_bytes(self, stage_bytes: int) -> int:
+        return max(self.stages * stage_bytes, self._pieces_bytes)
 
     @property
     def registers(self) -> int:
-        accumulators = self.tile_m * self.tile_n // self.threads
-        return 256 if accumulators > 32 else 128
+        return 256 if self.accumulators > 32 else 128
 
     @property
     def unaligned_lines_per_pass(self) -> int:
         return self.threads * _UNALIGNED_CHUNKS_PER_THREAD * CHUNK_BYTES // LINE_BYTES
 
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
-        tile = (self.tile_m, self.columns(problem), self.tile_k)
+        tile = (self.tile_m, self.columns(problem), self.depth(problem))
         sizes = (problem.m, problem.n, problem.k)
         edges = any(size % step for size, step in zip(sizes, tile, strict=True))
         chunks = _UNALIGNED_CHUNKS_PER_THREAD

@@ -1,18 +1,19 @@
 """The family for Hopper: TMA and wgmma in persistent blocks (kernel/sm90_gemm.cuh)."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jaxgemm.kernels import arguments, fusion, tma
-from jaxgemm.kernels.arguments import operand_tile
-from jaxgemm.kernels.config import Buffers, Config
+from jaxgemm.kernels import arguments, consumers, fusion, tma
+from jaxgemm.kernels.config import Buffers
+from jaxgemm.kernels.tensor import TensorConfig
 from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Problem, ceil_div, round_up
 from jaxgemm.runtime.launch import Argument, Launch
 from jaxgemm.target import KIB, Target
 
 _THREADS = 384
 _WARPGROUP_SIZE = tma.WARPS_PER_GROUP * arguments.WARP_SIZE
-PANEL = 64  # Elements in a line of an operand's shared tile: the 128 bytes of the swizzle.
+PANEL = 64  # 16-bit elements in a line of an operand's shared tile: the 128 bytes of the swizzle.
 _BUFFER_BYTES = 16 * KIB  # One staging buffer for each of the eight consumer warps.
 _BARRIER_BYTES_PER_STAGE = 16
 _MAX_STAGES = 12
@@ -29,6 +30,7 @@ _REGISTER_BUDGETS = {96: (168, 8), 128: (192, 4), 176: (224, 1), 192: (232, 1)}
 _PAIRED_REGISTER_BUDGET = (80, 4)
 # The accumulators and fused inputs that a thread can hold without spilling.
 _MOST_VALUES, _MOST_PAIRED_VALUES = 200, 48
+_MOST_MAINLOOP_VALUES = 208
 
 
 class Memory(NamedTuple):
@@ -38,7 +40,7 @@ class Memory(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sm90Config(Config):
+class Sm90Config(TensorConfig):
     family = "sm90"
 
     pingpong: bool = False
@@ -73,7 +75,29 @@ class Sm90Config(Config):
             return "its tile does not divide into two products"
         if not (self.transposed or tma.can_stage(problem, self.columns(problem))):
             return "its tile ends in a piece that is too narrow for a result of one byte"
+        return self._operand_refusal(self.seen(problem)) or super().problem_refusal(problem)
+
+    def _operand_refusal(self, seen: Problem) -> str | None:
+        if seen.b.bits < seen.a.bits:
+            return "it has the weights on the side that wgmma cannot take from registers"
+        if self.tile_k > PANEL and not seen.has_weights:
+            return "its blocks of K are only for quantized weights"
+        most = _MOST_PAIRED_VALUES if self.paired else _MOST_MAINLOOP_VALUES
+        if self.accumulators + self._mainloop_registers(seen) > most:
+            return "it has too few registers for these operands"
         return None
+
+    def seen(self, problem: Problem) -> Problem:
+        """As the kernel has it."""
+        return problem.transposed() if self.transposed else problem
+
+    def turned(self, problem: Problem) -> tuple[bool, bool]:
+        a, b = consumers.turned(self.seen(problem))
+        return (b, a) if self.transposed else (a, b)
+
+    def _mainloop_registers(self, problem: Problem) -> int:
+        tile = self.tile_m, self.tile_n, self.depth(problem)
+        return consumers.registers(problem, tile, self.groups)
 
     def column_major_panel(self, products: int = 1) -> int:
         """The elements in a line of a column-major B's shared tile. Whole panels are loaded, so it
@@ -90,17 +114,18 @@ class Sm90Config(Config):
         """How many a fused function's inputs can have before the consumers spill."""
         return (_MOST_PAIRED_VALUES if self.paired else _MOST_VALUES) - self.accumulators
 
-    def register_budget(self, for_fusion: int = 0) -> tuple[int, int]:
+    def register_budget(self, others: int = 0) -> tuple[int, int]:
         if self.paired:
             return _PAIRED_REGISTER_BUDGET
-        wanted = min(self.accumulators + for_fusion, max(_REGISTER_BUDGETS))
+        wanted = min(self.accumulators + others, max(_REGISTER_BUDGETS))
         return next(budget for most, budget in _REGISTER_BUDGETS.items() if wanted <= most)
 
     def memory(self, problem: Problem, target: Target) -> Memory:
         inputs = len(self.staged_inputs(problem))
         room = target.shared_bytes_each(self.blocks_per_sm(target)) - inputs * _BUFFER_BYTES
         b_rows = round_up(self.tile_n, self._b_panel(problem) if problem.b.column_major else 1)
-        stage_bytes = (self.tile_m + b_rows) * LINE_BYTES + _BARRIER_BYTES_PER_STAGE
+        row_bits = self.tile_m * problem.a.bits + b_rows * problem.b.bits
+        stage_bytes = row_bits * self.depth(problem) // 8 + _BARRIER_BYTES_PER_STAGE
         most = _MAX_STAGES if stage_bytes < _LARGE_STAGE_BYTES else _MAX_LARGE_STAGES
         stages = min((room - 2 * _BUFFER_BYTES) // stage_bytes, most)
         if self._stages_whole_tiles(problem):
@@ -115,7 +140,8 @@ class Sm90Config(Config):
         """Whether to give a stage for buffers, so that no consumer waits for its stores to drain.
         Three stages suffice where nearly all loads hit L2."""
         is_largest = (self.tile_m, self.tile_n, self.pingpong) == (128, 256, False)
-        return is_largest and not problem.fusion and min(problem.m, problem.n) >= _WELL_REUSED
+        is_plain = not (problem.fusion or problem.has_weights)
+        return is_largest and is_plain and min(problem.m, problem.n) >= _WELL_REUSED
 
     def staged_inputs(self, problem: Problem) -> list[int]:
         return fusion.stageable(problem)[: 1 if self.paired else MOST_STAGED_INPUTS]
@@ -127,9 +153,8 @@ class Sm90Config(Config):
         blocks, scheduler = self._schedule(problem, span, target)
         memory = self.memory(problem, target)
         a_box, b_box = self._operand_boxes(problem)
-        blocks_per_layer = arguments.divisor(ceil_div(problem.k, self.tile_k))
         producer = {
-            "operands": arguments.operands(problem, buffers, blocks_per_layer),
+            "operands": self._operands(problem, buffers),
             **tma.operand_views(problem, buffers, (a_box, b_box), span, target),
         }
         staged = {i: tma.piece(problem, problem.inputs[i]) for i in self.staged_inputs(problem)}
@@ -169,7 +194,7 @@ class Sm90Config(Config):
         """The number of blocks, and their scheduler."""
         clusters = target.clusters(self.cluster) * self.blocks_per_sm(target)
         tiles, scheduler = arguments.schedule(
-            problem, target, *span, self.tile_k, clusters, self.cluster > 1
+            problem, target, *span, self.depth(problem), clusters, self.cluster > 1
         )
         if not self.persistent:
             clusters = max(clusters, ceil_div(tiles, _TILES_PER_SHORT_LIVED_BLOCK))
@@ -194,28 +219,33 @@ class Sm90Config(Config):
         return {f"Store{number}": store for number, store in enumerate(stores)}
 
     def _definitions(self, problem: Problem, memory: Memory, stores: dict[str, tma.Store]) -> str:
-        registers, chunks = self.register_budget(fusion.registers(problem))
-        depth, panel = self.tile_k, self._b_panel(problem)
+        others = max(fusion.registers(problem), self._mainloop_registers(problem))
+        registers, chunks = self.register_budget(others)
+        (a_panel, _), (b_panel, _) = self._operand_boxes(problem)
+        consumer = f"{consumers.consumer(problem)}<A, B, Blocks, {self.groups}>"
         aliases = "".join(f"using {name} = {store.type};\n" for name, store in stores.items())
         return f"""\
-using A = {operand_tile(problem.a, self.tile_m, depth, PANEL)};
-using B = {operand_tile(problem.b, self.columns(problem), depth, panel, parts=problem.products)};
+{self._scaled_tiles(problem, (a_panel,), (b_panel,))}\
 using Blocks = Cluster<{self.cluster_m}, {self.cluster_n}>;
 using Producer = TmaProducer<A, B, Blocks, {memory.stages}, {chunks}>;
 {aliases}\
 using Kernel = Sm90Gemm<
-    BandScheduler<A::kRows, B::kRows, Blocks>, Producer, WgmmaConsumer<A, B, Blocks, {self.groups}>,
+    BandScheduler<A::kRows, B::kRows, Blocks>, Producer, {consumer},
     Epilogue<Fused, {", ".join(stores)}>, {registers}>;
 """
 
     def _b_panel(self, problem: Problem) -> int:
-        return self.column_major_panel(problem.products) if problem.b.column_major else PANEL
+        if problem.b.column_major:
+            return self.column_major_panel(problem.products)
+        return LINE_BYTES // problem.b.dtype.itemsize
 
     def _operand_boxes(self, problem: Problem) -> tuple[tma.Box, tma.Box]:
-        a_lines = self.tile_k if problem.a.column_major else self.tile_m
-        b_lines = self.tile_k if problem.b.column_major else self.columns(problem)
+        a, depth = problem.a, self.depth(problem)
+        a_length, a_lines = (self.tile_m, depth) if a.column_major else (depth, self.tile_m)
+        a_panel = math.gcd(a.stored(a_length), LINE_BYTES // a.dtype.itemsize)
+        b_lines = depth if problem.b.column_major else self.columns(problem)
         return (
-            (PANEL, a_lines // self.cluster_n),
+            (a_panel, a_lines // self.cluster_n),
             (self._b_panel(problem), b_lines // self.cluster_m),
         )
 
@@ -249,4 +279,6 @@ CONFIGS = (
     *_tiles(64, (64,), pingpong=True, paired=True, persistent=False),
     *_tiles(128, (64,), paired=True, persistent=False),
     *_tiles(128, (128,), pingpong=True, persistent=False),
+    # Quantized weights are small, so a block of them must be deep to be worth its barriers.
+    *_tiles(128, (16, 32, 64), tile_k=128),
 )

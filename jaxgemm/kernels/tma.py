@@ -6,13 +6,13 @@ from typing import NamedTuple
 from jaxgemm.kernels import arguments, fusion
 from jaxgemm.kernels.arguments import cuda_bool, cuda_type
 from jaxgemm.kernels.config import Buffers
+from jaxgemm.kernels.tensor import SHORTEST_LINE_BYTES
 from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Input, Matrix, Problem
 from jaxgemm.runtime.launch import Argument, Integer, TensorMap
 from jaxgemm.target import Target
 
 WARPS_PER_GROUP = 4
 WGMMA_ROWS = 64
-_SHORTEST_SWIZZLE_BYTES = 32
 
 # Hopper's encodings of L2 eviction policies. The default is not what `createpolicy` makes of
 # evict_normal, which halves the bandwidth of L2 hits.
@@ -55,7 +55,7 @@ def operand_views(
 def can_stage(problem: Problem, columns: int) -> bool:
     """Whether a tile of this width is cut into pieces whose lines can be swizzled."""
     narrowest = min(x.dtype.itemsize for x in problem.results)
-    return _grain(problem, columns) * narrowest >= _SHORTEST_SWIZZLE_BYTES
+    return _grain(problem, columns) * narrowest >= SHORTEST_LINE_BYTES
 
 
 def piece(problem: Problem, array: Matrix | Input, *grain: int) -> str:
@@ -96,22 +96,30 @@ def _grain(problem: Problem, columns: int) -> int:
 
 def _operand_view(operand: Matrix, buffer: int, box: Box, policy: int) -> Argument:
     """Lines past the end of K must arrive as zeros. Those past the last row need not arrive."""
-    view = _view(operand, buffer, box, policy)
+    rounds = operand.bits == 32
+    view = _view(operand, buffer, box, policy, rounds)
     if not operand.column_major:
         inner, outer = box
-        view["edge_map"] = _map(operand, buffer, (inner, operand.outer % outer or outer))
+        view["edge_map"] = _map(operand, buffer, (inner, operand.outer % outer or outer), rounds)
     return view
 
 
-def _view(matrix: Matrix, buffer: int, box: Box, policy: int) -> dict[str, Argument]:
-    return {"map": _map(matrix, buffer, box), "policy": Integer(policy, "unsigned long long")}
+def _view(
+    matrix: Matrix, buffer: int, box: Box, policy: int, rounds: bool = False
+) -> dict[str, Argument]:
+    return {
+        "map": _map(matrix, buffer, box, rounds),
+        "policy": Integer(policy, "unsigned long long"),
+    }
 
 
-def _map(matrix: Matrix, buffer: int, box: Box) -> TensorMap:
+def _map(matrix: Matrix, buffer: int, box: Box, rounds: bool) -> TensorMap:
     size = matrix.dtype.itemsize
     # The driver forbids stride 0. Such an axis has the extent 1, so any other stride will do.
-    strides = [stride * size or CHUNK_BYTES for stride in (matrix.stride, *matrix.stack_strides)]
+    strides = [
+        matrix.stored(x) * size or CHUNK_BYTES for x in (matrix.stride, *matrix.stack_strides)
+    ]
     # TMA takes several times as long over a line that it must fill up with zeros.
     length = matrix.stride if matrix.padded else matrix.inner
-    extents = (length, matrix.outer, *matrix.stack)
-    return TensorMap(buffer, size, extents, tuple(strides), (*box, 1, 1, 1))
+    extents = (matrix.stored(length), matrix.outer, *matrix.stack)
+    return TensorMap(buffer, size, extents, tuple(strides), (*box, 1, 1, 1), rounds)

@@ -49,6 +49,15 @@ Argument = int | Parameter | Mapping[str, "Argument"] | list["Argument"]
 
 
 @dataclass(frozen=True)
+class Condition:
+    """A kernel does nothing unless `test(argument)` holds. Earlier launches may decide that."""
+
+    header: str
+    test: str
+    argument: Pointer
+
+
+@dataclass(frozen=True)
 class Launch:
     """One launch of `Kernel::run(*arguments)`, where `definitions` defines `Kernel`."""
 
@@ -64,6 +73,7 @@ class Launch:
     blocks_per_sm: int = 1  # The compiler limits registers so that this many fit.
     checks: Mapping[str, int] = field(default_factory=dict)  # What CUDA must agree with, by name.
     clear: tuple[int, ...] = ()  # Buffers to fill with zeros first.
+    condition: Condition | None = None
 
     def specialised(self) -> "Launch":
         """The same with its integers written into the source."""
@@ -72,11 +82,8 @@ class Launch:
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
         """The entry point's parameters, in order, by name."""
-        return {
-            name: leaf
-            for root, argument in self.arguments.items()
-            for name, leaf in _leaves(root, argument)
-        }
+        roots = {**self.arguments, **({"flags": self.condition.argument} if self.condition else {})}
+        return {name: leaf for root in roots for name, leaf in _leaves(root, roots[root])}
 
     @cached_property
     def source(self) -> str:
@@ -88,15 +95,17 @@ class Launch:
         }
         signature = ",\n    ".join(f"{leaf.type} {name}" for name, leaf in self.parameters.items())
         call = indent(",\n".join(_initializer(*item) for item in self.arguments.items()), "    ")
+        conditions = [self.condition] if self.condition else []
         return "\n".join(
             [
-                f'#include "jaxgemm/{self.header}"',
+                *(f'#include "jaxgemm/{x.header}"' for x in (self, *conditions)),
                 "using namespace jaxgemm;\n",
                 self.definitions,
                 *(f"static_assert({name} == {value});" for name, value in checks.items()),
                 f'\nextern "C" __global__ void __launch_bounds__({self.threads}, '
                 f"{self.blocks_per_sm})",
                 f"{self.entry}(\n    {signature}) {{",
+                *(f"  if (!({x.test}(flags))) return;" for x in conditions),
                 f"  Kernel::run(\n{call});",
                 "}\n",
             ]

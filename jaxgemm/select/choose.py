@@ -6,14 +6,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxgemm.kernels import plan
+from jaxgemm.kernels import plan, split
 from jaxgemm.kernels.config import Config
-from jaxgemm.problem import Problem
-from jaxgemm.select import cost, direct_cost, tuned, workload
+from jaxgemm.problem import Algorithm, Problem
+from jaxgemm.select import cost, direct_cost, simt_cost, tiny_cost, tuned, workload
 from jaxgemm.target import Target
 
 # A kernel that knows its shape starts about 0.7 us sooner, but every shape must be compiled.
 _FIXED_SHAPE_BELOW_US = 100
+_SPLITTING_LAUNCHES = 3  # Beside a repack's one: a clearing, a second split, and the stand-in.
+
+# Some candidates: their microseconds, and how to get one of them by its place among those.
+Estimates = tuple[np.ndarray, Callable[[int], Config]]
 
 
 def choose(
@@ -23,22 +27,29 @@ def choose(
 
     Without a `family`, any will do. None if no kernel can compute the problem.
     """
-    family = family or target.default_family
-    assert family
-    winner = tuned.winners(target).get(tuned.key(problem, family, batch_invariant))
-    if winner and not plan.refusal(problem, winner, target, batch_invariant):
+    winner = tuned.winners(target).get(tuning_key(problem, target, family, batch_invariant))
+    is_allowed = winner is not None and family in (None, winner.family)
+    if winner and is_allowed and not plan.refusal(problem, winner, target, batch_invariant):
         return _finished(winner, problem, target)
     return favourite(problem, target, family, batch_invariant)
 
 
+def tuning_key(problem: Problem, target: Target, family: str | None, batch_invariant: bool) -> str:
+    return tuned.key(problem, family or str(target.default_family), batch_invariant)
+
+
 @functools.lru_cache(maxsize=4096)
-def favourite(problem: Problem, target: Target, family: str, batch_invariant: bool) -> Config:
+def favourite(
+    problem: Problem, target: Target, family: str | None, batch_invariant: bool
+) -> Config | None:
     times, config_at = _estimate(problem, target, family, batch_invariant)
+    if not np.isfinite(times).any():
+        return None
     return _finished(config_at(int(times.argmin())), problem, target)
 
 
 def ranked(
-    problem: Problem, target: Target, family: str, batch_invariant: bool
+    problem: Problem, target: Target, family: str | None, batch_invariant: bool
 ) -> Iterator[tuple[Config, float]]:
     """Every candidate with its estimated microseconds, fastest first."""
     times, config_at = _estimate(problem, target, family, batch_invariant)
@@ -52,25 +63,60 @@ def ranked(
 
 def _finished(config: Config, problem: Problem, target: Target) -> Config:
     least_us = max(
-        problem.flops / (target.sm_flops_per_us * target.sm_count),
+        problem.flops * problem.bits / 16 / (target.sm_flops_per_us * target.sm_count),
         (problem.a.nbytes + problem.b.nbytes + problem.out.nbytes) / target.bytes_per_us,
     )
     return replace(config, fixed_shape=least_us < _FIXED_SHAPE_BELOW_US)
 
 
 def _estimate(
-    problem: Problem, target: Target, family: str, batch_invariant: bool
-) -> tuple[np.ndarray, Callable[[int], Config]]:
-    candidates = workload.candidates(problem, target, family, may_split=not batch_invariant)
-    estimates = cost.estimate_us(candidates.workload, cost.fitted(family))
-    times = np.where(candidates.usable, estimates, np.inf).ravel()
-    if batch_invariant or not direct_cost.applies(problem):
-        return times, candidates.config
-
-    direct_configs, direct_times = direct_cost.candidates(problem, target, family)
+    problem: Problem, target: Target, family: str | None, batch_invariant: bool
+) -> Estimates:
+    groups: list[Estimates] = []
+    tensor_family = family or target.default_family
+    if tensor_family and _suits_tensor_cores(problem, tensor_family, batch_invariant):
+        groups += _on_tensor_cores(problem, target, tensor_family, batch_invariant)
+    # Which kind of core multiplies must not depend on the sizes, if the bits must not.
+    if family in (None, "simt") and not (batch_invariant and groups):
+        groups += _on_cuda_cores(problem, target, family, batch_invariant)
 
     def config_at(index: int) -> Config:
-        is_direct = index >= len(times)
-        return direct_configs[index - len(times)] if is_direct else candidates.config(index)
+        for times, member in groups:
+            if index < len(times):
+                return member(index)
+            index -= len(times)
+        raise IndexError(index)
 
-    return np.concatenate([times, direct_times]), config_at
+    return np.concatenate([[], *(times for times, _ in groups)]), config_at
+
+
+def _suits_tensor_cores(problem: Problem, family: str, batch_invariant: bool) -> bool:
+    varies = batch_invariant and problem.algorithm in split.SCHEMES
+    return family != "simt" and problem.algorithm != Algorithm.FMA and not varies
+
+
+def _on_tensor_cores(
+    problem: Problem, target: Target, family: str, batch_invariant: bool
+) -> Iterator[Estimates]:
+    weights, before = cost.fitted(family), 0.0
+    if problem.algorithm in split.SCHEMES:
+        whole, problem = problem, split.of_parts(problem)
+        moved = sum(x.a.nbytes + x.products * x.b.nbytes for x in (whole, problem))
+        before = cost.repack_us(weights, moved / target.bytes_per_us)
+        before += _SPLITTING_LAUNCHES * weights.reduce_launch
+    candidates = workload.candidates(problem, target, family, may_split=not batch_invariant)
+    times = np.where(candidates.usable, cost.estimate_us(candidates.workload, weights), np.inf)
+    yield times.ravel() + before, candidates.config
+    if not batch_invariant and direct_cost.applies(problem):
+        configs, times = direct_cost.candidates(problem, target, family)
+        yield times + before, configs.__getitem__
+
+
+def _on_cuda_cores(
+    problem: Problem, target: Target, family: str | None, batch_invariant: bool
+) -> Iterator[Estimates]:
+    is_asked_for = family == "simt" or problem.algorithm in (Algorithm.FMA, Algorithm.HIGHEST)
+    for model in (simt_cost, tiny_cost) if is_asked_for else (tiny_cost,):
+        configs, times = model.candidates(problem, target, not batch_invariant)
+        allowed = [config.keeps_bits or not batch_invariant for config in configs]
+        yield np.where(allowed, times, np.inf), configs.__getitem__

@@ -128,6 +128,11 @@ def estimate_us(load: Workload, w: Weights) -> Any:
     return launch + last_store + _other_kernels_us(load, w) + _overlap(computing, memory, showing)
 
 
+def repack_us(w: Weights, reading_us: Any) -> Any:
+    """Of a pass over operands that take this long to read at peak bandwidth, or of none."""
+    return w.repack_launch * (reading_us > 0) + w.repack * reading_us
+
+
 def _function_us(load: Workload, w: Weights) -> Any:
     return (
         w.instruction * load.instructions
@@ -139,9 +144,8 @@ def _function_us(load: Workload, w: Weights) -> Any:
 
 
 def _other_kernels_us(load: Workload, w: Weights) -> Any:
-    repack = w.repack_launch * (load.repack_us > 0) + w.repack * load.repack_us
     reduce = (load.splits > 1) * (w.reduce_launch + w.reduce_split * load.splits)
-    return reduce + w.partials * load.partials_us + repack
+    return reduce + w.partials * load.partials_us + repack_us(w, load.repack_us)
 
 
 def _busiest_sm_us(load: Workload, w: Weights, storing: Any) -> Any:

@@ -2,13 +2,12 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from jaxgemm.kernels import direct, mma
 from jaxgemm.kernels.config import Config
-from jaxgemm.kernels.plan import padded
+from jaxgemm.kernels.passes import padded, turned
 from jaxgemm.problem import LINE_BYTES, Problem
 from jaxgemm.select import cost, fused_counts
 from jaxgemm.target import TARGETS, Target
@@ -21,24 +20,34 @@ _STORING_SLOWDOWN = 1.6
 
 
 def applies(problem: Problem) -> bool:
-    return problem.k * problem.layers <= _LONGEST_K and problem.products == 1
+    return (
+        problem.k * problem.layers * max(problem.bits, 16) <= 16 * _LONGEST_K
+        and problem.products == 1
+    )
 
 
 def candidates(problem: Problem, target: Target, family: str) -> tuple[list[Config], np.ndarray]:
     """The family's direct configs, and their times."""
     configs: list[Config] = list(direct.CONFIGS[family])
-    times = _estimate_us(problem, target)
-    unaligned_bytes = sum(x.nbytes for x in (problem.a, problem.b) if not x.aligned)
-    if unaligned_bytes and times.min() > _LEAST_US_TO_REPACK:
-        w = cost.fitted(family)
-        repacking = w.repack_launch + w.repack * unaligned_bytes / target.bytes_per_us
-        repacked = replace(problem, a=padded(problem.a), b=padded(problem.b))
-        choices: dict[str, Any] = {
-            "repack_a": not problem.a.aligned,
-            "repack_b": not problem.b.aligned,
-        }
-        configs += [replace(config, **choices) for config in configs]
-        times = np.concatenate([times, _estimate_us(repacked, target) + repacking])
+    operands = problem.a, problem.b
+    turning = configs[0].turned(problem)
+    repacking = [not (x.aligned or turns) for x, turns in zip(operands, turning, strict=True)]
+
+    def after_copies(repacks: bool) -> np.ndarray:
+        a, b = (
+            turned(x) if turns else padded(x) if repacks and not x.aligned else x
+            for x, turns in zip(operands, turning, strict=True)
+        )
+        copied = sum(x.nbytes for x, copy in zip(operands, (a, b), strict=True) if copy is not x)
+        copying = cost.repack_us(cost.fitted(family), copied / target.bytes_per_us)
+        return _estimate_us(replace(problem, a=a, b=b), target) + copying
+
+    times = after_copies(repacks=False)
+    if any(repacking) and times.min() > _LEAST_US_TO_REPACK:
+        configs += [replace(x, repack_a=repacking[0], repack_b=repacking[1]) for x in configs]
+        times = np.concatenate([times, after_copies(repacks=True)])
+    if problem.has_weights or any(problem.scales):
+        times[[bool(config.problem_refusal(problem)) for config in configs]] = np.inf
     return configs, times
 
 
@@ -55,7 +64,7 @@ def _slower_mma_us(problem: Problem, target: Target) -> float:
     """The weights include an H100's time on the tensor cores. Other cards take this much longer."""
     fitted_rate = TARGETS["h100"].sm_flops_per_us * mma.SHARE_OF_HOPPER_PEAK
     us_per_flop = max(1 / target.sm_flops_per_us - 1 / fitted_rate, 0)
-    return problem.flops / target.sm_count * us_per_flop
+    return problem.flops * problem.bits / 16 / target.sm_count * us_per_flop
 
 
 def _only_stores(problem: Problem, target: Target) -> bool:
@@ -64,7 +73,7 @@ def _only_stores(problem: Problem, target: Target) -> bool:
     a, b, out = problem.a, problem.b, problem.out
     is_shallow = problem.layers == 1 and problem.k <= direct.CONFIGS["sm80"][_STORING].tile_k
     is_large = out.nbytes > max(target.l2_bytes, 8 * (a.nbytes + b.nbytes))
-    is_plain = problem.fusion is None and a.aligned and b.aligned
+    is_plain = problem.fusion is None and a.bits == b.bits == 16 and a.aligned and b.aligned
     return is_plain and is_shallow and is_large and not out.aligned
 
 
@@ -74,7 +83,7 @@ def counts(problem: Problem, target: Target) -> dict[str, np.ndarray]:
     all_tiles = np.ceil(problem.m / tile_m) * np.ceil(problem.n / tile_n) * problem.batch
     tiles = np.ceil(all_tiles / target.sm_count)  # Of the busiest SM.
     waves = np.ceil(tiles / blocks_per_sm)
-    k_blocks = np.ceil(problem.k / tile_k) * problem.layers
+    k_blocks = np.ceil(problem.k * max(problem.bits / 16, 1) / tile_k) * problem.layers
     elements = (tile_m + tile_n) * tile_k * k_blocks
     unaligned = not (a.aligned and b.aligned)
     # The share of its own size that a tile reads, or writes, within the matrices.

@@ -6,16 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgemm.kernels import mma, sm80, sm90, tma
+from jaxgemm.kernels import mma, passes, sm80, sm90, tma
 from jaxgemm.kernels.config import Config
 from jaxgemm.kernels.fusion import IDENTITY
-from jaxgemm.problem import LINE_BYTES, Matrix, Problem
+from jaxgemm.problem import LINE_BYTES, Algorithm, Matrix, Problem, Scales
 from jaxgemm.target import Target
 
 CONFIGS: dict[str, tuple[Config, ...]] = {"sm80": sm80.CONFIGS, "sm90": sm90.CONFIGS}
 
-_ELEMENT_BYTES = 2
 _MMA_SPARE_REGISTERS = 64  # Those of the fragments, which are free after the mainloop.
+# Of one SM's warps: expanding a weight; adding a part of a sum to an accumulator; and the wait
+# between two parts, which is a share of the tensor cores' time if another warpgroup fills it.
+_WEIGHT_US, _PROMOTION_US, _PROMOTION_SHARE, _PROMOTION_WAIT_US = 2.2e-5, 5e-6, 0.1, 0.07
 
 
 class Side(NamedTuple):
@@ -28,13 +30,14 @@ class Side(NamedTuple):
     sharers: np.ndarray
     alignment: np.ndarray  # In bytes, of where tiles start within a stored line.
     unaligned_passes: np.ndarray
+    turned: np.ndarray  # Whether it reads a transposed copy.
 
 
 class Table(NamedTuple):
     configs: list[Config]
     a: Side
     b: Side
-    tile_k: np.ndarray
+    depth: np.ndarray
     tile_elements: np.ndarray
     cluster: np.ndarray
     sms: np.ndarray  # That its clusters can use.
@@ -57,35 +60,46 @@ def table(family: str, target: Target, problem: Problem) -> Table:
     def sizeless(x: Matrix) -> Matrix:
         return Matrix(x.dtype, 1, 1, x.column_major, 1)
 
+    def unstrided(x: Scales) -> Scales:
+        strides = min(x.row_stride, 1), min(x.depth_stride, 1)
+        return Scales(x.dtype, x.block_rows, x.block_depth, *strides)
+
     fusion = problem.fusion and replace(problem.fusion, functor=IDENTITY, inputs=())
     a, b, out = map(sizeless, (problem.a, problem.b, problem.out))
-    return _table(family, target, Problem(a, b, out, fusion))
+    scales = tuple(x and unstrided(x) for x in problem.scales)
+    return _table(family, target, Problem(a, b, out, fusion, problem.algorithm, scales))
 
 
 @functools.cache
 def _table(family: str, target: Target, kind: Problem) -> Table:
     configs = [x for x in CONFIGS[family] if not (x.refusal(target) or x.problem_refusal(kind))]
-    a_column_major, b_column_major = kind.a.column_major, kind.b.column_major
+    a_turned, b_turned = np.array([config.turned(kind) for config in configs]).T
+    a_column_major, b_column_major = (
+        ~a_turned & kind.a.column_major,
+        ~b_turned & kind.b.column_major,
+    )
 
     def column(name: str, default: object = None) -> np.ndarray:
         """The default describes a family that has no such setting."""
         return np.array([getattr(config, name, default) for config in configs])
 
-    tile_m, tile_n, tile_k = column("tile_m"), column("tile_n"), column("tile_k")
+    tile_m, tile_n = column("tile_m"), column("tile_n")
+    depth = np.array([config.depth(kind) for config in configs])
     cluster_m, cluster_n = column("cluster_m", 1), column("cluster_n", 1)
     transposed = column("transposed", False)
     n_side_column_major = np.where(transposed, a_column_major, b_column_major)
-    lines_per_row = tile_k * _ELEMENT_BYTES / LINE_BYTES
+    lines_per_row = depth * kind.bits / 8 / LINE_BYTES
 
     panels = [
         c.column_major_panel(kind.products) if isinstance(c, sm90.Sm90Config) else 1
         for c in configs
     ]
 
-    def side(is_m: np.ndarray, column_major: bool) -> Side:
+    def side(is_m: np.ndarray, matrix: Matrix, turned: np.ndarray) -> Side:
+        column_major = ~turned & matrix.column_major
         rows = np.where(is_m, tile_m, tile_n)
         panel = np.where(column_major & ~is_m, panels, 1)
-        lines = np.ceil(rows / panel) * panel * lines_per_row
+        lines = np.ceil(rows / panel) * panel * lines_per_row * (matrix.bits / kind.bits)
         rows = rows // np.where(is_m, 1, kind.products)
         return Side(
             rows=rows,
@@ -93,21 +107,19 @@ def _table(family: str, target: Target, kind: Problem) -> Table:
             lines=lines,
             narrow=panel == sm90.PANEL // 2,
             sharers=np.where(is_m, cluster_n, cluster_m),
-            alignment=np.gcd(rows * _ELEMENT_BYTES * column_major, LINE_BYTES),
+            alignment=np.gcd(rows * matrix.bits // 8 * column_major, LINE_BYTES),
             unaligned_passes=np.ceil(lines / column("unaligned_lines_per_pass")),
+            turned=turned,
         )
 
     # A warp reads all of its own rows and columns. With wgmma, 64 rows share one read of B.
     b_readers = column("warps_m") if family == "sm80" else tile_m // tma.WGMMA_ROWS
     b_reads = b_readers * tile_n * lines_per_row
-    flops_per_us = target.sm_flops_per_us
-    if family == "sm80" and target.capability == 90:
-        flops_per_us *= mma.SHARE_OF_HOPPER_PEAK
     return Table(
         configs=configs,
-        a=side(~transposed, a_column_major),
-        b=side(transposed, b_column_major),
-        tile_k=tile_k,
+        a=side(~transposed, kind.a, a_turned),
+        b=side(transposed, kind.b, b_turned),
+        depth=depth,
         tile_elements=tile_m * tile_n // kind.products,
         cluster=cluster_m * cluster_n,
         sms=np.array([size * target.clusters(size) for size in cluster_m * cluster_n]),
@@ -116,7 +128,7 @@ def _table(family: str, target: Target, kind: Problem) -> Table:
         transposed=transposed,
         persistent=column("persistent", False),
         stages=np.array([_stages(config, kind, target) for config in configs]),
-        mma_us=2 * tile_m * tile_n * tile_k / flops_per_us,
+        mma_us=np.array([_multiply_us(config, kind, target) for config in configs]),
         read_lines=column("warps_n", 1) * tile_m * lines_per_row + b_reads,
         transposed_lines=b_reads * n_side_column_major,
         spare_registers=column("spare_registers", _MMA_SPARE_REGISTERS),
@@ -126,8 +138,30 @@ def _table(family: str, target: Target, kind: Problem) -> Table:
     )
 
 
+def _multiply_us(config: Config, kind: Problem, target: Target) -> float:
+    """Of a block of K. It has as many bytes in every type, and takes the tensor cores as long."""
+    area = config.tile_m * config.tile_n
+    us = 2 * area * config.tile_k / target.sm_flops_per_us
+    if isinstance(config, sm80.Sm80Config):
+        us /= mma.SHARE_OF_HOPPER_PEAK if target.capability == 90 else 1
+        warps = config.warps_n if kind.a.bits < kind.b.bits else config.warps_m
+        weights = (config.tile_m if kind.a.bits < kind.b.bits else config.tile_n) * warps
+        return max(us, kind.has_weights * weights * config.depth(kind) * _WEIGHT_US)
+    assert isinstance(config, sm90.Sm90Config)
+    if kind.algorithm == Algorithm.PROMOTED:
+        waits = config.tile_m // config.groups // tma.WGMMA_ROWS * _PROMOTION_WAIT_US
+        alone = (us + area * _PROMOTION_US) / config.groups + waits
+        return max(us * (1 + _PROMOTION_SHARE), alone)
+    weights = kind.has_weights * config.tile_m * config.depth(kind)
+    return max(us, weights * _WEIGHT_US * (2 / config.groups) ** 0.5)
+
+
 def _stages(config: Config, kind: Problem, target: Target) -> int:
     if isinstance(config, sm90.Sm90Config):
-        return config.memory(kind.transposed() if config.transposed else kind, target).stages
+        a, b = (
+            passes.turned(x) if turned else x
+            for x, turned in zip((kind.a, kind.b), config.turned(kind), strict=True)
+        )
+        return config.memory(config.seen(replace(kind, a=a, b=b)), target).stages
     assert isinstance(config, sm80.Sm80Config)
     return config.stages

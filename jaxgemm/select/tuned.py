@@ -19,7 +19,7 @@ from typing import Any
 
 from jaxgemm.kernels import direct
 from jaxgemm.kernels.config import Config
-from jaxgemm.problem import Fusion, Matrix, Problem
+from jaxgemm.problem import Algorithm, Fusion, Matrix, Problem
 from jaxgemm.runtime import cache, files
 from jaxgemm.select.table import CONFIGS
 from jaxgemm.target import Target
@@ -36,6 +36,12 @@ def key(problem: Problem, family: str, batch_invariant: bool) -> str:
 
     kind = f"{family} invariant" if batch_invariant else family
     suffix = _describe_fusion(problem.fusion) if problem.fusion else []
+    if problem.algorithm != Algorithm.FASTEST:
+        suffix.append(problem.algorithm)
+    for name, x in zip("ab", problem.scales, strict=True):
+        if x is not None:
+            strides = ",".join(map(str, (*x.batch_strides, x.row_stride, x.depth_stride)))
+            suffix.append(f"{name} scaled {x.dtype} {x.block_rows}x{x.block_depth} by {strides}")
     return "; ".join([kind, *map(describe, (problem.a, problem.b, problem.out)), *suffix])
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxgemm.kernels import plan
 from jaxgemm.kernels.config import Config
-from jaxgemm.kernels.plan import padded
+from jaxgemm.kernels.passes import padded, turned
 from jaxgemm.kernels.sm90 import PANEL
 from jaxgemm.problem import LINE_BYTES, SECTOR_BYTES, Matrix, Problem
 from jaxgemm.select import fused_counts
@@ -23,7 +23,6 @@ from jaxgemm.target import Target
 _WAVES_TO_FILL = np.array([[0], [0.5], [1], [2], [3]])  # By splitting K. 0 leaves it whole.
 # L2 is two halves that each keep their own copy of a line, so misses begin when about half is used.
 _L2_SHARE_WITHOUT_MISSES, _L2_SHARE_WITHOUT_HITS = 0.5, 0.8
-_SHORTEST_SPLIT_K = 256  # A sum this short takes less time than a second kernel.
 _TOLERABLE_SPILLS = 24  # Registers a thread.
 
 
@@ -96,9 +95,9 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
 
     clusters = np.ceil(problem.m / configs.a.span) * np.ceil(problem.n / configs.b.span)
     whole_tiles = clusters * configs.cluster * problem.batch
-    all_blocks = problem.layers * np.ceil(problem.k / configs.tile_k)
+    all_blocks = problem.layers * np.ceil(problem.k / configs.depth)
     partial_bytes = plan.partial_bytes(problem)
-    is_deep = problem.layers * problem.k > _SHORTEST_SPLIT_K
+    is_deep = problem.layers * problem.k > plan.SHORTEST_SPLIT_K
     most_splits = plan.most_splits(problem) if may_split and is_deep else 1
     waves = _WAVES_TO_FILL if most_splits > 1 else _WAVES_TO_FILL[:1]
     wanted = np.floor(waves * (configs.sms * configs.blocks_per_sm) / whole_tiles)
@@ -119,7 +118,13 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
     inside = problem.m * problem.n * problem.batch / (whole_tiles * configs.tile_elements)
     out_straddles = 1 - out.alignment / LINE_BYTES
     nbytes = fused_counts.read_bytes(problem) + written_bytes
-    repack_bytes = (np.array(repacks) @ [a.nbytes, b.nbytes * problem.products])[:, None, None]
+    repack_bytes = sum(
+        (np.array(repacked)[:, None, None] | side.turned) * size
+        for repacked, side, size in (
+            (repack_a, configs.a, a.nbytes),
+            (repack_b, configs.b, b.nbytes * problem.products),
+        )
+    )
     l2_share = (nbytes + repack_bytes) / target.l2_bytes
     misses = np.interp(l2_share, (_L2_SHARE_WITHOUT_MISSES, _L2_SHARE_WITHOUT_HITS), (0, 1))
     workload = Workload(
@@ -188,19 +193,22 @@ def _usable(workload: Workload, configs: Table) -> Any:
 def _load(matrix: Matrix, side: Side, repacked: tuple[bool, ...]) -> np.ndarray:
     """An operand's part of `_LOAD_COUNTS`."""
     inside = side.lines * np.minimum(matrix.rows / side.rows, 1)
-    arriving = side.lines if matrix.column_major else inside  # Rows past the edge are skipped.
     none = np.zeros_like(inside)
 
     def counts(stored: Matrix) -> list[np.ndarray]:
         if not stored.aligned:
             return [none, inside, none, none, none, none, side.lines, side.unaligned_passes]
+        arriving = side.lines if stored.column_major else inside  # Rows past the edge are skipped.
         alignment = np.minimum(side.alignment, stored.alignment)
         own = inside / side.sharers
         parts = 1 + side.narrow
         straddling = own * parts * np.maximum(1 - parts * alignment / LINE_BYTES, 0)
-        short = (matrix.column_major and matrix.rows < PANEL // 2) * PANEL / side.sharers
+        short = (stored.column_major and stored.rows < PANEL // 2) * PANEL / side.sharers
         split = own * (alignment < SECTOR_BYTES)
         return [arriving, own, straddling, own * side.narrow, short, split, none, none]
 
     by_choice = {choice: counts(padded(matrix) if choice else matrix) for choice in set(repacked)}
-    return np.array([by_choice[choice] for choice in repacked]).swapaxes(0, 1)[:, :, None]
+    loads = np.array([by_choice[choice] for choice in repacked])
+    if side.turned.any():
+        loads = np.where(side.turned, counts(turned(matrix)), loads)
+    return loads.swapaxes(0, 1)[:, :, None]

@@ -9,8 +9,10 @@ import jax
 
 from jaxgemm import settings
 from jaxgemm.primitive.decision import UseKernel
+from jaxgemm.problem import Problem
 from jaxgemm.select import trial, tuned
-from jaxgemm.select.choose import choose, ranked
+from jaxgemm.select.choose import choose, ranked, tuning_key
+from jaxgemm.target import Target
 from jaxgemm.transform.explain import Report, explain, lower_dry
 
 _CANDIDATES = 24
@@ -37,7 +39,7 @@ def autotune(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             "JAX's CUDA plugin."
         )
     uses = {
-        tuned.key(use.arrangement.problem, use.config.family, use.options.batch_invariant): use
+        tuning_key(*_situation(use)): use
         for *_, use in lower_dry(fn, args, kwargs)
         if isinstance(use, UseKernel)
     }
@@ -47,15 +49,18 @@ def autotune(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     return explain(fn, *args, **kwargs)
 
 
+def _situation(use: UseKernel) -> tuple[Problem, Target, str | None, bool]:
+    return use.arrangement.problem, use.target, use.options.family, use.options.batch_invariant
+
+
 def _tune(key: str, use: UseKernel, label: str) -> bool:
     """Returns whether the winner is another config than the one in use."""
 
     def report(message: str) -> None:
         print(f"jaxgemm.autotune {label}: {message}", file=sys.stderr, flush=True)
 
-    problem = use.arrangement.problem
-    situation = problem, use.target, use.config.family, use.options.batch_invariant
-    current = choose(*situation)
+    problem, situation = use.arrangement.problem, _situation(use)
+    current = choose(*situation) or use.config
     likely = [config for config, _ in itertools.islice(ranked(*situation), _CANDIDATES)]
     configs = list(dict.fromkeys([current, *likely]))
     with jax.set_mesh(None), jax.default_device(None):  # As in the threads that compile.

@@ -47,8 +47,8 @@ void store_global(void* address, const void* value, int bytes, Site site) {
   std::memcpy(address, value, bytes);
 }
 
-void load_shared(void* value, SharedAddress address, int bytes, Site site) {
-  begin("ld.shared", site).block->shared.load(value, address, bytes);
+void load_shared(void* value, SharedAddress address, int bytes, Site site, bool may_be_unwritten) {
+  begin("ld.shared", site).block->shared.load(value, address, bytes, may_be_unwritten);
 }
 
 void store_shared(SharedAddress address, const void* value, int bytes, Site site) {

@@ -61,8 +61,8 @@ void SharedMemory::write(SharedAddress address, const void* value, int bytes,
   cell.writer_fences = generic_writer ? generic_writer->proxy_fences : 0;
 }
 
-void SharedMemory::load(void* value, SharedAddress address, int bytes) {
-  std::memcpy(value, readable(address, bytes).byte(address), bytes);
+void SharedMemory::load(void* value, SharedAddress address, int bytes, bool may_be_unwritten) {
+  std::memcpy(value, readable(address, bytes, may_be_unwritten).byte(address), bytes);
 }
 
 void SharedMemory::store(SharedAddress address, const void* value, int bytes,

@@ -27,7 +27,7 @@ class SharedMemory {
   SharedAddress window() const { return window_; }
   SharedAddress start() const { return window_ + kReservedBytes; }
 
-  void load(void* value, SharedAddress address, int bytes);
+  void load(void* value, SharedAddress address, int bytes, bool may_be_unwritten = false);
   void store(SharedAddress address, const void* value, int bytes, const Thread& writer);
   void reserve_for_mbarrier(SharedAddress address);
 

@@ -21,13 +21,14 @@ struct DirectMainloop {
   GlobalOperands<A, B> operands;
 
   // Adds the work's product to `acc`. On return no thread uses `stage` any more.
-  JAXGEMM_DEVICE void run(Acc& acc, const Work& work, const Mma& mma, Memory stage) const {
+  JAXGEMM_DEVICE void run(Acc& acc, const Work& work, Mma& mma, Memory stage) const {
     const int thread = ptx::thread_index();
     const bool aligned = operands.is_aligned();
 #pragma unroll 1
     for (int block = work.k_begin; block < work.k_end; ++block) {
       const auto from_a = operands.a_block(work, block);
       const auto from_b = operands.b_block(work, block);
+      mma.start_block(block);
       if (aligned) {
         AlignedCopy<A, kThreads, true>(thread, from_a).issue(true, stage.a(0), 0, 1);
         AlignedCopy<B, kThreads, true>(thread, from_b).issue(true, stage.b(0), 0, 1);

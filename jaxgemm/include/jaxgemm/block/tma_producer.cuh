@@ -62,7 +62,8 @@ struct TmaProducer {
       // With the fewest registers, none can hold what the blocks have in common.
       const uint32_t index = kBatch == 1 ? ptx::opaque(ptx::thread_index()) : ptx::thread_index();
       const int thread = index % kWarpgroupSize;
-      const UnalignedStageCopy<A, B, kWarpgroupSize, kBatch> copy(operands, thread, !tma_a, !tma_b);
+      const UnalignedStageCopy<A, B, kWarpgroupSize, kBatch, true> copy(operands, thread, !tma_a,
+                                                                        !tma_b);
       if (const int newest = block + kAhead; newest < work.k_end) {
         ring.wait_empty();
         const int warp = thread / kWarpSize;

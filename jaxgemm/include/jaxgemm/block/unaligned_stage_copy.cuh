@@ -6,7 +6,7 @@
 
 namespace jaxgemm {
 
-template <class A, class B, int kThreads, int kBatch>
+template <class A, class B, int kThreads, int kBatch, bool kAsTma = false>
 class UnalignedStageCopy {
  public:
   JAXGEMM_DEVICE UnalignedStageCopy(const GlobalOperands<A, B>& operands, int thread,
@@ -39,8 +39,8 @@ class UnalignedStageCopy {
 
  private:
   const GlobalOperands<A, B>& operands_;
-  const UnalignedCopy<typename A::Shared, kThreads, kBatch> copy_a_;
-  const UnalignedCopy<typename B::Shared, kThreads, kBatch> copy_b_;
+  const UnalignedCopy<typename A::Shared, kThreads, kBatch, kAsTma> copy_a_;
+  const UnalignedCopy<typename B::Shared, kThreads, kBatch, kAsTma> copy_b_;
   const bool with_a_;
   const bool with_b_;
 };

@@ -5,7 +5,8 @@
 
 namespace jaxgemm {
 
-template <int kTileRows, int kTileColumns, int kWarpsM, int kWarpsN, int kProducts = 1>
+template <int kTileRows, int kTileColumns, int kWarpsM, int kWarpsN, int kProducts = 1,
+          class Sum = float>
 struct WarpGrid {
   static constexpr int kThreads = kWarpsM * kWarpsN * kWarpSize;
   static constexpr int kRows = kTileRows / kWarpsM;
@@ -15,7 +16,7 @@ struct WarpGrid {
                     kColumns >= 16,
                 "each warp's share must measure a power of two each way, and at least 16");
 
-  using Acc = Accumulator<kRows / kStripRows, kColumns, kStripRows, kProducts>;
+  using Acc = Accumulator<kRows / kStripRows, kColumns, kStripRows, kProducts, Sum>;
 
   static JAXGEMM_DEVICE WarpOrigin origin(int warp) {
     return {warp % kWarpsM * kRows, warp / kWarpsM * kColumns};

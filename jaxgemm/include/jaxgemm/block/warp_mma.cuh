@@ -1,94 +1,104 @@
-// A block multiplies two shared tiles with ldmatrix and mma.sync.
+// A block multiplies two shared tiles with mma.sync.
 #pragma once
 
 #include "jaxgemm/block/warp_grid.cuh"
-#include "jaxgemm/ptx/matrix.cuh"
-#include "jaxgemm/ptx/mma.cuh"
-#include "jaxgemm/tile/operands.cuh"
+#include "jaxgemm/block/warp_operand.cuh"
+#include "jaxgemm/block/warp_sums.cuh"
 
 namespace jaxgemm {
 
-template <class A_, class B_, int kWarpsM, int kWarpsN>
+template <class A_, class B_, int kWarpsM, int kWarpsN, class Sums = PlainSums>
 class WarpMma {
  public:
   using A = A_;
   using B = B_;
-  using T = typename A::Shared::Element;
-  using Grid = WarpGrid<A::kRows, B::kRows, kWarpsM, kWarpsN, B::kParts>;
+  using TA = Factor<A, B>;
+  using TB = Factor<B, A>;
+  using Grid =
+      WarpGrid<A::kRows, B::kRows, kWarpsM, kWarpsN, B::kParts, typename Sums::template Sum<TA>>;
   using Acc = typename Grid::Acc;
+  using RowsOfA = WarpOperand<A, TA, Grid::kRows, false>;
+  using RowsOfB = WarpOperand<B, TB, Grid::kColumns, true>;
   static constexpr int kThreads = Grid::kThreads;
-  static constexpr int kRows = Grid::kRows;
-  static constexpr int kColumns = Grid::kColumns;
-  static constexpr int kSteps = A::kDepth / kMmaDepth;
-  static constexpr int kFragmentRows = 16;  // One ldmatrix fetches 16 rows by 16 of K.
+  static constexpr int kSteps = A::kDepth / kMmaDepth<TA>;
 
-  // This warp's operands for one step of 16 along K.
+  // This warp's operands for one step along K.
   struct Fragments {
-    uint32_t a[kRows / kFragmentRows][4];
-    uint32_t b[B::kParts][kColumns / kFragmentRows][4];
+    typename RowsOfA::Loaded a;
+    typename RowsOfB::Loaded b;
   };
 
   const WarpOrigin origin;
 
-  JAXGEMM_DEVICE WarpMma(int warp, int lane)
+  JAXGEMM_DEVICE WarpMma(int warp, int lane, const GlobalOperands<A, B>& operands = {},
+                         const Work& work = {})
       : origin(Grid::origin(warp)),
-        // mma wants A's four 8x8 matrices rows first, and B's K first.
-        a_start_(lane_offset<A>(origin.row + (lane & 8), lane / 16 * 8, lane)),
-        b_start_(lane_offset<B>(origin.column + lane / 16 * 8, lane & 8, lane)) {}
+        a_(origin.row, lane, operands.a_scales, work),
+        b_(origin.column, lane, operands.b_scales, work) {}
 
-  JAXGEMM_DEVICE void load(Fragments& fragments, SharedAddress a, SharedAddress b, int step) const {
-    load_operand<A>(fragments.a, a, a_start_, step);
-#pragma unroll
-    for (int part = 0; part < B::kParts; ++part) {
-      load_operand<B>(fragments.b[part], b + part * B::Shared::kBytes, b_start_, step);
-    }
+  // Call before the first `multiply` of each block of K.
+  JAXGEMM_DEVICE void start_block(int block) {
+    a_.start_block(block);
+    b_.start_block(block);
   }
 
-  static JAXGEMM_DEVICE void multiply(Acc& acc, const Fragments& fragments) {
+  JAXGEMM_DEVICE void load(Fragments& fragments, SharedAddress a, SharedAddress b, int step) const {
+    a_.load(fragments.a, a, step * kMmaDepth<TA>);
+    b_.load(fragments.b, b, step * kMmaDepth<TA>);
+  }
+
+  JAXGEMM_DEVICE void multiply(Acc& acc, const Fragments& fragments, int step) const {
+    const int k = step * kMmaDepth<TA>;
+    Fragment a[Acc::kStrips];
 #pragma unroll
-    for (int column = 0; column < B::kParts * kColumns; column += 8) {
-      const uint32_t* b =
-          &fragments.b[column / kColumns][column % kColumns / kFragmentRows][column / 8 % 2 * 2];
+    for (int strip = 0; strip < Acc::kStrips; ++strip) a[strip] = a_.finish(fragments.a, strip, k);
 #pragma unroll
-      for (int i = 0; i < Acc::kStrips; ++i) {
-        // Snaking through the strips lets each MMA reuse an operand of the one before.
-        const int strip = column / 8 % 2 ? Acc::kStrips - 1 - i : i;
-        ptx::mma<T>(acc.at(strip, column), fragments.a[strip], b[0], b[1]);
-      }
+    for (int column = 0; column < B::kParts * Grid::kColumns; column += kStripRows) {
+      const Fragment b = b_.finish(fragments.b, column / kStripRows, k);
+      // Down the strips and up again, so that each MMA reuses an operand of the one before.
+#pragma unroll
+      for (int i = 0; i < Acc::kStrips; ++i) add(acc, a, i, b.word, column, k);
+#pragma unroll
+      for (int i = Acc::kStrips - 1; i >= 0; --i)
+        add(acc, a, i, b.word + 2, column + kPairPitch, k);
     }
   }
 
   // acc += a b for whole tiles, with the code for kUnroll steps.
   template <int kUnroll>
   JAXGEMM_DEVICE void multiply(Acc& acc, SharedAddress a, SharedAddress b) const {
-#pragma unroll kUnroll
+    // Registers cannot be indexed, and scales may change from step to step.
+    constexpr int kUnrolled = kIsScaled ? kSteps : kUnroll;
+#pragma unroll kUnrolled
     for (int step = 0; step < kSteps; ++step) {
       Fragments fragments;
       load(fragments, a, b, step);
-      multiply(acc, fragments);
+      multiply(acc, fragments, step);
+    }
+  }
+
+  // Call after the last `multiply`.
+  static JAXGEMM_DEVICE void finish(Acc& acc) {
+#pragma unroll
+    for (auto& strip : acc.values) {
+#pragma unroll
+      for (int i = 0; i < Acc::kValuesPerStrip; i += 4) Sums::finish(strip + i);
     }
   }
 
  private:
-  // A lane points ldmatrix at one stored line of the 8x8 matrix that starts at (row, k).
-  template <class Operand>
-  static JAXGEMM_DEVICE uint32_t lane_offset(int row, int k, int lane) {
-    return Operand::kColumnMajor ? Operand::offset(row, k + lane % 8)
-                                 : Operand::offset(row + lane % 8, k);
+  static constexpr bool kIsScaled =
+      !kIsSame<typename A::Scales, NoScales> || !kIsSame<typename B::Scales, NoScales>;
+
+  JAXGEMM_DEVICE void add(Acc& acc, const Fragment* a, int strip, const uint32_t* b, int column,
+                          int k) const {
+    Sums::template add<TA, TB>(acc.at(strip, column), a[strip], b, [&](int i) {
+      return a_.scale(2 * strip + own_row(i), k) * b_.scale(own_column(column / 2 + i), k);
+    });
   }
 
-  template <class Operand, int kCount>
-  static JAXGEMM_DEVICE void load_operand(uint32_t (&fragments)[kCount][4], SharedAddress tile,
-                                          uint32_t start, int step) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const uint32_t offset = Operand::moved(start, i * kFragmentRows, step * kMmaDepth);
-      ptx::ldmatrix<Operand::kColumnMajor>(fragments[i], tile + offset);
-    }
-  }
-
-  const uint32_t a_start_;
-  const uint32_t b_start_;
+  RowsOfA a_;
+  RowsOfB b_;
 };
 
 }  // namespace jaxgemm

@@ -75,18 +75,6 @@ class Repack {
     }
     return cover;
   }
-
-  static JAXGEMM_DEVICE Chunk load_elements(const Window<const T>& from) {
-    uint16_t bits[kElements] = {};
-#pragma unroll
-    for (int i = 0; i < kElements; ++i) {
-      if (i < from.inner_left) ptx::load_global(bits[i], from.origin + i);
-    }
-    Chunk chunk;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) chunk.word[i] = bits[2 * i] | uint32_t{bits[2 * i + 1]} << 16;
-    return chunk;
-  }
 };
 
 }  // namespace jaxgemm

@@ -20,13 +20,14 @@ struct Sm80Gemm {
   static JAXGEMM_DEVICE void run(const Scheduler& scheduler, const Mainloop& mainloop,
                                  const Epilogue& epilogue) {
     const int warp = ptx::thread_index() / kWarpSize;
-    const typename Mainloop::Mma mma(warp, ptx::thread_index() % kWarpSize);
     const Work work = scheduler.work(scheduler.first());
+    typename Mainloop::Mma mma(warp, ptx::thread_index() % kWarpSize, mainloop.operands, work);
 
     typename Mainloop::Acc acc{};
     auto writers = epilogue.start(ptx::shared_memory(), warp);
     epilogue.template prepare<typename Mainloop::Acc>(work, mma.origin, writers);
     mainloop.run(acc, work, mma, {ptx::shared_memory()});
+    mma.finish(acc);
 
     epilogue.run(acc, work, mma.origin, writers);
     epilogue.finish();

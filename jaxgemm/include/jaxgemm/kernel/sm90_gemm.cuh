@@ -5,6 +5,8 @@
 #pragma once
 
 #include "jaxgemm/block/epilogue.cuh"
+#include "jaxgemm/block/promoting_consumer.cuh"
+#include "jaxgemm/block/register_consumer.cuh"
 #include "jaxgemm/block/tma_producer.cuh"
 #include "jaxgemm/block/tma_store.cuh"
 #include "jaxgemm/block/wgmma_consumer.cuh"
@@ -53,7 +55,8 @@ class Sm90Gemm {
       if constexpr (kConsumerRegisters > kLaunchRegisters) {
         ptx::grow_registers<kConsumerRegisters>();
       }
-      consume(scheduler, epilogue, ring, warp - kWarpsPerGroup);
+      const int own_warp = warp - kWarpsPerGroup;
+      consume(scheduler, Consumer(producer.operands, own_warp), epilogue, ring, own_warp);
     }
   }
 
@@ -100,12 +103,11 @@ class Sm90Gemm {
     }
   }
 
-  static JAXGEMM_DEVICE void consume(const Scheduler& scheduler, const Epilogue& epilogue,
-                                     Ring ring, int warp) {
+  static JAXGEMM_DEVICE void consume(const Scheduler& scheduler, const Consumer& consumer,
+                                     const Epilogue& epilogue, Ring ring, int warp) {
     constexpr int kBoth = kConsumers * kWarpgroupSize;
     const int group = warp / kWarpsPerGroup;
     const Memory stages{ptx::shared_memory()};
-    const Consumer consumer(kPingpong ? 0 : group);
     auto writers =
         epilogue.start(ptx::shared_memory() + kEpilogueOffset, warp, kEpilogueBarriers + group);
 
@@ -117,7 +119,7 @@ class Sm90Gemm {
         ring.skip(work.k_end - work.k_begin);
         continue;
       }
-      epilogue.template prepare<typename Consumer::Acc>(work, consumer.origin(warp), writers);
+      epilogue.template prepare<typename Consumer::Acc>(work, consumer.origin, writers);
       // Taking turns also keeps a consumer from waiting on a lap of the ring that is yet to start.
       const bool follows = kPingpong && index != scheduler.first();
       const bool is_followed = kPingpong && index + scheduler.stride() < scheduler.count;
@@ -126,7 +128,7 @@ class Sm90Gemm {
       consumer.run(acc, work, stages, ring, [&] {
         if (is_followed) ptx::barrier_arrive(kTurnBarriers + (group ^ 1), kBoth);
       });
-      epilogue.run(acc, work, consumer.origin(warp), writers);
+      epilogue.run(acc, work, consumer.origin, writers);
     }
     epilogue.finish();
   }

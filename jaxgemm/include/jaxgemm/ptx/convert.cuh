@@ -26,18 +26,6 @@ JAXGEMM_DEVICE float widen_f16(uint16_t bits) {
   return value;
 }
 
-// a * b + c on both halves of words of the 16-bit type T, rounded once.
-template <class T>
-JAXGEMM_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
-  uint32_t pair;
-  if constexpr (kIsSame<T, bf16>) {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
-  } else {
-    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
-  }
-  return pair;
-}
-
 // Rounds a float's bits to the nearest TF32. Ties go away from zero, or with kToEven, which needs
 // Hopper, as TMA's do.
 template <bool kToEven>
@@ -53,6 +41,12 @@ JAXGEMM_DEVICE uint32_t round_to_tf32(uint32_t bits) {
 // Each of the selector's four low nibbles picks one of the eight bytes of high:low.
 JAXGEMM_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   return __byte_perm(low, high, selector);
+}
+
+// (word & mask) ^ flips. With two constants, the compiler would take two instructions.
+JAXGEMM_DEVICE uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flips) {
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(word) : "r"(word), "r"(mask), "r"(flips));
+  return word;
 }
 
 // The same value, of which the optimiser then knows nothing.

@@ -61,10 +61,16 @@ JAXGEMM_DEVICE void store_global(void* address, const Chunk& value) {
                "r"(value.word[1]), "r"(value.word[2]), "r"(value.word[3]));
 }
 
-JAXGEMM_DEVICE void load_shared(uint8_t& value, SharedAddress address) {
+// Up to a word of a shared tile, in a whole register. Rows past an edge may hold anything.
+template <int kBytes>
+JAXGEMM_DEVICE uint32_t load_operand(SharedAddress address) {
   uint32_t word;
-  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
-  value = word;
+  asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(word) : "r"(address), "n"(8 * kBytes) : "memory");
+  return word;
+}
+
+JAXGEMM_DEVICE void load_shared(uint8_t& value, SharedAddress address) {
+  value = load_operand<1>(address);
 }
 JAXGEMM_DEVICE void load_shared(uint16_t& value, SharedAddress address) {
   asm volatile("ld.shared.b16 %0, [%1];" : "=h"(value) : "r"(address) : "memory");

@@ -19,6 +19,11 @@ JAXGEMM_DEVICE int broadcast(int value) { return __shfl_sync(0xffffffff, value, 
 JAXGEMM_DEVICE uint32_t shuffle(uint32_t value, int lane) {
   return __shfl_sync(0xffffffff, value, lane);
 }
+// Through bits, the compiler would convert wgmma's accumulators while they are in flight.
+JAXGEMM_DEVICE float shuffle_float(float value, int lane) {
+  asm volatile("shfl.sync.idx.b32 %0, %0, %1, 31, -1;" : "+f"(value) : "r"(lane));
+  return value;
+}
 JAXGEMM_DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(0xffffffff, value); }
 
 JAXGEMM_DEVICE void sync_warp() { __syncwarp(); }

@@ -6,7 +6,11 @@
 namespace jaxgemm {
 
 constexpr int kStripRows = 16;
-constexpr int kMmaDepth = 16;  // Elements of K that one tensor-core instruction consumes.
+// The elements of K that one tensor-core instruction consumes, and what it sums them in.
+template <class T>
+constexpr int kMmaDepth = 32 / sizeof(T);
+template <class T>
+using MmaSum = Choose<kIsSame<T, i8>, int, float>;
 
 // In each 8 columns of a strip of 16 rows, a lane holds four values: a pair of neighbours, and the
 // pair 8 rows below it.
@@ -16,6 +20,9 @@ JAXGEMM_CONSTEXPR int lane_column(int lane) { return lane % 4 * 2; }
 // How far the value with this index lies from the lane's first.
 JAXGEMM_CONSTEXPR int value_row(int index) { return index / 2 % 2 * (kStripRows / 2); }
 JAXGEMM_CONSTEXPR int value_column(int index) { return index / 4 * kPairPitch + index % 2; }
+// The same by the lane's own rows and columns, of which it has two in every 16 and in every 8.
+JAXGEMM_CONSTEXPR int own_row(int index) { return index / 2 % 2; }
+JAXGEMM_CONSTEXPR int own_column(int index) { return index / 4 * 2 + index % 2; }
 
 // One element of each product.
 template <int kCount, class T = float>
@@ -25,7 +32,7 @@ struct Products {
 
 // kStrips strips, kStripPitch rows apart. Several products lie side by side, as one wide MMA leaves
 // them.
-template <int kStrips_, int kColumns_, int kStripPitch_, int kProducts_ = 1>
+template <int kStrips_, int kColumns_, int kStripPitch_, int kProducts_ = 1, class Sum = float>
 struct Accumulator {
   static constexpr int kStrips = kStrips_;
   static constexpr int kColumns = kColumns_;
@@ -33,14 +40,14 @@ struct Accumulator {
   static constexpr int kProducts = kProducts_;
   static constexpr int kValuesPerStrip = kProducts * kColumns * kStripRows / kWarpSize;
 
-  float values[kStrips][kValuesPerStrip];
+  Sum values[kStrips][kValuesPerStrip];
 
   // This lane's values from `column` on, which is a multiple of 8.
-  JAXGEMM_DEVICE float* at(int strip, int column) { return &values[strip][column / 2]; }
+  JAXGEMM_DEVICE Sum* at(int strip, int column) { return &values[strip][column / 2]; }
 
   // Those with this index, counted likewise.
-  JAXGEMM_DEVICE Products<kProducts> products(int strip, int column, int index) const {
-    Products<kProducts> result;
+  JAXGEMM_DEVICE Products<kProducts, Sum> products(int strip, int column, int index) const {
+    Products<kProducts, Sum> result;
 #pragma unroll
     for (int product = 0; product < kProducts; ++product) {
       result.values[product] = values[strip][(product * kColumns + column) / 2 + index];

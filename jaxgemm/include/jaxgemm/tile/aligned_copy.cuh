@@ -48,7 +48,7 @@ class AlignedCopy {
 
   // Moves some blocks along K, forwards or back, and by `jump` elements to another layer.
   JAXGEMM_DEVICE void move(int blocks, int64_t jump) {
-    const int k = blocks * Operand::kDepth;
+    const int k = blocks * Operand::kStoredDepth;
     source_ = Operand::kColumnMajor ? source_.moved(k, 0) : source_.moved(0, k);
     source_.origin += jump;
   }

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "jaxgemm/ptx/convert.cuh"
-#include "jaxgemm/types.cuh"
+#include "jaxgemm/ptx/memory.cuh"
+#include "jaxgemm/tile/global_tensor.cuh"
 
 namespace jaxgemm {
 
@@ -25,6 +26,19 @@ JAXGEMM_DEVICE Chunk straddle(const Chunk& low, const Chunk& high, int bytes) {
     result.word[i] = ptx::funnel_shift_right(word[i], word[i + 1], 8 * bytes);
   }
   return result;
+}
+
+// A chunk's worth of a line, the slow way. What lies past its end is zero.
+template <class T>
+JAXGEMM_DEVICE Chunk load_elements(const Window<const T>& from) {
+  constexpr int kPerWord = sizeof(uint32_t) / sizeof(T);
+  Chunk chunk{};
+#pragma unroll
+  for (int i = 0; i < kChunkElements<T>; ++i) {
+    const uint32_t bits = ptx::load_global_if<sizeof(T)>(i < from.inner_left, from.origin + i);
+    chunk.word[i / kPerWord] |= bits << i % kPerWord * 8 * sizeof(T);
+  }
+  return chunk;
 }
 
 }  // namespace jaxgemm

@@ -2,34 +2,51 @@
 #pragma once
 
 #include "jaxgemm/tile/divisor.cuh"
+#include "jaxgemm/tile/scales.cuh"
 #include "jaxgemm/tile/shared_tile.cuh"
 #include "jaxgemm/tile/work.cuh"
 
 namespace jaxgemm {
 
+// The elements that one stored T holds.
+template <class T>
+constexpr int kPacking = kIsSame<T, i4x2> ? 2 : 1;
+
 // A is M x K and B is N x K, so that one piece of code serves both: an operand has rows, and K.
 // Its tile keeps the orientation that it has in global memory.
-template <class T, int kRows_, int kDepth_, bool kColumnMajor_,
-          int kPanelWidth = min_of(kColumnMajor_ ? kRows_ : kDepth_, kBankRowBytes / sizeof(T))>
+template <class T_, int kRows_, int kDepth_, bool kColumnMajor_,
+          int kPanelWidth =
+              min_of((kColumnMajor_ ? kRows_ : kDepth_) / kPacking<T_>, kBankRowBytes / sizeof(T_))>
 struct OperandTile {
+  using T = T_;
+  using Scales = NoScales;
   static constexpr int kRows = kRows_;
   static constexpr int kDepth = kDepth_;
   static constexpr bool kColumnMajor = kColumnMajor_;
   static constexpr int kParts = 1;
-  using Shared =
-      SharedTile<T, kColumnMajor ? kDepth : kRows, kColumnMajor ? kRows : kDepth, kPanelWidth>;
+  using Shared = SharedTile<T, kColumnMajor ? kDepth : kRows,
+                            (kColumnMajor ? kRows : kDepth) / kPacking<T>, kPanelWidth>;
+  static constexpr int kStoredDepth = kColumnMajor ? Shared::kOuter : Shared::kInner;
 
   static JAXGEMM_CONSTEXPR uint32_t offset(int row, int k) {
-    return kColumnMajor ? Shared::offset(k, row) : Shared::offset(row, k);
+    return kColumnMajor ? Shared::offset(k, stored(row)) : Shared::offset(row, stored(k));
   }
   static JAXGEMM_CONSTEXPR uint32_t moved(uint32_t start, int row, int k) {
-    return kColumnMajor ? Shared::moved(start, k, row) : Shared::moved(start, row, k);
+    return kColumnMajor ? Shared::moved(start, k, stored(row))
+                        : Shared::moved(start, row, stored(k));
   }
 
-  // `block` is a block of K, divided by the number of blocks in a layer.
-  static JAXGEMM_DEVICE Position locate(const Work& work, int row, Division block) {
-    return work.locate<kColumnMajor>(row, block.remainder * kDepth, block.quotient);
+  // Where a layer of the sum lies in the stack.
+  static JAXGEMM_CONSTEXPR int stored_layer(int layer) { return layer; }
+
+  static JAXGEMM_DEVICE Position locate(const Work& work, int row, int block, int layer) {
+    Position at = work.locate<kColumnMajor>(row, block * kDepth, layer);
+    at.inner = stored(at.inner);
+    return at;
   }
+
+ private:
+  static JAXGEMM_CONSTEXPR int stored(uint32_t inner) { return inner / kPacking<T>; }
 };
 
 // The same tile of two matrices of one layout, the second after the first in shared memory. As B,
@@ -39,15 +56,35 @@ struct Twins : Tile {
   static constexpr int kParts = 2;
 };
 
+template <class Tile, class Scales_>
+struct Scaled : Tile {
+  using Scales = Scales_;
+};
+
+// An operand whose stored layers each serve several layers of the sum, as the parts of a split
+// float do. kOrder has two bits for each, from the lowest up.
+template <class Tile, uint32_t kOrder>
+struct Reordered : Tile {
+  static JAXGEMM_CONSTEXPR int stored_layer(int layer) { return kOrder >> 2 * layer & 3; }
+};
+
+// What the tensor cores see of an operand: itself, unless it is expanded to the other's type.
+template <class Operand, class Other>
+using Factor = Choose<(sizeof(typename Operand::T) < sizeof(typename Other::T)), typename Other::T,
+                      typename Operand::T>;
+
 // Both operands in global memory, for threads to copy from.
 template <class A, class B>
 struct GlobalOperands {
-  using T = const typename A::Shared::Element;
+  using ElementA = const typename A::T;
+  using ElementB = const typename B::T;
 
-  GlobalTensor<T> a;
-  GlobalTensor<T> b;
+  GlobalTensor<ElementA> a;
+  GlobalTensor<ElementB> b;
   Divisor blocks_per_layer;
-  T* twin = nullptr;  // The data of a second B.
+  ElementB* twin = nullptr;  // The data of a second B.
+  typename A::Scales a_scales = {};
+  typename B::Scales b_scales = {};
 
   JAXGEMM_DEVICE bool is_b_aligned() const {
     return b.is_aligned() & (bytes_past_chunk(twin) == 0);
@@ -58,16 +95,18 @@ struct GlobalOperands {
   JAXGEMM_DEVICE int64_t twin_distance() const { return B::kParts > 1 ? twin - b.data : 0; }
 
   JAXGEMM_DEVICE Position a_position(const Work& work, int block) const {
-    return A::locate(work, work.row, blocks_per_layer.divide(block));
+    const auto [layer, within] = blocks_per_layer.divide(block);
+    return A::locate(work, work.row, within, A::stored_layer(layer));
   }
   JAXGEMM_DEVICE Position b_position(const Work& work, int block) const {
-    return B::locate(work, work.column, blocks_per_layer.divide(block));
+    const auto [layer, within] = blocks_per_layer.divide(block);
+    return B::locate(work, work.column, within, B::stored_layer(layer));
   }
-  JAXGEMM_DEVICE Window<T> a_block(const Work& work, int block) const {
+  JAXGEMM_DEVICE Window<ElementA> a_block(const Work& work, int block) const {
     return a.window(a_position(work, block));
   }
-  JAXGEMM_DEVICE Window<T> b_block(const Work& work, int block, int part = 0) const {
-    Window<T> window = b.window(b_position(work, block));
+  JAXGEMM_DEVICE Window<ElementB> b_block(const Work& work, int block, int part = 0) const {
+    Window<ElementB> window = b.window(b_position(work, block));
     window.origin += part * twin_distance();
     return window;
   }

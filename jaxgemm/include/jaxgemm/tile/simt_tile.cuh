@@ -20,6 +20,8 @@ JAXGEMM_DEVICE uint32_t pinned(uint32_t offset) {
 // that many rows. Unlike a swizzle by XOR, this leaves every step at a constant offset.
 template <int kRows_, int kDepth_, bool kColumnMajor_>
 struct SimtTile {
+  using T = float;
+  using Scales = NoScales;
   static constexpr int kRows = kRows_;
   static constexpr int kDepth = kDepth_;
   static constexpr bool kColumnMajor = kColumnMajor_;
@@ -36,8 +38,10 @@ struct SimtTile {
     return (k * kRows + (kColumnMajor ? 0 : k / kQuad * kSkew) + row) * sizeof(float);
   }
 
-  static JAXGEMM_DEVICE Position locate(const Work& work, int row, Division block) {
-    return work.locate<kColumnMajor>(row, block.remainder * kDepth, block.quotient);
+  static JAXGEMM_CONSTEXPR int stored_layer(int layer) { return layer; }
+
+  static JAXGEMM_DEVICE Position locate(const Work& work, int row, int block, int layer) {
+    return work.locate<kColumnMajor>(row, block * kDepth, layer);
   }
 };
 

@@ -50,8 +50,8 @@ class TmaCopy {
     } else {
       const int own_lines = window.outer_left - sharers.share * kBoxOuter;
       if (own_lines < kBoxOuter) map_ = view.edge_map;
-      boxes_ = own_lines > 0;
-      bytes_ = clamp(window.outer_left, Tile::kOuter) * Tile::kLineBytes;
+      boxes_ = own_lines > 0 ? Tile::kPanels : 0;
+      bytes_ = clamp(window.outer_left, Tile::kOuter) * Tile::kLineBytes * Tile::kPanels;
     }
   }
 
@@ -71,7 +71,7 @@ class TmaCopy {
     }
   }
 
-  JAXGEMM_DEVICE void next_block() { from_.at[kColumnMajor ? 1 : 0] += Operand::kDepth; }
+  JAXGEMM_DEVICE void next_block() { from_.at[kColumnMajor ? 1 : 0] += Operand::kStoredDepth; }
 
  private:
   TmaCoordinates from_;

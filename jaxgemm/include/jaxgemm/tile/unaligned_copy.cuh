@@ -18,8 +18,9 @@ namespace jaxgemm {
 template <class Tile>
 constexpr int kOverhangBytes = Tile::kPanels * Tile::kOuter * kChunkBytes;
 
-// kBatch is how many chunks a thread moves at a time. Each costs it eight registers.
-template <class Tile, int kThreads, int kBatch>
+// kBatch is how many chunks a thread moves at a time. Each costs it eight registers. With kAsTma,
+// floats are rounded to TF32, so that a result's bits do not depend on its operands' alignment.
+template <class Tile, int kThreads, int kBatch, bool kAsTma = false>
 struct UnalignedCopy {
   using T = typename Tile::Element;
   using Walk = ChunkWalk<Tile, kThreads>;
@@ -70,15 +71,25 @@ struct UnalignedCopy {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if (!has(first + i)) continue;
-        ptx::store_shared(tile + walk.offset(first + i), straddle(low[i], high[i], shift_bytes));
+        ptx::store_shared(tile + walk.offset(first + i),
+                          rounded(straddle(low[i], high[i], shift_bytes)));
       }
     }
   }
 
  private:
+  static JAXGEMM_DEVICE Chunk rounded(Chunk chunk) {
+    if constexpr (kAsTma && kIsSame<T, float>) {
+#pragma unroll
+      for (uint32_t& word : chunk.word) word = ptx::round_to_tf32<true>(word);
+    }
+    return chunk;
+  }
+
   // The elements between a line's start and the chunk boundary below it. A thread's lines are
-  // multiples of 8 apart, so all of them have the same.
+  // whole chunks apart, so all of them have the same.
   JAXGEMM_DEVICE int shift_of(const Window<const T>& source) const {
+    static_assert(Walk::kLinesPerStep % kChunkElements<T> == 0);
     return bytes_past_chunk(source.moved(walk.line, 0).origin) / sizeof(T);
   }
 

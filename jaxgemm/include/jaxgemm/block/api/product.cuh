@@ -77,10 +77,10 @@ class Product {
     if (a.columns <= 0) return;
 
     // K is one layer, so the divisor is that whose quotients are all zero.
-    using T = const typename Mma::T;
+    using T = const typename Mma::TA;
     const decltype(Whole::operands) operands{as_tensor<T>(a), as_tensor<T>(b), Divisor{}};
     const Work work{.k_end = (a.columns - 1) / kDepth + 1};
-    const Mma mma(warp(), lane());
+    Mma mma(warp(), lane());
     const typename Whole::Memory stages{address_of(pipeline)};
     if (!operands.is_aligned()) {
       Clipped{operands}.run_unaligned(acc_, work, mma, stages);

@@ -16,16 +16,6 @@ uint32_t pack(float low, float high) {
 
 inline float widen_f16(uint16_t bits) { return emu::values_of(emu::kFormat<f16>)[bits]; }
 
-template <class T>
-uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
-  const float* const values = emu::values_of(emu::kFormat<T>);
-  const auto half = [&](int shift) -> uint32_t {
-    const auto of = [&](uint32_t pair) -> double { return values[pair >> shift & 0xffff]; };
-    return emu::narrow(emu::kFormat<T>, of(a) * of(b) + of(c)) << shift;
-  };
-  return half(0) | half(16);
-}
-
 template <bool kToEven>
 uint32_t round_to_tf32(uint32_t bits) {
   return emu::round_to_tf32(bits, kToEven);
@@ -37,6 +27,10 @@ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t result = 0;
   for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
   return result;
+}
+
+inline uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flips) {
+  return (word & mask) ^ flips;
 }
 
 inline uint32_t funnel_shift_right(uint32_t low, uint32_t high, int bits) {

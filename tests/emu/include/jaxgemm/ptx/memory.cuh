@@ -7,7 +7,8 @@
 namespace jaxgemm::emu {
 void load_global(void* value, const void* address, int bytes, Site site);
 void store_global(void* address, const void* value, int bytes, Site site);
-void load_shared(void* value, SharedAddress address, int bytes, Site site);
+void load_shared(void* value, SharedAddress address, int bytes, Site site,
+                 bool may_be_unwritten = false);
 void store_shared(SharedAddress address, const void* value, int bytes, Site site);
 }  // namespace jaxgemm::emu
 
@@ -48,6 +49,14 @@ void store_global(void* address, const Value& value, Site site = Site()) {
 template <class Value>
 void load_shared(Value& value, SharedAddress address, Site site = Site()) {
   emu::load_shared(&value, address, sizeof(value), site);
+}
+
+// What was never written reads as poison, which shows if it reaches a result.
+template <int kBytes>
+uint32_t load_operand(SharedAddress address, Site site = Site()) {
+  uint32_t word = 0;
+  emu::load_shared(&word, address, kBytes, site, true);
+  return word;
 }
 
 template <class Value>

@@ -15,6 +15,9 @@ int block_index();
 int block_count();
 
 uint32_t shuffle(uint32_t value, int lane, Site = Site());
+inline float shuffle_float(float value, int lane, Site site = Site()) {
+  return __builtin_bit_cast(float, shuffle(__builtin_bit_cast(uint32_t, value), lane, site));
+}
 inline int broadcast(int value, Site site = Site()) { return shuffle(value, 0, site); }
 uint32_t warp_max(uint32_t value, Site = Site());
 bool elect_one(Site = Site());

@@ -1,0 +1,46 @@
+"""Which of Hopper's consumers multiplies a problem, and the registers that this takes."""
+
+import enum
+
+from jaxgemm.kernels import scales
+from jaxgemm.kernels.tma import WGMMA_ROWS
+from jaxgemm.problem import Algorithm, Problem
+
+
+class Consumer(enum.StrEnum):
+    """By its name in C++."""
+
+    PLAIN = "WgmmaConsumer"
+    PROMOTING = "PromotingConsumer"
+    REGISTERS = "RegisterConsumer"
+
+
+def consumer(problem: Problem) -> Consumer:
+    if problem.algorithm == Algorithm.PROMOTED:
+        return Consumer.PROMOTING
+    if problem.has_weights or (problem.bits == 32 and problem.a.column_major):
+        return Consumer.REGISTERS
+    return Consumer.PLAIN
+
+
+def turned(problem: Problem) -> tuple[bool, bool]:
+    """wgmma transposes only 16 bits. Otherwise K must be contiguous, unless threads read it."""
+    a, b = (x.column_major and problem.bits != 16 for x in (problem.a, problem.b))
+    return a and consumer(problem) != Consumer.REGISTERS, b
+
+
+def registers(problem: Problem, tile: tuple[int, int, int], groups: int) -> int:
+    """What a thread holds beside its accumulators, in a tile of this M, N and depth."""
+    rows, columns, depth = tile
+    strips = rows // groups // WGMMA_ROWS
+    a_scales, b_scales = problem.scales
+    for_scales = scales.registers(a_scales, rows, depth, 2 * strips)
+    for_scales += scales.registers(b_scales, columns, depth, columns // 4)
+    fragments = strips * depth * problem.bits // 64
+    held = {
+        Consumer.PLAIN: 0,
+        Consumer.PROMOTING: columns // 2,
+        Consumer.REGISTERS: fragments
+        + fragments // 2,  # Half are loaded a second time, unexpanded.
+    }
+    return held[consumer(problem)] + for_scales

@@ -1,0 +1,82 @@
+"""float32 as a sum of narrower parts, whose products the tensor cores make (kernel/split.cuh).
+
+The parts are layers of scratch memory, so that an ordinary GEMM sums their products.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgemm.kernels import arguments
+from jaxgemm.kernels.arguments import cuda_bool, cuda_type
+from jaxgemm.kernels.passes import Placed, padded
+from jaxgemm.problem import Algorithm, Matrix, Problem, ceil_div
+from jaxgemm.runtime.launch import Condition, Launch, Pointer
+from jaxgemm.target import Target
+
+EXTREMES_BYTES = 16
+_THREADS = 256
+
+
+class Scheme(NamedTuple):
+    dtype: np.dtype  # Of a part. float32 stands for TF32.
+    parts: int
+    products: int
+
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        """The parts to multiply. The smallest products come first, or they would be lost."""
+        return sorted(np.ndindex(self.parts, self.parts), key=sum)[: self.products][::-1]
+
+
+_BF16, _TF32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
+SCHEMES = {
+    Algorithm.HIGHEST: Scheme(_BF16, 3, 6),
+    Algorithm.BF16_X3: Scheme(_BF16, 2, 3),
+    Algorithm.BF16_X6: Scheme(_BF16, 3, 6),
+    Algorithm.BF16_X9: Scheme(_BF16, 3, 9),
+    Algorithm.TF32_X3: Scheme(_TF32, 2, 3),
+}
+
+
+def of_parts(problem: Problem) -> Problem:
+    """What remains to be done once the operands are split."""
+    scheme = SCHEMES[problem.algorithm]
+
+    def parts(whole: Matrix, order: tuple[int, ...]) -> Matrix:
+        stack = (scheme.parts, *whole.stack[1:])
+        return padded(replace(whole, dtype=scheme.dtype, stack=stack, layer_order=order))
+
+    a, b = map(parts, (problem.a, problem.b), zip(*scheme.pairs, strict=True))
+    return replace(problem, a=a, b=b, algorithm=Algorithm.PROMOTED)
+
+
+def launch(whole: Placed, parts: Placed, operand: int, extremes: int, target: Target) -> Launch:
+    """`operand` is 0 for a, which must be split first, and 1 for b. `extremes` is a buffer."""
+    matrix, _ = parts
+    chunks, grid = arguments.chunk_grid(replace(matrix, stack=whole[0].stack), matrix.stride)
+    kernel = f"Split<{cuda_type(matrix)}, {matrix.stack[0]}, {operand}, {_THREADS}>"
+    return Launch(
+        entry="jaxgemm_split",
+        arch=target.arch,
+        header="kernel/split.cuh",
+        definitions=f"using Kernel = {kernel};\n",
+        arguments={
+            "grid": grid,
+            "source": arguments.tensor(*whole, const=True),
+            "parts": arguments.tensor(*parts, const=False),
+            "extremes": Pointer(extremes, "Extremes*"),
+        },
+        blocks=ceil_div(chunks, _THREADS),
+        threads=_THREADS,
+        clear=(extremes,) if operand == 0 else (),
+    )
+
+
+def conditions(problem: Problem, extremes: int) -> tuple[Condition, Condition]:
+    """That the parts' products are as good as they should be, and that they are not."""
+    test = f"may_split<{cuda_bool(problem.algorithm == Algorithm.HIGHEST)}>"
+    safe = Condition("kernel/extremes.cuh", test, Pointer(extremes, "const Extremes*"))
+    return safe, replace(safe, test=f"!{test}")

@@ -1,0 +1,47 @@
+"""What the configs for tensor cores share, on either family."""
+
+from dataclasses import dataclass
+
+from jaxgemm.kernels import arguments, scales, split
+from jaxgemm.kernels.config import Buffers, Config
+from jaxgemm.problem import Algorithm, Problem
+from jaxgemm.runtime.launch import Argument
+
+SHORTEST_LINE_BYTES = 32  # That can be swizzled.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorConfig(Config):
+    """`tile_k` is for 16 bits. A block of K has as many bytes in any other type."""
+
+    def depth(self, problem: Problem) -> int:
+        return self.tile_k * 16 // problem.bits
+
+    def splitting(self, problem: Problem) -> bool:
+        return problem.algorithm in split.SCHEMES
+
+    def turned(self, problem: Problem) -> tuple[bool, bool]:
+        a, b = (x.column_major and problem.bits == 8 for x in (problem.a, problem.b))
+        return a, b
+
+    def problem_refusal(self, problem: Problem) -> str | None:
+        if problem.algorithm == Algorithm.FMA:
+            return "it is for the tensor cores, and this precision needs the CUDA cores"
+        return None
+
+    def _scaled_tiles(
+        self, problem: Problem, a_panel: tuple[int, ...] = (), b_panel: tuple[int, ...] = ()
+    ) -> str:
+        """Defines the C++ types A and B."""
+        depth, columns = self.depth(problem), self.columns(problem)
+        a = arguments.operand_tile(problem.a, self.tile_m, depth, *a_panel)
+        b = arguments.operand_tile(problem.b, columns, depth, *b_panel, parts=problem.products)
+        return (
+            f"using A = {scales.scaled_tile(a, problem.scales[0], self.tile_m, depth)};\n"
+            f"using B = {scales.scaled_tile(b, problem.scales[1], columns, depth)};\n"
+        )
+
+    def _operands(self, problem: Problem, buffers: Buffers, layered: bool = True) -> Argument:
+        blocks = problem.k_blocks(self.depth(problem)) // problem.layers
+        per_layer = arguments.divisor(blocks) if layered else arguments.NO_DIVISOR
+        return arguments.operands(problem, buffers, per_layer) | scales.members(problem, buffers)
