@@ -1,4 +1,4 @@
-"""docs/epilogues.md says what is so."""
+"""docs/epilogues.md and docs/quantized.md say what is so."""
 
 import re
 
@@ -11,10 +11,20 @@ from tests.support import ROOT
 PAGE = (ROOT / "docs" / "epilogues.md").read_text(encoding="utf-8")
 
 
-def test_the_examples_run(capsys):
+def run_examples(page):
     names = {}
-    for code in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL):
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(code, names)
+    return names
+
+
+def test_the_quantized_examples_run():
+    names = run_examples((ROOT / "docs" / "quantized.md").read_text(encoding="utf-8"))
+    assert names["dx"].shape == names["x"].shape
+
+
+def test_the_examples_run(capsys):
+    names = run_examples(PAGE)
     assert "epilogue fused" in capsys.readouterr().out
     assert names["swiglu"].shape == names["y"].shape
 

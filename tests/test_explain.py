@@ -48,7 +48,7 @@ def test_records_follow_the_lowered_program(h100):
     def fn(a, b):
         jg.matmul(b, b, transpose_a=True)  # Unused.
         a = lax.fori_loop(0, 9, lambda _, a: jg.matmul(jg.matmul(a, b), b.T), a)
-        return jg.matmul(a.astype(jnp.float32), b)
+        return jg.matmul(a.astype(jnp.complex64), b)
 
     assert [record.kernel is not None for record in jg.explain(fn, A, B)] == [True, True, False]
 

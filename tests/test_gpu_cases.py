@@ -52,6 +52,24 @@ def test_more_batch_entries_than_a_grid_axis_holds(family):
     assert_filled(jax.vmap(jg.matmul), a, b, shape=(65537, 8, 1), value=4)
 
 
+def test_more_float32_batch_entries_than_a_grid_axis_holds():
+    a, b = ones(65537, 8, 4, dtype=jnp.float32), ones(65537, 4, 1, dtype=jnp.float32)
+    assert_filled(jax.vmap(jg.matmul), a, b, shape=(65537, 8, 1), value=4)
+
+
+@pytest.mark.parametrize("precision", ["highest", "F32_F32_F32", "BF16_BF16_F32_X6"])
+def test_precision_is_not_ignored(precision):
+    a = np.full((128, 128), 1 + 2**-12, np.float32)
+    assert_identical(jg.matmul(a, np.eye(128, dtype=np.float32), precision=precision), a)
+
+
+def test_the_float8_accumulator_keeps_its_bits():
+    a = np.full((16, 16384), 1 / 8, jnp.float8_e4m3fn)
+    a[:, 0] = 256
+    product = jg.matmul(a, a, transpose_b=True, preferred_element_type=jnp.float32)
+    np.testing.assert_allclose(product, 256**2 + 16383 / 64, rtol=0, atol=2)
+
+
 def test_empty_axes():
     assert_filled(jg.matmul, ones(3, 0), ones(0, 5), shape=(3, 5), value=0)
     assert jg.matmul(ones(0, 4), ones(4, 5)).block_until_ready().shape == (0, 5)
@@ -73,9 +91,10 @@ def test_unaligned_pointers(family):
     assert_identical(jax.jit(lambda x: jg.matmul(*operands(x)))(x), expected)
 
 
-def test_gradient_of_a_shared_operand():
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_gradient_of_a_shared_operand(dtype):
     gradient = jax.jit(jax.grad(lambda a, b: jax.vmap(jg.matmul, (None, 1))(a, b).sum()))
-    assert_filled(gradient, ones(5, 4), ones(4, 3), shape=(5, 4), value=3)
+    assert_filled(gradient, ones(5, 4, dtype=dtype), ones(4, 3, dtype=dtype), shape=(5, 4), value=3)
 
 
 def test_a_row_does_not_depend_on_its_batch():

@@ -106,10 +106,10 @@ def test_without_a_gpu_lowering_needs_a_target():
 @pytest.mark.parametrize(
     ("args", "kwargs", "reason"),
     [
-        ([spec(8, 8, dtype="float32")] * 2, {}, "float32 x float32"),
+        ([spec(8, 8, dtype="int32")] * 2, {}, "int32 x int32"),
         ([spec(8, 8, dtype="complex64")] * 2, {}, "complex64"),
-        ([X, spec(512, 8, dtype="float16")], {}, "bfloat16 x float16"),
-        ([X, X], {"precision": lax.DotAlgorithmPreset.F32_F32_F32}, "algorithm F32_F32_F32"),
+        ([X, X], {"preferred_element_type": jnp.int32}, "bfloat16 -> int32"),
+        ([X, X], {"precision": lax.DotAlgorithmPreset.BF16_BF16_BF16}, "algorithm BF16_BF16_BF16"),
         ([spec(2**31, 8), spec(8, 8)], {}, "exceeds"),
     ],
 )

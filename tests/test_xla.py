@@ -66,6 +66,11 @@ PROGRAMS = {
         [(256, 128), *[(384, 128)] * 2],
     ),
 }
+# Values and scales against 16 rows, as in decoding.
+QUANTIZED = {
+    "int8 columns": (spec(4096, 1024, dtype="int8"), spec(1024, dtype="float32"), None),
+    "int4 groups": (spec(4096, 1024, dtype="int4"), spec(32, 1024, dtype="float32"), (128, 1)),
+}
 # A function of three matrices, whether the last is donated, and then its aliased calls and copies.
 IN_PLACE = {
     "donated": (lambda a, b, c: jg.gemm(a, b, c, alpha=2, beta=a[0, 0]), True, (1, 0)),
@@ -94,7 +99,7 @@ def compile_all():
     sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
 
     def outcome(fn, *args, donate=()):
-        args = [spec(*x.shape, dtype=x.dtype, sharding=sharding) for x in args]
+        args = jax.tree.map(lambda x: spec(*x.shape, dtype=x.dtype, sharding=sharding), args)
         try:
             lowered = jax.jit(lambda *args: fn(*args), donate_argnums=donate).lower(*args)
             return lowered.compile({"xla_gpu_autotune_level": 0}).as_text()
@@ -105,6 +110,9 @@ def compile_all():
     with mock.patch.object(cache, "cubin", return_value=FAKE_CUBIN), jg.options(fallback="error"):
         for name, (fn, shapes) in PROGRAMS.items():
             outcomes[name] = outcome(fn, *(spec(*shape) for shape in shapes))
+        for name, (values, scale, block) in QUANTIZED.items():
+            weights = jg.Quantized(values, scale, block=block)
+            outcomes[name] = outcome(jg.matmul, spec(16, 4096), weights)
         for name, (fn, is_donated, _) in IN_PLACE.items():
             outcomes[name] = outcome(fn, *[spec(256, 256)] * 3, donate=2 if is_donated else ())
         shapes = (16384, 768), (768, 3072), (3072,), (16384, 3072)
@@ -121,11 +129,12 @@ def test_xla_accepts_sound_calls_and_refuses_damaged_ones():
     script = f"from {__name__} import compile_all; compile_all()"
     outcomes = json.loads(run_python(script, JAX_PLATFORMS="cpu").splitlines()[-1])
 
-    for name in PROGRAMS:
+    for name in (*PROGRAMS, *QUANTIZED):
         hlo = outcomes[name]
         assert hlo.count(f'target="{attributes.TARGET}"') == (2 if name == "backward" else 1), hlo
         assert "jaxgemm_sm90" in hlo  # The target came from the device.
-        assert not re.findall(r" (transpose|copy|broadcast|fusion)\(", hlo), hlo
+        assert not re.findall(r" (transpose|copy|broadcast|convert|fusion)\(", hlo), hlo
+    assert ":E(4)}" in outcomes["int4 groups"]  # XLA packs int4, as the kernels expect.
     for name, (*_, expected) in IN_PLACE.items():
         hlo = outcomes[name]
         copies = re.findall(r"bf16\S* copy\(", hlo)

@@ -20,12 +20,13 @@ from jaxgemm.primitive.core import contraction_of
 from jaxgemm.primitive.epilogue import Epilogue, Operands
 from jaxgemm.primitive.fusion import Fused, Unfused
 from jaxgemm.primitive.layout import Arrangement, arrange
+from jaxgemm.primitive.modes import is_tiny
 from jaxgemm.primitive.scaled import any_scaled
 from jaxgemm.primitive.scaling import Scaling, Way
-from jaxgemm.problem import Problem, Scales
+from jaxgemm.problem import Algorithm, Problem, Scales
 from jaxgemm.select.choose import choose
 from jaxgemm.settings import Options
-from jaxgemm.target import Target
+from jaxgemm.target import TENSOR_FAMILIES, Target
 
 
 @dataclass(frozen=True)
@@ -154,9 +155,14 @@ def _arrange(
     dtypes = [*arithmetic.dtypes, fused.dtypes[0] if fused else arithmetic.stores(product)]
     stored = [*orders.factors[:2], range(len(contraction.out))]
     found = arrange(contraction, sizes, dtypes, stored, options.batch_invariant, fused)
-    if arithmetic.needs_one_layer and found.problem.layers > 1:
-        found = arrange(contraction, sizes, dtypes, stored, fixed_sum=True, fused=fused)
-    return replace(found, problem=replace(found.problem, algorithm=arithmetic.algorithm))
+    problem, algorithm = found.problem, arithmetic.algorithm
+    if arithmetic.needs_one_layer and problem.layers > 1:
+        may_use_fma = algorithm == Algorithm.HIGHEST and options.family not in TENSOR_FAMILIES
+        if may_use_fma and is_tiny(dtypes[0], problem.m, problem.n, problem.k):
+            algorithm = Algorithm.FMA  # It is as exact, and spares the copy.
+        else:
+            found = arrange(contraction, sizes, dtypes, stored, fixed_sum=True, fused=fused)
+    return replace(found, problem=replace(found.problem, algorithm=algorithm))
 
 
 def _with_scales(

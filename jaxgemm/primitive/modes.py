@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jaxgemm.kernels.boxes import TINY
 from jaxgemm.primitive.contraction import Labels
 from jaxgemm.problem import CHUNK_BYTES, Input, Matrix, Problem, bits_of, round_up
 
@@ -26,8 +27,6 @@ M, N, K, BATCH = (LHS, OUT), (RHS, OUT), (LHS, RHS), (LHS, RHS, OUT)
 # multiplications to outlast a copy's launch, merging such a mode with its siblings pays.
 TILE = 64
 WORTH_A_COPY = 2**30
-# Matrices of 32 or 64 bits with no longer side than this have kernels without tiles.
-_TINY = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +41,11 @@ class _Mode:
 
 def kind_of(label: int, orders: Sequence[Labels]) -> Kind:
     return tuple(i for i in MATRICES if label in orders[i])
+
+
+def is_tiny(dtype: np.dtype, *sides: int) -> bool:
+    """Whether M, N and K suit the kernel for tiny and thin matrices, whose tiles fit them."""
+    return dtype.itemsize >= 4 and sorted(sides)[1] <= TINY
 
 
 def express(
@@ -99,8 +103,7 @@ def _matrix_axis(modes: Sequence[_Mode], kind: Kind) -> _Mode:
 
 
 def _wastes_tiles(chosen: Sequence[_Mode], rest: Sequence[_Mode], dtype: np.dtype) -> bool:
-    is_tiny = dtype.itemsize >= 4 and all(mode.size <= _TINY for mode in chosen)
-    if is_tiny and all(mode.kind != K for mode in rest):
+    if is_tiny(dtype, *(mode.size for mode in chosen)):
         return False
     thin = any(mode.size < TILE and mode.kind == other.kind for mode in chosen for other in rest)
     padded = [max(mode.size, TILE) for mode in chosen] + [mode.size for mode in rest]
