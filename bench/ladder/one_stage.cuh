@@ -20,8 +20,8 @@ struct OneStageMainloop {
     RegisterCopy<B, kThreads, 0> copy_b(ptx::thread_index(), operands.b_block(work, 0), true);
 #pragma unroll 1
     for (int block = 0; block < work.k_end; ++block) {
-      copy_a.fetch_chunks_if(true);
-      copy_b.fetch_chunks_if(true);
+      copy_a.fetch_chunks();
+      copy_b.fetch_chunks();
       copy_a.deliver(a);
       copy_b.deliver(b);
       ptx::sync_block();

@@ -31,8 +31,8 @@ class SimtConfig(Config):
     @property
     def registers(self) -> int:
         """As many as a thread may need."""
-        accumulators = self.tile_m * self.tile_n // self.threads
-        return 256 if accumulators > 64 else 128
+        sums = self.tile_m * self.tile_n // self.threads
+        return 256 if sums > 64 else 168 if sums > 32 else 128
 
     def shared_bytes(self, products: int) -> int:
         """For two stages with their skew, or for a padded strip of each warp's results."""
@@ -108,11 +108,11 @@ def _config(m: int, n: int, k: int, warps_m: int, warps_n: int) -> SimtConfig:
 
 
 CONFIGS = (
-    _config(128, 256, 8, 4, 2),
-    _config(128, 128, 8, 4, 2),
+    _config(128, 128, 8, 2, 2),
     _config(64, 128, 16, 2, 2),
-    _config(64, 64, 16, 4, 1),
-    _config(32, 32, 16, 2, 1),
+    _config(64, 64, 16, 2, 2),
+    _config(32, 128, 16, 2, 2),
+    _config(32, 32, 32, 2, 1),
     _config(16, 128, 32, 1, 4),
     _config(128, 32, 16, 4, 1),
 )

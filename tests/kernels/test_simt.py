@@ -74,6 +74,10 @@ def test_misaligned_pointers(backend, offsets):
     Case(SMALL, 64, 64, 64, offsets=offsets).check(backend)
 
 
+def test_repacked_operands(backend):
+    Case(SMALL.but(repack_a=True, repack_b=True), 35, 67, 75, data="tainted").check(backend)
+
+
 @pytest.mark.parametrize("splits", [1, 3])
 def test_two_batch_axes(backend, splits):
     Case(SMALL.but(splits=splits), 36, 40, 100, (2, 1), (3,), data="tainted").check(backend)

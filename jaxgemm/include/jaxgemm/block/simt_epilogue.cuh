@@ -90,7 +90,8 @@ struct SimtEpilogue {
 
   template <int kResult, class Results>
   JAXGEMM_DEVICE void store_from(const Results (&results)[kBatch], const Position& first) const {
-    const auto window = tensors.template get<kResult>().window(first);
+    auto window = tensors.template get<kResult>().window(first);
+    window.origin = ptx::opaque(window.origin);  // Or each address is computed from scratch.
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const auto to = window.moved(down(i), across(i));

@@ -40,12 +40,14 @@ struct SimtMainloop {
       copy_a.move(blocks, is_new_layer ? operands.a.stack_stride[0] : 0);
       copy_b.move(blocks, is_new_layer ? operands.b.stack_stride[0] : 0);
     };
+    // One test spares the common case those of each operand.
     const auto fetch = [&](bool wanted) {
-      copy_a.fetch_chunks_if(wanted & copy_a.is_whole());
-      copy_b.fetch_chunks_if(wanted & copy_b.is_whole());
-      if (__builtin_expect(wanted & !(copy_a.is_whole() & copy_b.is_whole()), 0)) {
-        if (!copy_a.is_whole()) copy_a.fetch_elements();
-        if (!copy_b.is_whole()) copy_b.fetch_elements();
+      if (__builtin_expect(wanted & copy_a.is_whole() & copy_b.is_whole(), true)) {
+        copy_a.fetch_chunks();
+        copy_b.fetch_chunks();
+      } else if (wanted) {
+        copy_a.fetch();
+        copy_b.fetch();
       }
     };
     const auto deliver = [&](SharedAddress stage) {

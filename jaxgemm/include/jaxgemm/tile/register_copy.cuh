@@ -2,8 +2,8 @@
 #pragma once
 
 #include "jaxgemm/ptx/convert.cuh"
-#include "jaxgemm/ptx/load_if.cuh"
 #include "jaxgemm/ptx/memory.cuh"
+#include "jaxgemm/ptx/stream_load.cuh"
 #include "jaxgemm/tile/simt_tile.cuh"
 
 namespace jaxgemm {
@@ -41,26 +41,13 @@ class RegisterCopy {
     return has_whole_rows_ & (depth_left(source_) >= Operand::kDepth);
   }
 
-  // The two ways to start the current block's loads.
-  JAXGEMM_DEVICE void fetch_chunks_if(bool wanted) {
+  // Starts the current block's loads. All threads take the same branch.
+  JAXGEMM_DEVICE void fetch() { is_whole() ? fetch_chunks() : fetch_elements(); }
+
+  // The same for a block that is known to be whole.
+  JAXGEMM_DEVICE void fetch_chunks() {
     for_each_chunk([&](Chunk& chunk, int part, int down, int across) {
-      ptx::reload_if(wanted, chunk, source_.moved(down, across).origin + part * twin_distance_);
-    });
-  }
-  JAXGEMM_DEVICE void fetch_elements() {
-    Window<const float> own = source_.moved(line_, inner_);
-    own.origin = source_.origin;
-    // Otherwise each edge test is computed once a kernel, and holds a register for good.
-    own.outer_left = ptx::opaque(own.outer_left);
-    own.inner_left = ptx::opaque(own.inner_left);
-    for_each_chunk([&](Chunk& chunk, int part, int down, int across) {
-      const Window<const float> from = own.moved(down, across);
-      const float* const first = ptx::opaque(from.origin + part * twin_distance_);
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) {
-        chunk.word[i] = kPadding;
-        ptx::reload_if((from.outer_left > 0) & (i < from.inner_left), chunk.word[i], first + i);
-      }
+      ptx::load_global_ahead(chunk, source_.moved(down, across).origin + part * twin_distance_);
     });
   }
 
@@ -95,6 +82,23 @@ class RegisterCopy {
     return kColumnMajor ? Operand::offset(inner, line) : Operand::offset(line, inner);
   }
 
+  JAXGEMM_DEVICE void fetch_elements() {
+    Window<const float> own = source_.moved(line_, inner_);
+    own.origin = source_.origin;
+    // Otherwise each edge test is computed once a kernel, and holds a register for good.
+    own.outer_left = ptx::opaque(own.outer_left);
+    own.inner_left = ptx::opaque(own.inner_left);
+    for_each_chunk([&](Chunk& chunk, int part, int down, int across) {
+      const Window<const float> from = own.moved(down, across);
+      const float* const first = ptx::opaque(from.origin + part * twin_distance_);
+#pragma unroll
+      for (int i = 0; i < kQuad; ++i) {
+        const bool is_inside = (from.outer_left > 0) & (i < from.inner_left);
+        chunk.word[i] = ptx::load_global_or(kPadding, is_inside, first + i);
+      }
+    });
+  }
+
   // With each chunk's part, and how far it lies from the thread's first.
   template <class Visit>
   JAXGEMM_DEVICE void for_each_chunk(Visit visit) {
@@ -111,7 +115,7 @@ class RegisterCopy {
   const int64_t twin_distance_;
   const bool has_whole_rows_;
   Window<const float> source_;  // The thread's own origin, with what is left of the whole block.
-  Chunk chunks_[Operand::kParts * kChunksPerPart] = {};
+  Chunk chunks_[Operand::kParts * kChunksPerPart];
 };
 
 }  // namespace jaxgemm
