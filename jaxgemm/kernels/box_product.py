@@ -1,5 +1,6 @@
 """How a block's threads share the product of two boxes (block/box_product.cuh)."""
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -16,9 +17,11 @@ WORD_BYTES = 4
 _WIDEST_GROUP = 4
 _PATCH_SIDES = (1, 2, 3, 4, 6, 8)
 _MOST_PATCH_WORDS = 80  # Of sums and operands in a thread's registers.
-_ISSUED_A_CYCLE = 4
+ISSUED_A_CYCLE = 4
 _SHUFFLE_CYCLES = 2
-_PADDING_PAYS = 0.01  # Padding slows the copy, so it must save this many cycles for each byte.
+# Padding slows an operand's copy, so it must save this many cycles for each of its bytes.
+_PADDING_PAYS = 0.01
+_HIDDEN_CYCLES_A_BYTE = 0.03  # So much work hides behind the time that a tile spends in memory.
 
 
 class Turns(NamedTuple):
@@ -48,7 +51,7 @@ class Sharing(NamedTuple):
 
 
 class _Access(NamedTuple):
-    count: int  # Of a warp, for one tile.
+    times: int  # Of a warp, for one tile.
     packet_bytes: int
 
 
@@ -94,11 +97,11 @@ class BoxProduct:
     def cycles(self, steps: int, conflicts: bool = True) -> float:
         """An SM's, for each of this many steps of a sum: to issue FMAs, and in shared memory."""
         a, b, sums = (
-            access.count * (self._wavefronts(box, access) if conflicts else _least(access))
+            access.times * (self._wavefronts(box, access) if conflicts else _least(access))
             for box, access in zip((self.a, self.b, self.sums), self._accesses(), strict=True)
         )
         shuffles = self.thread_sums * math.log2(min(self.slices, WARP_SIZE)) * _SHUFFLE_CYCLES
-        return self.warps * (self.thread_fmas / _ISSUED_A_CYCLE + a + b + (sums + shuffles) / steps)
+        return self.warps * (self.thread_fmas / ISSUED_A_CYCLE + a + b + (sums + shuffles) / steps)
 
     def _accesses(self) -> Iterator[_Access]:
         depth, layers, columns, rows, entries = self.sharing
@@ -144,6 +147,7 @@ def steps(problem: Problem, tile: Point) -> int:
     return ceil_div(problem.layers, tile[Axis.LAYER]) * ceil_div(problem.k, tile[Axis.DEPTH])
 
 
+@functools.lru_cache(maxsize=1024)
 def design(problem: Problem, tile: Point, threads: int, sliced: bool) -> BoxProduct:
     """The patch for each thread that takes the fewest cycles, then the padding that does."""
     size, arrays, count = boxes.sizes(problem), boxes.arrays(problem), steps(problem, tile)
@@ -158,7 +162,10 @@ def design(problem: Problem, tile: Point, threads: int, sliced: bool) -> BoxProd
             x.cycles(count, conflicts=False) / math.sqrt(x.warps),  # Few warps hide no latency.
         ),
     )
-    for name, array in arrays._asdict().items():
+    hidden = _HIDDEN_CYCLES_A_BYTE * sum(x.nbytes(tile) for x in arrays)
+    for name, array in reversed(arrays._asdict().items()):
+        if array is not arrays.sums and best.cycles(count) <= hidden:
+            break
         changes: list[dict[str, Any]] = [{name: x} for x in boxes.paddings(array, tile, size)]
         padded = [replace(best, **change) for change in changes]
         rival = min(padded, key=lambda x: x.cycles(count), default=best)

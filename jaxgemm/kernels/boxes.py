@@ -4,6 +4,7 @@ import enum
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +35,7 @@ Point = tuple[int, ...]  # By axis.
 class Array(NamedTuple):
     dtype: np.dtype
     strides: Point  # 0 along the axes that it lacks, and those of size 1.
-    lacks: Axis
+    lacks: Axis  # Of the rows, the columns and the depth.
 
     def axes(self, extents: Point) -> list[Axis]:
         """Those along which a box of it has several elements, innermost first."""
@@ -42,9 +43,7 @@ class Array(NamedTuple):
         return sorted(axes, key=self.strides.__getitem__)
 
     def nbytes(self, extents: Point) -> int:
-        return math.prod(x for x, stride in zip(extents, self.strides, strict=True) if stride) * (
-            self.dtype.itemsize
-        )
+        return self.dtype.itemsize * math.prod(extents[axis] for axis in self.axes(extents))
 
 
 class Arrays(NamedTuple):
@@ -68,7 +67,7 @@ def arrays(problem: Problem) -> Arrays:
     return Arrays(
         array(a, a.dtype, Axis.COLUMN),
         array(b, b.dtype, Axis.ROW),
-        array(problem.out, np.dtype(np.float64 if a.bits == 64 else np.float32), Axis.DEPTH),
+        array(problem.out, problem.sum_dtype, Axis.DEPTH),
     )
 
 
@@ -80,6 +79,8 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True)
 class Box:
+    """An array's part of a tile, as it lies in shared memory."""
+
     dtype: np.dtype
     run: Side
     others: tuple[Side, ...]
@@ -93,10 +94,15 @@ class Box:
         span = 1 + sum((side.extent - 1) * side.pitch for side in (self.run, *self.others))
         return round_up(span * self.dtype.itemsize, CHUNK_BYTES)
 
-    @property
+    @cached_property
     def pitches(self) -> Point:
         by_axis = {side.axis: side.pitch for side in (self.run, *self.others)}
         return tuple(by_axis.get(axis, 0) for axis in Axis)
+
+    def is_in_chunks(self, array: Array) -> bool:
+        """Whether its runs are whole chunks of the array, if that starts on one."""
+        outer = (array.strides[x.axis] for x in self.others if x.pitch >= self.run.pitch)
+        return math.gcd(self.run_length, *outer) * self.dtype.itemsize % CHUNK_BYTES == 0
 
     def packet_size(self, axis: Axis, most: int) -> int:
         """How many of `most` neighbours along an axis one access can take."""
@@ -122,11 +128,11 @@ def box(array: Array, tile: Point, size: Point, padded: Axis | None = None) -> B
 
 def paddings(array: Array, tile: Point, size: Point) -> Iterator[Box]:
     """The ways to pad a box that leave its runs whole chunks, so that rows meet other banks."""
-    dense = box(array, tile, size)
+    dense, chunk = box(array, tile, size), CHUNK_BYTES // array.dtype.itemsize
     for axis in array.axes(tile)[1:]:
         padded = box(array, tile, size, axis)
-        chunks, rest = divmod(dense.pitches[axis] * array.dtype.itemsize, CHUNK_BYTES)
-        if chunks % 2 == rest == padded.run_length * array.dtype.itemsize % CHUNK_BYTES == 0:
+        # With an odd number of chunks between them, they do already.
+        if dense.pitches[axis] % (2 * chunk) == 0 and padded.run_length % chunk == 0:
             yield padded
 
 
@@ -157,6 +163,7 @@ def tile(problem: Problem, most_bytes: int, most_sums: int, sliced: bool) -> Poi
     extents = tuple(min(size[axis], TINY) if axis >= Axis.ROW else 1 for axis in Axis)
     for axis in order:
         while extents[axis] < size[axis]:
+            # Aligned copies are worth a tile of twice the size.
             allowed = 2 if has_broken_chunks(extents, axis) else 1
             if load(doubled(extents, axis)) > allowed:
                 break

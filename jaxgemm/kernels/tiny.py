@@ -27,6 +27,7 @@ _EXACT_ENOUGH = (
 _SM_REGISTERS = 64 * KIB
 _SM_THREADS = 1536  # The fewest that any GPU has.
 _OTHER_REGISTERS = 48  # Beside those for sums and operands.
+_FUSED_REGISTERS = 24
 _MOST_SUM_WORDS = 32  # For each thread.
 _WIDEST_PACKET = 8
 
@@ -38,7 +39,7 @@ class TinyConfig(Config):
     tile_m: int = boxes.TINY  # Nominal, like `tile_n` and `tile_k`.
     tile_n: int = boxes.TINY
     threads: int = 128
-    tile_bytes: int = 24 * KIB
+    tile_bytes: int = 24 * KIB  # About the most shared memory that a block takes.
     sliced: bool = False  # Whether several threads may share a sum.
 
     @property
@@ -72,7 +73,8 @@ class TinyConfig(Config):
     def resident_blocks(self, problem: Problem, target: Target) -> int:
         """`blocks_per_sm` for this problem's tile."""
         product = self.product(problem)
-        registers = product.registers + _OTHER_REGISTERS
+        is_fused = problem.fusion is not None and self.splits == 1
+        registers = product.registers + _OTHER_REGISTERS + is_fused * _FUSED_REGISTERS
         return _fitting_blocks(target, self.threads, product.shared_bytes, registers)
 
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
@@ -113,16 +115,18 @@ class TinyConfig(Config):
         packet = math.gcd(CHUNK_BYTES // widest, _WIDEST_PACKET, product.sums.run_length)
         results = ", ".join(map(cuda_type, problem.results))
         return (
-            f"using A = {_box(product.a)};\n"
-            f"using B = {_box(product.b)};\n"
-            f"using Sums = {_box(product.sums)};\n"
+            f"using A = Box<{cuda_type(problem.a)}, {_sides(product.a)}>;\n"
+            f"using B = Box<{cuda_type(problem.b)}, {_sides(product.b)}>;\n"
+            f"using Sums = Box<Value<A::Type>, {_sides(product.sums)}>;\n"
             f"using Product = BoxProduct<A, B, Sums, {problem.products}, "
             f"{product.tile[Axis.BATCH0]},\n    {turns}>;\n"
             f"using Kernel = TinyGemm<Product, {self.threads}, {packet}, Fused, {results}>;\n"
         )
 
 
-CONFIGS = (TinyConfig(), TinyConfig(sliced=True))
+CONFIGS = tuple(
+    TinyConfig(tile_bytes=kib * KIB, sliced=sliced) for sliced in (False, True) for kib in (12, 24)
+)
 
 
 def tiles(problem: Problem, tile: Point) -> int:
@@ -133,7 +137,7 @@ def tiles(problem: Problem, tile: Point) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _design(problem: Problem, threads: int, tile_bytes: int, sliced: bool) -> BoxProduct:
-    words = boxes.arrays(problem).sums.dtype.itemsize // box_product.WORD_BYTES
+    words = problem.sum_dtype.itemsize // box_product.WORD_BYTES
     tile = boxes.tile(problem, tile_bytes, threads * _MOST_SUM_WORDS // words, sliced)
     return box_product.design(problem, tile, threads, sliced)
 
@@ -143,9 +147,8 @@ def _fitting_blocks(target: Target, threads: int, shared_bytes: int, registers: 
     return max(min(by_memory, _SM_THREADS // threads, _SM_REGISTERS // (threads * registers)), 1)
 
 
-def _box(box: Box) -> str:
-    sides = (f"Side<{x.axis.cuda}, {x.extent}, {x.pitch}>" for x in (box.run, *box.others))
-    return f"Box<{cuda_type(box)}, {', '.join(sides)}>"
+def _sides(box: Box) -> str:
+    return ", ".join(f"Side<{x.axis.cuda}, {x.extent}, {x.pitch}>" for x in (box.run, *box.others))
 
 
 def _pointer(matrix: Matrix, buffer: int, qualifier: str = "") -> Argument:

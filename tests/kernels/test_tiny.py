@@ -135,6 +135,13 @@ def test_a_long_positive_sum_stays_accurate(backend):
     np.testing.assert_allclose(result, reference.product(a, b), rtol=2e-7)
 
 
+def test_partial_sums_of_float64_keep_its_precision(backend):
+    rng = np.random.default_rng(0)
+    a, b = (rng.uniform(0.5, 1, shape) for shape in ((3001, 5), (3001, 3)))
+    result = run(backend, multiplier(CASES["long-k-float64"][0], "TN"), a, b)
+    np.testing.assert_allclose(result, a.T @ b, rtol=1e-14)
+
+
 def problem_of(a_shape, b_shape, dtype=F32):
     operands = spec(*a_shape, dtype=dtype), spec(*b_shape, dtype=dtype)
     with jax.enable_x64(dtype == F64), jaxgemm.options(target="h100"):
@@ -159,6 +166,17 @@ def test_the_favourite_compiles_well(card, a_shape, b_shape, dtype, launches):
     built = plan.build(wanted, configs[times.argmin()], target)
     assert len(built.launches) == launches
     assert_compiles_well(built.gemm)
+
+
+def test_a_fused_layer_compiles_well():
+    def layer(acc, bias, residual):
+        return jax.nn.gelu(acc + bias, approximate=False) + residual
+
+    shapes = ((MILLION, 3), (3, 12), (12,), (MILLION, 12))
+    with jaxgemm.options(target="h100"):
+        operands = [spec(*shape) for shape in shapes]
+        (lowered,) = lower_dry(multiplier(CHAINED, epilogue=layer), operands, {})
+    assert_compiles_well(lowered.decision.plan.gemm)
 
 
 def test_a_longer_axis_needs_no_other_kernel():
