@@ -86,8 +86,9 @@ class Kernel:
         if isinstance(self.config, Choice):
             with backend.options(self.config.family, card=card) as target:
                 (lowered,) = lower_dry(self._function(stored, None), arrays, {})
-            config = self.config.config(lowered.decision.arrangement.problem, target)
-            kernel = replace(self, config=config)
+            problem = lowered.decision.arrangement.problem
+            self._assert_unconverted(problem, target)
+            kernel = replace(self, config=self.config.config(problem, target))
         config, sms = kernel.config, clusters * kernel.cluster
         with backend.options(self.config.family, sms=sms, card=card) as target:
             if config and config.refusal(target) and backend.is_hardware:
@@ -97,6 +98,17 @@ class Kernel:
             )
         assert result.dtype == DTYPES[self.out]
         return result
+
+    def _assert_unconverted(self, problem, target):
+        """Had XLA widened or scaled an operand first, another kernel would be under test."""
+        if FLOAT8 & {*self.dtypes} and not target.multiplies_float8:
+            pytest.skip(f"{target.name} does not multiply fp8")
+        assert {problem.a.dtype, problem.b.dtype} == {np.dtype(DTYPES[x]) for x in self.dtypes}
+        # A scale that spans K is left to the epilogue.
+        blocks = [
+            x for x, axis in zip(self.blocks, (1, 0), strict=True) if x and x[axis] < problem.k
+        ]
+        assert len(blocks) <= sum(x is not None for x in problem.scales)
 
     def _function(self, stored, config):
         presets = lax.DotAlgorithmPreset.__members__

@@ -14,7 +14,7 @@ import pytest
 from tests.kernels import operands
 from tests.kernels.cases import LAYOUTS, Case, Kernel
 from tests.kernels.choices import Choice
-from tests.scale import SCALE
+from tests.scale import SCALE, thinned
 
 
 def kind(dtype, out, precision=None, blocks=(None, None), scale_dtype="f32"):
@@ -86,27 +86,33 @@ def check(backend, case):
         replace(case, data="tainted").check(backend)
 
 
-def rotation():
+def rotation(choice, kinds, start=0):
     names = list(SITUATIONS)
-    for turn, (i, kernel), j in itertools.product(
-        range(math.ceil(SCALE)), enumerate(KINDS), (0, 1)
-    ):
-        choice = Choice(("sm80", "sm90")[j], 5 * i + 3 * turn)
-        name, layout = names[(i + 3 * j + turn) % len(names)], LAYOUTS[(i + j + turn) % 4]
-        case = situated(kernel, choice, layout, *SITUATIONS[name])
+    for turn, (i, kernel) in itertools.product(range(math.ceil(SCALE)), enumerate(kinds, start)):
+        name, layout = names[(i + turn) % len(names)], LAYOUTS[(i + turn) % len(LAYOUTS)]
+        numbered = replace(choice, number=5 * i + 3 * turn)
+        case = situated(kernel, numbered, layout, *SITUATIONS[name])
         yield pytest.param(case, id=f"{case.kernel}-{name}")
 
 
-@pytest.mark.parametrize("case", list(rotation()))
+@pytest.mark.parametrize(
+    "case", [*rotation(Choice("sm90"), KINDS), *rotation(Choice("sm80"), thinned(KINDS, 2), 3)]
+)
 def test_pipelined_kernels(backend, case):
     check(backend, case)
 
 
-@pytest.mark.parametrize("turn", range(math.ceil(8 * SCALE)))
+@pytest.mark.parametrize("case", list(rotation(Choice("sm80", direct=True), thinned(KINDS, 4))))
+def test_direct_kernels(backend, case):
+    check(backend, case)
+
+
+@pytest.mark.parametrize("turn", range(math.ceil(4 * SCALE)))
 def test_random_cases(backend, turn):
     rng = random.Random(turn)
     family = rng.choice(["sm80", "sm90", "sm90"])
-    choice = rng.choice([Choice(family), *[Choice(family, rng.randrange(1000))] * 3])
+    number = rng.choice([None, *rng.sample(range(1000), 3)])
+    choice = Choice(family, number, direct=rng.random() < 0.15)
     # Were every extent free, hardly a case would be aligned.
     step = rng.choice([32, 16, 1])
     sizes = [rng.randrange(step, most, step) for most in (290, 290, 700)]
