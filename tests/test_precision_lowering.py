@@ -1,6 +1,7 @@
 """Which dtypes, algorithm and scales a kernel gets on CUDA, and what XLA does in front of it."""
 
 import functools
+import math
 import re
 
 import jax
@@ -187,3 +188,17 @@ def test_blocks_merge_with_a_batch_only_if_they_are_whole(rows, block_rows):
 def test_gated_weights_are_never_expanded():
     found = uses(jax.value_and_grad(lambda *xs: jg.gated_matmul(*xs).sum()), X, COLUMNS, COLUMNS)
     assert [use.arrangement.operands[1].dtype for use in found] == [jnp.int8] * 4
+
+
+def test_scales_under_shardings(fake_compiler):  # noqa: F811
+    def lowered(fn, shape):
+        mesh = jax.make_mesh(shape, ("x", "y"), devices=jax.devices("cpu")[: math.prod(shape)])
+        by_columns = jax.NamedSharding(mesh, jax.P(None, "y"))
+        w = jax.tree.map(lambda x: x.update(sharding=by_columns), COLUMNS)
+        with jax.set_mesh(mesh), jg.options(target="h100"):
+            return lower_for_cuda(fn, X, w).as_text()
+
+    resharding = functools.partial(jg.matmul, out_sharding=jax.P("y", "x"))
+    assert "jaxgemm_launch" in lowered(resharding, (1, 1))
+    assert "jaxgemm_launch" not in lowered(resharding, (2, 2))
+    assert "jaxgemm_launch" in lowered(jax.shard_map(jg.matmul, out_specs=jax.P(None, "y")), (2, 2))

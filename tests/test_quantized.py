@@ -224,3 +224,9 @@ def test_sharding():
             assert_equal(jax.jit(step)(*operands), expected)
         again = jg.quantize(operands[1].dequantize(), jnp.int8, block=(4, 1))
         assert jax.typeof(again.scale).sharding.spec == P("x", "y")
+
+
+def test_an_exported_function_takes_one():
+    x, w = integers((5, 10)), quantized((10, 7), block=(4, 1))
+    serialized = jax.export.export(jax.jit(jg.matmul), platforms=["cpu"])(x, w).serialize()
+    assert_equal(jax.export.deserialize(serialized).call(x, w), x @ dequantized(w))

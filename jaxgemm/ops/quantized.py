@@ -1,6 +1,7 @@
 """`jaxgemm.Quantized` and `jaxgemm.quantize`."""
 
 import functools
+import json
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -68,6 +69,15 @@ class Quantized:
         self = object.__new__(cls)
         vars(self).update(zip(_FIELDS, leaves, strict=True), block=block)
         return self
+
+
+# So that `jax.export` can serialize a function that takes one.
+jax.export.register_pytree_node_serialization(
+    Quantized,
+    serialized_name="jaxgemm.Quantized",
+    serialize_auxdata=lambda block: json.dumps(block).encode(),
+    deserialize_auxdata=lambda text: _as_block(json.loads(text)),
+)
 
 
 def quantize(

@@ -10,8 +10,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import ad
 
-from jaxgemm.primitive import bias, bilinear, jaxprs
-from jaxgemm.primitive.arithmetic import BF16, HALVES
+from jaxgemm.primitive import arithmetic, bias, bilinear, jaxprs
+from jaxgemm.primitive.arithmetic import BF16, HALVES, INT4, INT8
 from jaxgemm.primitive.core import bind_fused, contraction_of, matmul_p
 from jaxgemm.primitive.epilogue import Epilogue, Operands
 from jaxgemm.primitive.scaled import Scaled, any_scaled
@@ -130,12 +130,15 @@ def transpose(
 def _working_dtype(lhs: Any, rhs: Any, epilogue: Epilogue, params: dict[str, Any]) -> np.dtype:
     """What a derivative rounds products to. With 16 bits, its own products are 16-bit too."""
     results: list[Any] = [*filter(_is_inexact, epilogue.jaxpr.out_avals)]
-    narrow = all(x.dtype.itemsize <= 2 for x in results)
-    # Weights of 8 or 4 bits do not count, as the kernels multiply them by 16 bits.
-    wide = {x.dtype for x in (lhs, rhs) if x.dtype.itemsize > 1}
-    if narrow and len(wide) == 1 and wide <= set(HALVES):
-        return wide.pop()
-    return BF16 if narrow and not wide and any_scaled(lhs, rhs) else params["dtype"]
+    if any(x.dtype.itemsize > 2 for x in results):
+        return params["dtype"]
+    if any_scaled(lhs, rhs):
+        dtype = arithmetic.meeting_dtype(lhs.dtype, rhs.dtype, params["precision"])
+    elif {lhs.dtype, rhs.dtype} <= {BF16, INT8, INT4} and BF16 in (lhs.dtype, rhs.dtype):
+        dtype = BF16  # Unlike float16, it has the range for unscaled sums of such weights.
+    else:
+        dtype = lhs.dtype if lhs.dtype == rhs.dtype else params["dtype"]
+    return dtype if dtype in HALVES else params["dtype"]
 
 
 def _is_linear_within(x: Any) -> bool:

@@ -56,7 +56,10 @@ class Scaling:
 
         unrounded = out.update(dtype=_sum_dtype(types.lhs, types.rhs[0]))
         product = epilogue.product if epilogue else unrounded
-        jaxpr, _ = jaxprs.trace(scaling_first, [product, *(x.scale for x, _ in late), *types.extra])
+        # A kernel has one device, where a scale's sharding could only clash with the product's.
+        unsharded = product.sharding.update(spec=jax.P())
+        scales = [x.scale.update(sharding=unsharded) for x, _ in late]
+        jaxpr, _ = jaxprs.trace(scaling_first, [product, *scales, *types.extra])
         return Epilogue(jaxpr, products=1, in_place=bool(epilogue and epilogue.in_place))
 
     def operands(self, given: Operands) -> Operands:
