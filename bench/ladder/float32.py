@@ -13,6 +13,7 @@ from jaxgemm.target import Target
 _FLOAT = np.dtype(np.float32)
 _SMALL_TILE = 32  # With a thread for each element.
 _TILE, _DEPTH, _SIDE = 128, 8, 8  # A thread has _SIDE x _SIDE elements.
+_WITH_2048_THREADS = (80, 90)  # On an SM. Others have room for only one block of the small tiles.
 _SHIPPED = simt.CONFIGS[0]
 
 
@@ -37,7 +38,7 @@ def rungs(size: int, target: Target) -> dict[str, Launch]:
             blocks=(size // tile) ** 2,
             threads=(tile // side) ** 2,
             shared_bytes=shared_floats * _FLOAT.itemsize,
-            blocks_per_sm=1 if side == 1 else 2,
+            blocks_per_sm=2 if side > 1 or target.capability in _WITH_2048_THREADS else 1,
         )
 
     def by_elements(kernel: str, shared_floats: int = 0) -> Launch:

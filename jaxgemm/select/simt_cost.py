@@ -1,4 +1,7 @@
-"""The time of the CUDA cores' GEMM, for each tile and number of splits."""
+"""The time of the CUDA cores' GEMM, for each tile and number of splits.
+
+The constants are fitted to an H100. Other cards differ only in their SMs, lanes and bandwidth.
+"""
 
 import functools
 from dataclasses import replace
@@ -6,80 +9,78 @@ from dataclasses import replace
 import numpy as np
 
 from jaxgemm.kernels import plan, simt
+from jaxgemm.kernels.arguments import WARP_SIZE
 from jaxgemm.kernels.config import Config
-from jaxgemm.problem import Problem
+from jaxgemm.problem import Matrix, Problem, ceil_div
 from jaxgemm.target import Target
 
-_SPLITS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256])
+_SPLITS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256], float)
 _SCHEDULERS = 4  # Of an SM. Each issues one warp's instruction a cycle.
-_CYCLES_PER_US = 1750
-_LAUNCH_US = 2.0
-_REDUCE_US = 2.0
+_CYCLES_PER_US = 1980
 _BANDWIDTH_SHARE = 0.85
-# In cycles of a scheduler, for one warp.
-_PER_FMA = 1.1
-_PER_FRAGMENT = 1.0  # Of one float.
-_PER_COPY = 2.0
-_PER_EDGE_COPY = 5.0
-_PER_BLOCK = 30.0
-_PER_RESULT = 12.0
-_LATENCY = 700.0  # Of a block's loads.
+_LAUNCH_US = 1.7
+_REDUCE_US = 1.5
+# The cycles that a scheduler spends on one float of each lane. Those for copies stand for all the
+# work that grows with a tile's sides, and not with its area.
+_PER_FMA = 1.06
+_PER_COPY = 11.5
+_PER_SINGLE_COPY = 16.5  # Unaligned, or at an edge.
+_PER_RESULT = 32.0
+_STALL_PER_BLOCK = 160.0  # The cycles that no other warp hides.
 
 
 def candidates(
     problem: Problem, target: Target, may_split: bool
 ) -> tuple[list[Config], np.ndarray]:
-    """The configs that can compute the problem, and their estimated microseconds."""
-    usable = [i for i, config in enumerate(simt.CONFIGS) if not config.problem_refusal(problem)]
-    if not usable:
-        return [], np.zeros(0)
-    splits = _SPLITS[
-        : np.searchsorted(_SPLITS, plan.most_splits(problem), "right") if may_split else 1
+    """Each tile that can compute the problem, whole and at its best split, with microseconds."""
+    times = _estimate_us(problem, target, _SPLITS if may_split else _SPLITS[:1])
+    chosen = [
+        (number, column)
+        for number, best in enumerate(times.argmin(axis=1).tolist())
+        if not simt.CONFIGS[number].problem_refusal(problem)
+        for column in dict.fromkeys((0, best))
     ]
-    times = _estimate_us(problem, target, splits)[usable]
-    # Each tile with its best split, and with none.
-    choices = [(row, j) for row, best in enumerate(times.argmin(1).tolist()) for j in {0, best}]
-    configs = [_split(usable[row], int(splits[j])) for row, j in choices]
-    return configs, np.array([times[at] for at in choices])
+    return [_config(*at) for at in chosen], np.array([times[at] for at in chosen])
 
 
 @functools.cache
-def _split(number: int, splits: int) -> Config:
-    return replace(simt.CONFIGS[number], splits=splits)
+def _config(number: int, column: int) -> Config:
+    return replace(simt.CONFIGS[number], splits=int(_SPLITS[column]))
 
 
 def _estimate_us(problem: Problem, target: Target, splits: np.ndarray) -> np.ndarray:
     """A row for each config, and a column for each number of splits."""
-    tile_m, tile_n, tile_k, warps_m, warps_n, blocks_per_sm = _columns(target)
-    warps = warps_m * warps_n
-    columns = tile_n / problem.products
-    tiles = np.ceil(problem.m / tile_m) * np.ceil(problem.n / columns) * problem.batch
-    k_blocks = np.ceil(problem.k / tile_k) * problem.layers
-    depth = np.ceil(k_blocks / splits)
-    per_sm = np.ceil(tiles * splits / target.sm_count)
-
-    sums = tile_m * tile_n / (32 * warps)
-    fragments = tile_m / warps_m / 4 + tile_n / warps_n / 8
-    a_copy = np.where(problem.a.aligned & (problem.m >= tile_m), _PER_COPY, _PER_EDGE_COPY)
-    b_copy = np.where(problem.b.aligned & (problem.n >= columns), _PER_COPY, _PER_EDGE_COPY)
-    copies = (tile_m * a_copy + tile_n * b_copy) / (32 * warps)
-    per_fma = 2 if target.capability == 80 else _PER_FMA  # The A100 has half the lanes.
-    block = tile_k * (per_fma * sums + _PER_FRAGMENT * fragments + copies) + _PER_BLOCK
-    epilogue = _PER_RESULT * sums
-    issuing = np.ceil(per_sm * warps / _SCHEDULERS) * (depth * block + epilogue)
-    waves = np.ceil(per_sm / blocks_per_sm)
-    cycles = np.maximum(issuing, waves * depth * _LATENCY) + waves * _LATENCY
+    table = np.array([_counts(problem, target, config) for config in simt.CONFIGS], float)
+    tiles, warps_per_tile, k_blocks, per_block, per_epilogue = table.T[..., None]
+    tiles = np.ceil(tiles * splits / target.sm_count)  # Of the busiest SM.
+    warps = np.ceil(tiles * warps_per_tile / _SCHEDULERS)  # Of its busiest scheduler.
+    k_blocks = np.ceil(k_blocks / splits)
+    cycles = warps * (k_blocks * per_block + per_epilogue) + k_blocks * _STALL_PER_BLOCK
 
     bandwidth = _BANDWIDTH_SHARE * target.bytes_per_us
     nbytes = problem.a.nbytes + problem.products * problem.b.nbytes + problem.out.nbytes
-    reducing = (splits > 1) * (_REDUCE_US + splits * plan.partial_bytes(problem) / bandwidth)
-    return _LAUNCH_US + np.maximum(cycles / _CYCLES_PER_US, nbytes / bandwidth) + reducing
+    partials = splits * float(plan.partial_bytes(problem))
+    reducing = _REDUCE_US + partials / bandwidth
+    reducing[partials > plan.MAX_PARTIAL_BYTES] = np.inf
+    reducing[splits == 1] = 0
+    return np.maximum(cycles / _CYCLES_PER_US, nbytes / bandwidth) + (_LAUNCH_US + reducing)
 
 
-@functools.cache
-def _columns(target: Target) -> np.ndarray:
-    table = [
-        (c.tile_m, c.tile_n, c.tile_k, c.warps_m, c.warps_n, c.blocks_per_sm(target))
-        for c in simt.CONFIGS
-    ]
-    return np.array(table, float).T[..., None]
+def _counts(problem: Problem, target: Target, config: simt.SimtConfig) -> tuple[float, ...]:
+    """Tiles, their warps and blocks of K, and a warp's cycles for a block and for its epilogue."""
+    tile_m, tile_n, threads = config.tile_m, config.tile_n, config.threads
+    columns = config.columns(problem)
+    sums = tile_m * tile_n / threads
+    per_fma = 2 if target.capability == 80 else _PER_FMA  # The A100 has half the lanes.
+    copying = tile_m * _per_copy(problem.a, tile_m) + tile_n * _per_copy(problem.b, columns)
+    return (
+        ceil_div(problem.m, tile_m) * ceil_div(problem.n, columns) * problem.batch,
+        threads / WARP_SIZE,
+        problem.k_blocks(config.tile_k),
+        config.tile_k * (per_fma * sums + copying / threads),
+        _PER_RESULT * sums,
+    )
+
+
+def _per_copy(operand: Matrix, tile_rows: int) -> float:
+    return _PER_COPY if operand.rows >= tile_rows and operand.aligned else _PER_SINGLE_COPY

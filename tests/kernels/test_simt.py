@@ -14,6 +14,7 @@ from jaxgemm import target as targets
 from jaxgemm.kernels import plan, simt
 from jaxgemm.primitive import decision
 from jaxgemm.problem import Algorithm, Scales
+from jaxgemm.select import simt_cost
 from jaxgemm.transform.explain import lower_dry
 from tests import support
 from tests.emu import driver
@@ -141,6 +142,25 @@ def test_two_products(backend, layout, splits):
 )
 def test_refusals(refused, reason):
     assert reason in SMALL.config.problem_refusal(refused)
+    assert simt_cost.candidates(refused, targets.named("h100"), may_split=True)[0] == []
+
+
+@pytest.mark.parametrize(
+    ("sizes", "tile", "is_split"),
+    [
+        ((4096, 4096, 4096), (128, 128), False),
+        ((128, 128, 64), (32, 32), False),
+        ((16, 4096, 4096), (16, 128), True),
+        ((4096, 10, 4096), (128, 32), True),
+    ],
+)
+def test_the_cost_model_suits_the_tile_to_the_shape(sizes, tile, is_split):
+    target, shape = targets.named("h100"), problem(*sizes)
+    configs, times = simt_cost.candidates(shape, target, may_split=True)
+    best = configs[times.argmin()]
+    assert ((best.tile_m, best.tile_n), best.splits > 1) == (tile, is_split)
+    assert not any(plan.refusal(shape, config, target, False) for config in configs)
+    assert all(config.keeps_bits for config in simt_cost.candidates(shape, target, False)[0])
 
 
 @pytest.mark.parametrize(
