@@ -11,11 +11,17 @@ import numpy as np
 from jaxgemm.kernels import plan, simt
 from jaxgemm.kernels.arguments import WARP_SIZE
 from jaxgemm.kernels.config import Config
-from jaxgemm.problem import Matrix, Problem, ceil_div
+from jaxgemm.problem import Matrix, Problem
 from jaxgemm.target import Target
 
 _SPLITS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256], float)
 _SCHEDULERS = 4  # Of an SM. Each issues one warp's instruction a cycle.
+_TILE_M, _TILE_N, _TILE_K, _THREADS = np.array(
+    [(c.tile_m, c.tile_n, c.tile_k, c.threads) for c in simt.CONFIGS], float
+).T
+_WARPS_PER_SCHEDULER = _THREADS[:, None] / WARP_SIZE / _SCHEDULERS
+_LONGEST_SIDE = int(max(*_TILE_M, *_TILE_N))
+
 _CYCLES_PER_US = 1980
 _BANDWIDTH_SHARE = 0.85
 _LAUNCH_US = 1.7
@@ -50,11 +56,15 @@ def _config(number: int, column: int) -> Config:
 
 def _estimate_us(problem: Problem, target: Target, splits: np.ndarray) -> np.ndarray:
     """A row for each config, and a column for each number of splits."""
-    table = np.array([_counts(problem, target, config) for config in simt.CONFIGS], float)
-    tiles, warps_per_tile, k_blocks, per_block, per_epilogue = table.T[..., None]
-    tiles = np.ceil(tiles * splits / target.sm_count)  # Of the busiest SM.
-    warps = np.ceil(tiles * warps_per_tile / _SCHEDULERS)  # Of its busiest scheduler.
-    k_blocks = np.ceil(k_blocks / splits)
+    a, b = problem.a, problem.b
+    columns = _TILE_N / problem.products
+    tiles = np.ceil(problem.m / _TILE_M) * np.ceil(problem.n / columns) * problem.batch
+    tiles = np.ceil(tiles[:, None] * splits / target.sm_count)  # Of the busiest SM.
+    warps = np.ceil(tiles * _WARPS_PER_SCHEDULER)  # Of its busiest scheduler.
+    k_blocks = np.ceil((np.ceil(problem.k / _TILE_K) * problem.layers)[:, None] / splits)
+    per_block, per_epilogue = _warp_cycles(
+        target.capability, problem.products, _whole_rows(a), _whole_rows(b)
+    )
     cycles = warps * (k_blocks * per_block + per_epilogue) + k_blocks * _STALL_PER_BLOCK
 
     bandwidth = _BANDWIDTH_SHARE * target.bytes_per_us
@@ -66,21 +76,18 @@ def _estimate_us(problem: Problem, target: Target, splits: np.ndarray) -> np.nda
     return np.maximum(cycles / _CYCLES_PER_US, nbytes / bandwidth) + (_LAUNCH_US + reducing)
 
 
-def _counts(problem: Problem, target: Target, config: simt.SimtConfig) -> tuple[float, ...]:
-    """Tiles, their warps and blocks of K, and a warp's cycles for a block and for its epilogue."""
-    tile_m, tile_n, threads = config.tile_m, config.tile_n, config.threads
-    columns = config.columns(problem)
-    sums = tile_m * tile_n / threads
-    per_fma = 2 if target.capability == 80 else _PER_FMA  # The A100 has half the lanes.
-    copying = tile_m * _per_copy(problem.a, tile_m) + tile_n * _per_copy(problem.b, columns)
-    return (
-        ceil_div(problem.m, tile_m) * ceil_div(problem.n, columns) * problem.batch,
-        threads / WARP_SIZE,
-        problem.k_blocks(config.tile_k),
-        config.tile_k * (per_fma * sums + copying / threads),
-        _PER_RESULT * sums,
-    )
+def _whole_rows(operand: Matrix) -> int:
+    """The most rows that a tile can have and still be copied in chunks."""
+    return min(operand.rows, _LONGEST_SIDE) if operand.aligned else 0
 
 
-def _per_copy(operand: Matrix, tile_rows: int) -> float:
-    return _PER_COPY if operand.rows >= tile_rows and operand.aligned else _PER_SINGLE_COPY
+@functools.cache
+def _warp_cycles(capability: int, products: int, a_rows: int, b_rows: int) -> np.ndarray:
+    """For one block of K, and for the epilogue."""
+    per_fma = 2 if capability == 80 else _PER_FMA  # The A100 has half the lanes.
+    sums = _TILE_M * _TILE_N / _THREADS
+    a = _TILE_M * np.where(a_rows >= _TILE_M, _PER_COPY, _PER_SINGLE_COPY)
+    b = _TILE_N * np.where(b_rows * products >= _TILE_N, _PER_COPY, _PER_SINGLE_COPY)
+    return np.array([_TILE_K * (per_fma * sums + (a + b) / _THREADS), _PER_RESULT * sums])[
+        ..., None
+    ]
