@@ -77,7 +77,7 @@ def decide(ctx: mlir.LoweringRuleContext, orders: Operands, params: dict[str, An
     if isinstance(found, str):
         return UseXla(found)
     for scaling in found:
-        function = scaling.epilogue(types, params["epilogue"], ctx.avals_out[0])
+        function = scaling.epilogue(types, params["epilogue"], ctx.avals_out)
         decision = _attempt(types, orders, scaling, function, target, params)
         if isinstance(decision, UseKernel):
             break

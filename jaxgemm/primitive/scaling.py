@@ -41,8 +41,10 @@ class Scaling:
     ways: tuple[Way, ...]
     arithmetic: Arithmetic
 
-    def epilogue(self, types: Operands, epilogue: Epilogue | None, out: Any) -> Epilogue | None:
-        """The epilogue that goes with `operands`. `out` is the type of the first result."""
+    def epilogue(
+        self, types: Operands, epilogue: Epilogue | None, results: Sequence[Any]
+    ) -> Epilogue | None:
+        """The epilogue that goes with `operands`. `results` are the types of the call's."""
         late = self._that_go(Way.EPILOGUE, types)
         if not late:
             return epilogue
@@ -52,10 +54,10 @@ class Scaling:
                 factor = spread(scale.astype(F32), x.block, x.shape)
                 product *= _aligned(factor, labels, self.contraction.out).astype(product.dtype)
             extra = rest[len(late) :]
-            return epilogue(product, *extra) if epilogue else [product.astype(out.dtype)]
+            return epilogue(product, *extra) if epilogue else [product.astype(results[0].dtype)]
 
-        unrounded = out.update(dtype=_sum_dtype(types.lhs, types.rhs[0]))
-        product = epilogue.product if epilogue else unrounded
+        unrounded = _sum_dtype(types.lhs, types.rhs[0])
+        product = epilogue.product if epilogue else results[0].update(dtype=unrounded)
         # A kernel has one device, where a scale's sharding could only clash with the product's.
         unsharded = product.sharding.update(spec=jax.P())
         scales = [x.scale.update(sharding=unsharded) for x, _ in late]
