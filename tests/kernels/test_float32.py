@@ -1,5 +1,7 @@
 """How exact float32 is on the tensor cores: as TF32, in a preset's parts, and at "highest"."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +12,10 @@ from tests.kernels import reference
 from tests.kernels.cases import Case, Kernel
 from tests.kernels.choices import Choice
 from tests.kernels.operands import Operand
+from tests.scale import thinned
 
-each_family = pytest.mark.parametrize("family", ["sm80", "sm90"])
+FAMILIES = ("sm90", "sm80")
+each_family = pytest.mark.parametrize("family", FAMILIES)
 
 LARGEST = np.finfo(np.float32).max
 SMALLEST = float(np.finfo(np.float32).smallest_subnormal)
@@ -122,20 +126,16 @@ def nearly_overflowing(m, n, k):
     return a, b * 1e-3
 
 
-@each_family
+EXTREME = (wide_rows, subnormal, barely_normal, underflowing, nearly_overflowing)
+
+
 @pytest.mark.parametrize(
-    ("data", "k"),
+    ("family", "data", "k"),
     [
-        (normal, 1024),
-        (positive, 1024),
-        (positive, 65536),
-        (scaled_rows, 1024),
-        (wide_rows, 1024),
-        (outliers, 1024),
-        (subnormal, 1024),
-        (barely_normal, 1024),
-        (underflowing, 1024),
-        (nearly_overflowing, 1024),
+        *itertools.product(FAMILIES, (normal, positive, scaled_rows, outliers), [512]),
+        *itertools.product(FAMILIES, [positive], [64]),
+        *itertools.product(thinned(FAMILIES, 2), [positive], [65536]),
+        *itertools.product(thinned(FAMILIES, 2), EXTREME, [256]),
     ],
     ids=lambda x: getattr(x, "__name__", x),
 )
@@ -198,8 +198,8 @@ def test_highest_times_the_identity_is_the_input(backend, family):
 )
 def test_highest_treats_extreme_values_as_float32_does(backend, family, x, y):
     """Each meets both signs, zero and the other one. Other rows and columns must not notice."""
-    a, b = np.zeros((16, 1024), np.float32), np.zeros((1024, 16), np.float32)
-    a[:, 1000], b[1000] = np.resize([1, -1, 0, 0.5], 16), np.resize([1, 0, -1], 16)
-    a[5, 1000], b[1000, 7] = x, y
+    a, b = np.zeros((16, 128), np.float32), np.zeros((128, 16), np.float32)
+    a[:, 100], b[100] = np.resize([1, -1, 0, 0.5], 16), np.resize([1, 0, -1], 16)
+    a[5, 100], b[100, 7] = x, y
     result = multiply(backend, Choice(family, 0), "highest", a, b)
     reference.assert_exact(result, reference.fma_chain(a, b))

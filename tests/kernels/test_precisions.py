@@ -9,10 +9,14 @@ import math
 import random
 from dataclasses import replace
 
+import jax
+import numpy as np
 import pytest
 
-from tests.kernels import operands
-from tests.kernels.cases import LAYOUTS, Case, Kernel
+import jaxgemm
+from jaxgemm.transform.explain import lower_dry
+from tests.kernels import operands, reference
+from tests.kernels.cases import DTYPES, LAYOUTS, Case, Kernel
 from tests.kernels.choices import Choice
 from tests.scale import SCALE, thinned
 
@@ -128,3 +132,45 @@ def test_random_cases(backend, turn):
     config_changes["splits"] = rng.choice([1, 1, 1, 2, 3])
     kernel, layout = rng.choice(KINDS), rng.choice(LAYOUTS)
     check(backend, situated(kernel, choice, layout, sizes, case_changes, config_changes))
+
+
+# A kernel makes two products only of operands of one width.
+EVEN_KINDS = [
+    ("sm90", "f32", None),
+    ("sm80", "f32", None),
+    ("sm90", "e4m3", None),
+    ("sm80", "e4m3", None),
+    ("sm80", "i8", None),
+    ("sm90", "i8", None),
+    ("sm90", "f32", "highest"),
+    ("sm80", "f32", "highest"),
+]
+each_even_kind = pytest.mark.parametrize(("family", "dtype", "precision"), thinned(EVEN_KINDS, 2))
+
+
+def integers(dtype, *shapes):
+    rng = np.random.default_rng(0)
+    return [reference.integers(rng, shape, DTYPES[dtype]) for shape in shapes]
+
+
+@each_even_kind
+def test_two_products(backend, family, dtype, precision):
+    x, gate, up = integers(dtype, (72, 299), (299, 77), (299, 77))
+    keywords = {"activation": abs, "precision": precision, "preferred_element_type": np.float32}
+    with backend.options(family, sms=2, card="rtx4090" if family == "sm80" else None):
+        result = backend.run(lambda *xs: jaxgemm.gated_matmul(*xs, **keywords), x, gate, up)
+    reference.assert_exact(result, abs(reference.product(x, gate)) * reference.product(x, up))
+
+
+@pytest.mark.parametrize("family", ["sm80", "sm90"])
+def test_float32_gradient_of_a_shared_operand_sums_layers(backend, family):
+    a, b, cotangent = integers("f32", (64, 64), (3, 64, 300), (3, 64, 300))
+
+    def gradient(b, cotangent):
+        return jax.linear_transpose(lambda a: jaxgemm.matmul(a, b), a)(cotangent)[0]
+
+    with backend.options(family, sms=2):
+        (lowered,) = lower_dry(gradient, (b, cotangent), {})
+        result = backend.run(gradient, b, cotangent)
+    assert lowered.decision.arrangement.problem.layers == 3
+    reference.assert_exact(result, reference.product(cotangent, b.swapaxes(1, 2)).sum(0))
