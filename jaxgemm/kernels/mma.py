@@ -71,6 +71,8 @@ class MmaConfig(TensorConfig):
             return "its tile is too narrow for two products"
         if problem.has_weights and min(self._line_bytes(problem)) < SHORTEST_LINE_BYTES:
             return "its tile of the weights has lines too short to swizzle"
+        if problem.algorithm == Algorithm.PROMOTED and self.accumulators >= self.registers // 2:
+            return "it has no registers for sums that wait to be promoted"
         if self._scale_registers(problem) > self.registers // 2 - self.accumulators:
             return "it has no registers for these scales"
         return super().problem_refusal(problem)
