@@ -111,19 +111,20 @@ def large(a, b, layout, out=jnp.float32, precision=None, blocks=(None, None), m=
 
 
 PRECISIONS = {
-    "tf32 NN": large(F32, F32, "NN"),
-    "fp8 NT": large(E4M3, E4M3, "NT", BF16),
-    "tf32 NT": large(F32, F32, "NT"),
-    "tf32 TN": large(F32, F32, "TN"),
+    "tf32-NN": large(F32, F32, "NN"),
+    "fp8-NT": large(E4M3, E4M3, "NT", BF16),
+    "tf32-NT": large(F32, F32, "NT"),
+    "tf32-TN": large(F32, F32, "TN"),
     "highest": large(F32, F32, "NN", precision="highest"),
-    "bf16 x3": large(F32, F32, "NN", precision="BF16_BF16_F32_X3"),
-    "bf16 x6": large(F32, F32, "NN", precision="BF16_BF16_F32_X6"),
-    "int8 NN": large(jnp.int8, jnp.int8, "NN", jnp.int32),
-    "fp8 in blocks": large(E4M3, E4M3, "NT", BF16, blocks=((1, 128), (128, 128))),
-    "int8 weights": large(BF16, jnp.int8, "NN", BF16, blocks=(None, (None, 1))),
-    "int4 weights": large(BF16, jnp.int4, "NN", BF16, blocks=(None, (128, 1))),
-    "int8 decode": large(BF16, jnp.int8, "NN", BF16, blocks=(None, (None, 1)), m=16),
-    "int4 decode": large(BF16, jnp.int4, "NN", BF16, blocks=(None, (128, 1)), m=16),
+    "bf16-x3": large(F32, F32, "NN", precision="BF16_BF16_F32_X3"),
+    "bf16-x6": large(F32, F32, "NN", precision="BF16_BF16_F32_X6"),
+    "int8-NN": large(jnp.int8, jnp.int8, "NN", jnp.int32),
+    "fp8-in-blocks": large(E4M3, E4M3, "NT", BF16, blocks=((1, 128), (128, 128))),
+    "int8-weights": large(BF16, jnp.int8, "NN", BF16, blocks=(None, (None, 1))),
+    "int4-weights": large(BF16, jnp.int4, "NN", BF16, blocks=(None, (128, 1))),
+    "int8-weights-float32": large(BF16, jnp.int8, "NN"),
+    "int8-decode": large(BF16, jnp.int8, "NN", BF16, blocks=(None, (None, 1)), m=16),
+    "int4-decode": large(BF16, jnp.int4, "NN", BF16, blocks=(None, (128, 1)), m=16),
 }
 
 

@@ -5,9 +5,12 @@ import pytest
 from jaxgemm.kernels import direct
 from tests.kernels.cases import Case, Kernel
 from tests.kernels.catalogue import SMALL_SM80, SMALL_SM90, hopper
+from tests.kernels.choices import Choice
 
 SM80 = SMALL_SM80[0]
 COOPERATIVE, PINGPONG, TRANSPOSED, _ = SMALL_SM90
+GROUPS = {"blocks": (None, (128, 1))}
+BLOCKS = {"blocks": ((1, 128), (128, 128))}
 
 CASES = {
     "sm80-whole-tiles": Case(SM80, 128, 64, 320),
@@ -32,6 +35,13 @@ CASES = {
     "sm90-unaligned": Case(COOPERATIVE, 131, 171, 331),
     "sm90-misaligned-pointers": Case(PINGPONG, 80, 144, 208, offsets=(3, 0, 3)),
     "sm90-repack-split": Case(PINGPONG.but(repack_a=True, repack_b=True, splits=2), 35, 77, 203),
+    "sm80-tf32": Case(Kernel(Choice("sm80", 0), "TN", "f32", "f32"), 67, 77, 203),
+    "sm80-int4": Case(Kernel(Choice("sm80", 0), "NN", "f16*i4", "f32", **GROUPS), 19, 96, 288),
+    "sm90-tf32": Case(Kernel(Choice("sm90", 0), "TN", "f32", "f32"), 72, 88, 136),
+    "sm90-highest": Case(Kernel(Choice("sm90", 0), "NT", "f32", "f32", "highest"), 67, 45, 203),
+    "sm90-fp8-blocks": Case(Kernel(Choice("sm90", 0), "NN", "e4m3", **BLOCKS), 67, 144, 304),
+    "sm90-int8": Case(Kernel(Choice("sm90", 0), "NT", "i8", "i32"), 67, 45, 299),
+    "sm90-int4": Case(Kernel(Choice("sm90", 0), "NN", "bf16*i4", **GROUPS), 19, 160, 288),
 }
 
 
