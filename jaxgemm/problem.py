@@ -187,11 +187,37 @@ class Scales:
     batch_strides: tuple[int, ...] = (0, 0)
 
 
+class Ragged(enum.StrEnum):
+    """The axis that is cut into groups."""
+
+    ROWS = "rows"  # Each group of a's rows meets its own b. Rows past the last group sum to zero.
+    COLUMNS = "columns"  # The same, transposed.
+    DEPTH = "depth"  # Each group of K gives its own result.
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Consecutive runs of an axis, whose int32 sizes are in a buffer.
+
+    A negative size counts as 0, and the groups end where the axis does. Whatever has one matrix for
+    each group has them along its first batch axis, and nothing has another batch axis or layers.
+    The ragged axis is the strided one, in all matrices that have it.
+    """
+
+    count: int
+    along: Ragged
+
+    def transposed(self) -> "Groups":
+        turned = {Ragged.ROWS: Ragged.COLUMNS, Ragged.COLUMNS: Ragged.ROWS}
+        return replace(self, along=turned.get(self.along, self.along))
+
+
 @dataclass(frozen=True)
 class Problem:
     """out = sum over layers of a @ b.T: `a` is M x K and `b` is N x K. No extent is 0.
 
-    Its buffers are numbered: a, each b, the scales, the fusion's inputs, then the results.
+    Its buffers are numbered: a, each b, the scales, the groups' sizes, the fusion's inputs, then the
+    results.
     """
 
     a: Matrix
@@ -200,6 +226,7 @@ class Problem:
     fusion: Fusion | None = None
     algorithm: Algorithm = Algorithm.FASTEST
     scales: tuple[Scales | None, ...] = (None, None)  # Of a and of b.
+    groups: Groups | None = None
 
     @property
     def products(self) -> int:
@@ -265,8 +292,8 @@ class Problem:
     def transposed(self) -> "Problem":
         """The same work as out.T = b @ a.T."""
         fusion = self.fusion and self.fusion.transposed()
-        out = self.out.transposed()
-        return Problem(self.b, self.a, out, fusion, self.algorithm, self.scales[::-1])
+        out, groups = self.out.transposed(), self.groups and self.groups.transposed()
+        return Problem(self.b, self.a, out, fusion, self.algorithm, self.scales[::-1], groups)
 
     def __str__(self) -> str:
         batch = f"{self.batch} of " if self.batch > 1 else ""

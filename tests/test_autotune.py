@@ -63,7 +63,7 @@ def test_a_fused_problem_is_checked_against_the_config_in_use():
         out = gate(*map(jnp.reshape, flat, shapes)).ravel()
         return [out.at[0].set(np.nan).at[-1].add(error), out > 0]
 
-    is_right = trial._fused_checker(use.arrangement.problem, program)
+    is_right = trial._agreement_checker(use.arrangement.problem, program)
     assert is_right(program)
     assert not is_right(functools.partial(program, error=1))
     assert not is_right(lambda *flat: [program(*flat)[0], ~program(*flat)[1]])

@@ -17,6 +17,7 @@ class Buffers(NamedTuple):
     inputs: tuple[int, ...]
     results: tuple[int, ...]
     scales: tuple[int | None, ...] = (None, None)
+    groups: int | None = None  # Their sizes, or for the GEMM, the table made from those.
 
     def transposed(self) -> "Buffers":
         (b,) = self.b

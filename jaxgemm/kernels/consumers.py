@@ -40,7 +40,6 @@ def registers(problem: Problem, tile: tuple[int, int, int], groups: int) -> int:
     held = {
         Consumer.PLAIN: 0,
         Consumer.PROMOTING: columns // 2,
-        Consumer.REGISTERS: fragments
-        + fragments // 2,  # Half are loaded a second time, unexpanded.
+        Consumer.REGISTERS: 3 * fragments // 2,  # All as they are loaded, and half finished.
     }
     return held[consumer(problem)] + for_scales

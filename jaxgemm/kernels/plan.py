@@ -90,9 +90,10 @@ class _Builder:
         self.scratch_bytes: list[int] = []
         self._numbers = itertools.count()
         (a,), b = self._take(1), self._take(problem.products)
-        scales = tuple(x and next(self._numbers) for x in problem.scales)
+        scales = tuple(next(self._numbers) if x else None for x in problem.scales)
+        groups = next(self._numbers) if problem.groups else None
         inputs, results = self._take(len(problem.inputs)), self._take(len(problem.results))
-        self.buffers = Buffers(a, b, inputs, results, scales)
+        self.buffers = Buffers(a, b, inputs, results, scales, groups)
 
     def multiply(self, problem: Problem, buffers: Buffers, config: Config) -> int:
         problem, buffers = self._prepare(problem, buffers, config)

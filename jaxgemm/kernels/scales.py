@@ -36,10 +36,10 @@ def members(problem: Problem, buffers: Buffers) -> dict[str, Argument]:
 
 
 def registers(scales: Scales | None, rows: int, depth: int, own_rows: int) -> int:
-    """For a thread's own rows of a tile: their offsets, and the scales of two blocks of K."""
+    """For a thread's own rows of a tile: their offsets, and three sets of scales."""
     if scales is None:
         return 0
-    return (1 if _is_uniform(scales, rows) else own_rows) * (1 + 2 * depth // _run(scales, depth))
+    return (1 if _is_uniform(scales, rows) else own_rows) * (1 + 3 * depth // _run(scales, depth))
 
 
 def _run(scales: Scales, depth: int) -> int:

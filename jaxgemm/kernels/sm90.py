@@ -17,6 +17,7 @@ PANEL = 64  # 16-bit elements in a line of an operand's shared tile: the 128 byt
 _BUFFER_BYTES = 16 * KIB  # One staging buffer for each of the eight consumer warps.
 _BARRIER_BYTES_PER_STAGE = 16
 _MAX_STAGES = 12
+_WIDEST_WGMMA = 256
 # More of these in flight slow a stream from memory down.
 _LARGE_STAGE_BYTES, _MAX_LARGE_STAGES = 32 * KIB, 5
 _MAX_BUFFERS = 4
@@ -30,7 +31,7 @@ _REGISTER_BUDGETS = {96: (168, 8), 128: (192, 4), 176: (224, 1), 192: (232, 1)}
 _PAIRED_REGISTER_BUDGET = (80, 4)
 # The accumulators and fused inputs that a thread can hold without spilling.
 _MOST_VALUES, _MOST_PAIRED_VALUES = 200, 48
-_MOST_MAINLOOP_VALUES = 208
+_MOST_MAINLOOP_VALUES = 212
 
 
 class Memory(NamedTuple):
@@ -82,6 +83,8 @@ class Sm90Config(TensorConfig):
             return "it has the weights on the side that wgmma cannot take from registers"
         if self.tile_k > PANEL and not seen.has_weights:
             return "its blocks of K are only for quantized weights"
+        if self.tile_n > _WIDEST_WGMMA and consumers.consumer(seen) != consumers.Consumer.PLAIN:
+            return "its tile is too wide for these operands"
         most = _MOST_PAIRED_VALUES if self.paired else _MOST_MAINLOOP_VALUES
         if self.accumulators + self._mainloop_registers(seen) > most:
             return "it has too few registers for these operands"
@@ -126,7 +129,8 @@ class Sm90Config(TensorConfig):
         b_rows = round_up(self.tile_n, self._b_panel(problem) if problem.b.column_major else 1)
         row_bits = self.tile_m * problem.a.bits + b_rows * problem.b.bits
         stage_bytes = row_bits * self.depth(problem) // 8 + _BARRIER_BYTES_PER_STAGE
-        most = _MAX_STAGES if stage_bytes < _LARGE_STAGE_BYTES else _MAX_LARGE_STAGES
+        is_large = stage_bytes >= _LARGE_STAGE_BYTES or self.tile_k > PANEL
+        most = _MAX_LARGE_STAGES if is_large else _MAX_STAGES
         stages = min((room - 2 * _BUFFER_BYTES) // stage_bytes, most)
         if self._stages_whole_tiles(problem):
             stages = 3
@@ -140,7 +144,7 @@ class Sm90Config(TensorConfig):
         """Whether to give a stage for buffers, so that no consumer waits for its stores to drain.
         Three stages suffice where nearly all loads hit L2."""
         is_largest = (self.tile_m, self.tile_n, self.pingpong) == (128, 256, False)
-        is_plain = not (problem.fusion or problem.has_weights)
+        is_plain = not problem.fusion and problem.a.bits == problem.b.bits == 16
         return is_largest and is_plain and min(problem.m, problem.n) >= _WELL_REUSED
 
     def staged_inputs(self, problem: Problem) -> list[int]:
@@ -270,6 +274,8 @@ CONFIGS = (
     *_tiles(128, (96, 160, 192, 208, 224, 240, 256), cluster_m=2),
     *_tiles(128, (64, 128), cluster_n=2),
     *_tiles(256, (64, 128, 144, 160, 176, 192), cluster_n=2),
+    # Wider than one wgmma. They draw the least power, since they load the least for each product.
+    *_tiles(128, (320, 384), cluster_m=2),
     # Fours leave some SMs unused, but free middling tiles from the limit of L2's bandwidth.
     *_tiles(64, (96, 144, 192), pingpong=True, cluster_m=4),
     *_tiles(128, (144, 160), cluster_m=2, cluster_n=2),

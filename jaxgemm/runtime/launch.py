@@ -96,9 +96,10 @@ class Launch:
         signature = ",\n    ".join(f"{leaf.type} {name}" for name, leaf in self.parameters.items())
         call = indent(",\n".join(_initializer(*item) for item in self.arguments.items()), "    ")
         conditions = [self.condition] if self.condition else []
+        headers = [self.header, *(x.header for x in conditions)]
         return "\n".join(
             [
-                *(f'#include "jaxgemm/{x.header}"' for x in (self, *conditions)),
+                *(f'#include "jaxgemm/{header}"' for header in headers),
                 "using namespace jaxgemm;\n",
                 self.definitions,
                 *(f"static_assert({name} == {value});" for name, value in checks.items()),

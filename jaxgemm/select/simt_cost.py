@@ -11,7 +11,7 @@ import numpy as np
 from jaxgemm.kernels import plan, simt
 from jaxgemm.kernels.arguments import WARP_SIZE
 from jaxgemm.kernels.config import Config
-from jaxgemm.problem import Matrix, Problem
+from jaxgemm.problem import Algorithm, Matrix, Problem
 from jaxgemm.target import Target
 
 _SPLITS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256], float)
@@ -33,6 +33,9 @@ _PER_COPY = 11.5
 _PER_SINGLE_COPY = 16.5  # Unaligned, or at an edge.
 _PER_RESULT = 32.0
 _STALL_PER_BLOCK = 160.0  # The cycles that no other warp hides.
+# A chain's error grows with its length. cuBLAS splits long sums into small results, so "highest"
+# must too, to be as exact.
+_LONGEST_CHAIN, _MOST_CHAINS = 128, 32
 
 
 def candidates(
@@ -40,6 +43,10 @@ def candidates(
 ) -> tuple[list[Config], np.ndarray]:
     """Each tile that can compute the problem, whole and at its best split, with microseconds."""
     times = _estimate_us(problem, target, _SPLITS if may_split else _SPLITS[:1])
+    if may_split and problem.algorithm == Algorithm.HIGHEST:
+        k = problem.k * problem.layers
+        most = _SPLITS[np.isfinite(times[0])].max()
+        times[:, min(k / _LONGEST_CHAIN, _MOST_CHAINS, most) > _SPLITS] = np.inf
     chosen = [
         (number, column)
         for number, best in enumerate(times.argmin(axis=1).tolist())

@@ -1,6 +1,7 @@
 """A family's configs as columns of numbers: all that the cost model needs and no size changes."""
 
 import functools
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,9 +16,10 @@ from jaxgemm.target import Target
 CONFIGS: dict[str, tuple[Config, ...]] = {"sm80": sm80.CONFIGS, "sm90": sm90.CONFIGS}
 
 _MMA_SPARE_REGISTERS = 64  # Those of the fragments, which are free after the mainloop.
-# Of one SM's warps: expanding a weight; adding a part of a sum to an accumulator; and the wait
-# between two parts, which is a share of the tensor cores' time if another warpgroup fills it.
-_WEIGHT_US, _PROMOTION_US, _PROMOTION_SHARE, _PROMOTION_WAIT_US = 2.2e-5, 5e-6, 0.1, 0.07
+# An SM's time to expand a weight, and to add a part of a sum to an accumulator.
+_WEIGHT_US, _PROMOTION_US = 2.5e-5, 5e-6
+_PAUSE_US = 0.07  # Of a warpgroup that waits for its own MMAs, or for its own fragments.
+_PROMOTION_SLOWDOWN = 1.1  # Of the tensor cores, even if another warpgroup fills those pauses.
 
 
 class Side(NamedTuple):
@@ -149,11 +151,13 @@ def _multiply_us(config: Config, kind: Problem, target: Target) -> float:
         return max(us, kind.has_weights * weights * config.depth(kind) * _WEIGHT_US)
     assert isinstance(config, sm90.Sm90Config)
     if kind.algorithm == Algorithm.PROMOTED:
-        waits = config.tile_m // config.groups // tma.WGMMA_ROWS * _PROMOTION_WAIT_US
+        waits = config.tile_m // config.groups // tma.WGMMA_ROWS * _PAUSE_US
         alone = (us + area * _PROMOTION_US) / config.groups + waits
-        return max(us * (1 + _PROMOTION_SHARE), alone)
-    weights = kind.has_weights * config.tile_m * config.depth(kind)
-    return max(us, weights * _WEIGHT_US * (2 / config.groups) ** 0.5)
+        return max(us * _PROMOTION_SLOWDOWN, alone)
+    if not kind.has_weights:
+        return us
+    expanding = config.tile_m * config.depth(kind) * _WEIGHT_US * 2 / config.groups
+    return math.hypot(us, expanding + _PAUSE_US)  # Each hides a part of the other.
 
 
 def _stages(config: Config, kind: Problem, target: Target) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxgemm.kernels import plan as plans
 from jaxgemm.kernels.config import Config
-from jaxgemm.problem import Input, Matrix, Problem
+from jaxgemm.problem import WEIGHTS, Algorithm, Input, Matrix, Problem, Scales, ceil_div
 from jaxgemm.runtime import direct, timing
 from jaxgemm.target import Target
 
@@ -33,14 +33,16 @@ def fastest(
     with ThreadPoolExecutor() as pool:
         programs = list(pool.map(lambda config: _compile(problem, target, config), configs))
     # Not zeros or small integers: the data decide how much power the tensor cores draw.
-    operands = _random(problem, jax.random.normal)
+    operands = _random(problem, _normal)
     operand_sets = [
         operands,
         *([x.copy() for x in operands] for _ in range(_copies(problem, target))),
     ]
-    is_right = (
-        _fused_checker(problem, programs[0]) if problem.fusion else _checker(problem, *operands)
-    )
+    is_plain = problem.a.bits == problem.b.bits == 16 and problem.algorithm == Algorithm.FASTEST
+    if is_plain and not problem.fusion:
+        is_right = _checker(problem, *operands)
+    else:
+        is_right = _agreement_checker(problem, programs[0])
 
     report("checking and timing them")
     calls = {}
@@ -70,39 +72,56 @@ def _copies(problem: Problem, target: Target) -> int:
 
 
 def _flat(matrix: Matrix) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((matrix.nbytes // matrix.dtype.itemsize,), matrix.dtype)
+    return jax.ShapeDtypeStruct((8 * matrix.nbytes // matrix.bits,), matrix.dtype)
 
 
 def _flat_operands(problem: Problem) -> list[jax.ShapeDtypeStruct]:
-    def flat_input(x: Input) -> jax.ShapeDtypeStruct:
-        last = np.subtract((*problem.out.stack[1:], problem.m, problem.n), 1)
-        offset = last @ (*x.batch_strides, x.row_stride, x.column_stride)
-        return jax.ShapeDtypeStruct((int(offset) + 1,), x.dtype)
+    def spanning(dtype: np.dtype, extents: tuple[int, int], strides: tuple[int, ...]) -> Any:
+        offset = np.subtract((*problem.out.stack[1:], *extents), 1) @ strides
+        return jax.ShapeDtypeStruct((int(offset) + 1,), dtype)
 
+    def of_scales(x: Scales, rows: int) -> jax.ShapeDtypeStruct:
+        extents = ceil_div(rows, x.block_rows), ceil_div(problem.k, x.block_depth)
+        return spanning(x.dtype, extents, (*x.batch_strides, x.row_stride, x.depth_stride))
+
+    def of_input(x: Input) -> jax.ShapeDtypeStruct:
+        return spanning(x.dtype, sizes, (*x.batch_strides, x.row_stride, x.column_stride))
+
+    sizes = problem.m, problem.n
     factors = [problem.a, *[problem.b] * problem.products]
-    return [*map(_flat, factors), *map(flat_input, problem.inputs)]
+    scales = [of_scales(x, rows) for x, rows in zip(problem.scales, sizes, strict=True) if x]
+    return [*map(_flat, factors), *scales, *map(of_input, problem.inputs)]
 
 
 def _compile(problem: Problem, target: Target, config: Config) -> Program:
     plan = plans.build(problem, config, target)
     function = direct.as_function(plan.launches, [*map(_flat, problem.results)], plan.scratch_bytes)
-    return jax.jit(function).lower(*_flat_operands(problem)).compile()
+    with jax.enable_x64(problem.bits == 64):  # This is another thread than the caller's.
+        return jax.jit(function).lower(*_flat_operands(problem)).compile()
+
+
+def _normal(key: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """Integers cover their range as quantized values do."""
+    spread = jnp.iinfo(like.dtype).max / 3 if like.dtype.name in WEIGHTS else 1
+    return spread * jax.random.normal(key, like.shape)
 
 
 def _random(problem: Problem, draw: Callable[[jax.Array, Any], jax.Array]) -> list[jax.Array]:
     flats = _flat_operands(problem)
     keys = jax.random.split(jax.random.key(0), len(flats))
-    return [draw(key, x.shape).astype(x.dtype) for key, x in zip(keys, flats, strict=True)]
+    return [draw(key, x).astype(x.dtype) for key, x in zip(keys, flats, strict=True)]
 
 
-def _fused_checker(problem: Problem, trusted: Program) -> Callable[[Program], bool]:
-    """A functor has no twin in JAX, so this compares with the config that is in use.
+def _agreement_checker(problem: Problem, trusted: Program) -> Callable[[Program], bool]:
+    """A functor has no twin in JAX, nor has each way to sum. So this trusts the config in use.
 
     The products are exact in any order, or a step in the function could tell two orders apart. They
-    are also near 1, where no activation is flat.
+    are also near 1 if the dtype allows, where no activation is flat.
     """
-    a, *others = _random(problem, lambda key, shape: jax.random.randint(key, shape, -2, 3))
-    operands = [a * 2.0 ** -round(math.log2(4 * problem.k * problem.layers) / 2), *others]
+    a, *others = _random(problem, lambda key, like: jax.random.randint(key, like.shape, -2, 3))
+    if problem.a.bits >= 16:
+        a *= 2.0 ** -round(math.log2(4 * problem.k * problem.layers) / 2)
+    operands = [a, *others]
 
     @jax.jit
     def is_close(x: jax.Array, y: jax.Array) -> jax.Array:

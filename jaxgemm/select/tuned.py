@@ -17,12 +17,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from jaxgemm.kernels import direct
+from jaxgemm.kernels import direct, simt, tiny
 from jaxgemm.kernels.config import Config
 from jaxgemm.problem import Algorithm, Fusion, Matrix, Problem
 from jaxgemm.runtime import cache, files
 from jaxgemm.select.table import CONFIGS
-from jaxgemm.target import Target
+from jaxgemm.target import FAMILIES, Target
 
 _FORMAT, _VERSION = "jaxgemm-tuning", 1
 
@@ -125,7 +125,7 @@ def _fields(config: Config) -> dict[str, Any]:
 def _config(name: str, fields: Any) -> Config:
     """Fields end up in CUDA source, so they only pick among the configs that jaxgemm ships."""
     family = re.split("[ ;]", name)[0]
-    if family in CONFIGS and isinstance(fields, dict):
+    if family in FAMILIES and isinstance(fields, dict):
         choices: dict[str, Any] = {
             choice: fields.get(choice) for choice in ("splits", "repack_a", "repack_b")
         }
@@ -141,6 +141,7 @@ def _config(name: str, fields: Any) -> Config:
 def _shipped(family: str) -> dict[type[Config], dict[Config, Config]]:
     """By class, and then by whatever equals them, as a config with 128.0 for 128 does."""
     table: dict[type[Config], dict[Config, Config]] = {}
-    for config in (*CONFIGS[family], *direct.CONFIGS[family]):
+    on_tensor_cores = (*CONFIGS.get(family, ()), *direct.CONFIGS.get(family, ()))
+    for config in (*on_tensor_cores, *simt.CONFIGS, *tiny.CONFIGS):
         table.setdefault(type(config), {})[config] = config
     return table

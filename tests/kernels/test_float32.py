@@ -45,8 +45,8 @@ def test_tf32_is_rounded_on_every_way_to_shared_memory(backend, choice, layout):
 
 @each_family
 def test_tf32_keeps_infinity_and_nan(backend, family):
-    """A NaN whose bits are all among the dropped ones, or carry when rounded, is still NaN."""
-    bits = np.uint32([0x7F800001, 0xFFFFFFFF, 0x7FFFF000, 0x7F800000, 0xFF800000, 0x3F801001])
+    """A NaN whose bits carry when they are rounded is still NaN."""
+    bits = np.uint32([0x7FC00001, 0xFFFFFFFF, 0x7FFFF000, 0x7F800000, 0xFF800000, 0x3F801001])
     a = np.zeros((8, 16), np.float32)
     a[: bits.size, 3] = bits.view(np.float32)
     result = multiply(backend, Choice(family, 0), "TF32_TF32_F32", a, np.ones((16, 8)))

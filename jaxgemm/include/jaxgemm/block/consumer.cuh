@@ -14,6 +14,8 @@
 namespace jaxgemm {
 
 constexpr int kWgmmaRows = kWarpsPerGroup * kStripRows;
+constexpr int kWidestWgmma = 256;
+constexpr int kLeftColumns = 192;  // Of a tile that is wider: whole panels of B.
 
 // kGroups warpgroups share a tile, each taking a run of its rows.
 template <class A, class B, class Cluster, int kGroups_, class Sum>
@@ -35,13 +37,21 @@ struct Consumer {
 
   static JAXGEMM_DEVICE int lane() { return ptx::thread_index() % kWarpSize; }
 
-  // One instruction, from shared memory.
-  template <class Values>
-  JAXGEMM_DEVICE void multiply(Values& values, SharedAddress a, SharedAddress b, int strip, int k,
-                               bool add) const {
-    ptx::wgmma<typename A::T, typename B::T, A::kColumnMajor, B::kColumnMajor>(
-        values, descriptor<A>(a + A::moved(0, first_row, 0), strip * kWgmmaRows, k),
-        descriptor<B>(b, 0, k), add);
+  // One step along K, from shared memory. A tile that is too wide for one instruction takes two.
+  template <class Value, int kCount>
+  JAXGEMM_DEVICE void multiply(Value (&values)[kCount], SharedAddress a, SharedAddress b, int strip,
+                               int k, bool add) const {
+    if constexpr (2 * kCount > kWidestWgmma) {
+      using Left = Value[kLeftColumns / 2];
+      using Right = Value[kCount - kLeftColumns / 2];
+      multiply(reinterpret_cast<Left&>(values), a, b, strip, k, add);
+      multiply(reinterpret_cast<Right&>(values[kLeftColumns / 2]), a,
+               b + B::moved(0, kLeftColumns, 0), strip, k, add);
+    } else {
+      ptx::wgmma<typename A::T, typename B::T, A::kColumnMajor, B::kColumnMajor>(
+          values, descriptor<A>(a + A::moved(0, first_row, 0), strip * kWgmmaRows, k),
+          descriptor<B>(b, 0, k), add);
+    }
   }
 
   // Any block of the cluster may write to this stage next, so each warp tells them all.

@@ -28,7 +28,7 @@ struct DirectMainloop {
     for (int block = work.k_begin; block < work.k_end; ++block) {
       const auto from_a = operands.a_block(work, block);
       const auto from_b = operands.b_block(work, block);
-      mma.start_block(block);
+      mma.start_block(block - work.k_begin);
       if (aligned) {
         AlignedCopy<A, kThreads, true>(thread, from_a).issue(true, stage.a(0), 0, 1);
         AlignedCopy<B, kThreads, true>(thread, from_b).issue(true, stage.b(0), 0, 1);

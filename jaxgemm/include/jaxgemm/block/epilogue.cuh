@@ -34,14 +34,14 @@ struct Epilogue {
 
   // Registers cannot be indexed, so every piece has its own copy of the code.
   template <class Acc>
-  JAXGEMM_DEVICE void run(const Acc& acc, const Work& work, WarpOrigin origin,
-                          Writers& writers) const {
+  JAXGEMM_DEVICE void run(Acc& acc, const Work& work, WarpOrigin origin, Writers& writers) const {
     const Cut<Acc> cut{work, origin, writers};
 #pragma unroll
     for (int piece = 0; piece < cut.kPieces; ++piece) {
       const auto place = cut.place(piece);
       const auto inputs = fusion.template load<Piece::kWidth>(place);
       if (piece + 1 < cut.kPieces) fusion.request(cut.place(piece + 1));
+      acc.put_in_order(cut.strip(piece), cut.column(piece), place.width);
       emit<0>(writers, place.position, place.width, [&](int index) {
         return fusion.apply(acc.products(cut.strip(piece), cut.column(piece), index), inputs,
                             index);

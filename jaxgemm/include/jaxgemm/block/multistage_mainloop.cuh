@@ -66,7 +66,7 @@ struct MultistageMainloop {
     mma.load(fragments[0], stages.a(reading), stages.b(reading), 0);
 #pragma unroll 1
     for (int block = work.k_begin;; ++block) {
-      mma.start_block(block);
+      mma.start_block(block - work.k_begin);
 #pragma unroll
       for (int step = 0; step < kLastStep; ++step) {
         mma.load(fragments[(step + 1) % 2], stages.a(reading), stages.b(reading), step + 1);
@@ -101,7 +101,7 @@ struct MultistageMainloop {
       if (block < work.k_begin) continue;
 
       const int reading = writing;  // The oldest stage is the next to be written.
-      mma.start_block(block);
+      mma.start_block(block - work.k_begin);
       ptx::cp_async_wait<kAhead>();
       copy.settle(stages, reading, work, block);
       ptx::sync_block();

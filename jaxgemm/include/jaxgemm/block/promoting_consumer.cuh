@@ -4,6 +4,7 @@
 #pragma once
 
 #include "jaxgemm/block/consumer.cuh"
+#include "jaxgemm/block/turns.cuh"
 
 namespace jaxgemm {
 
@@ -16,33 +17,32 @@ struct PromotingConsumer : Consumer<A, B, Cluster, kGroups, float> {
   template <class Memory, class Callback>
   JAXGEMM_DEVICE void run(Acc& acc, const Work& work, Memory stages, Ring& ring,
                           Callback on_issued) const {
-    const ScaleReader<A, 2 * Acc::kStrips> row_scales(this->operands.a_scales, work, [&](int i) {
-      const int down = i / 2 * kWgmmaRows + value_row(2 * i);
+    ScaleReader<A, 2 * Acc::kStrips> row_scales(this->operands.a_scales, work, [&](int own) {
+      const int down = own / 2 * kWgmmaRows + value_row(2 * own);
       return work.row + this->origin.row + lane_row(this->lane()) + down;
     });
-    const ScaleReader<B, B::kRows / 4> column_scales(this->operands.b_scales, work, [&](int i) {
-      return work.column + lane_column(this->lane()) + i / 2 * kPairPitch + i % 2;
-    });
-    auto next_rows = row_scales.load(work.k_begin);
-    auto next_columns = column_scales.load(work.k_begin);
+    ScaleReader<B, B::kRows / kLanesPerRow, kLanesPerRow> column_scales(
+        this->operands.b_scales, work,
+        [&](int own) { return work.column + column_of_own(this->lane(), own); });
+    const Turns turns{this->first_row / Base::kRows};
+    const bool is_second = kTakesTurns && turns.group == 1;
 
-    acc = {};
-#pragma unroll 1
-    for (int block = work.k_begin; block < work.k_end; ++block, ring.advance()) {
-      const auto rows = next_rows;
-      const auto columns = next_columns;
-      ring.wait_full();
+    const auto add_block = [&](int block, int turn) {
+      const auto rows = row_scales.of_turn(turn);
+      const auto columns = column_scales.of_turn(turn);
 #pragma unroll
       for (int strip = 0; strip < Acc::kStrips; ++strip) {
+        const bool ends_block = strip + 1 == Acc::kStrips;
+        const bool ends_work = ends_block && block + 1 == work.k_end;
         Part part;
+        if (kTakesTurns) turns.wait();
         multiply_block(part, stages.a(ring.stage), stages.b(ring.stage), strip);
-        if (strip == 0) {
-          next_rows = row_scales.load(block + 1);
-          next_columns = column_scales.load(block + 1);
-        }
+        if (kTakesTurns && !(is_second && ends_work)) turns.pass();
+        // While the MMAs run, even a wait that passes at once is free.
+        if (ends_block && !ends_work) ring.next().wait_full();
         ptx::wgmma_wait<0>();
         pin(part);
-        if (strip + 1 == Acc::kStrips) this->release(ring);
+        if (ends_block) this->release(ring);
 #pragma unroll
         for (int i = 0; i < Acc::kValuesPerStrip; ++i) {
           const float scale = rows.at(2 * strip + own_row(i), 0) * columns.at(own_column(i), 0);
@@ -50,11 +50,19 @@ struct PromotingConsumer : Consumer<A, B, Cluster, kGroups, float> {
         }
         pin(acc.values[strip]);  // Or the next strip's MMAs would start first, in more registers.
       }
-    }
+      ring.advance();
+    };
+    acc = {};
+    ring.wait_full();
+    if (is_second) turns.pass();
+    for_each_block(work, add_block, row_scales, column_scales);
     on_issued();
   }
 
  private:
+  // Left alone, the two share the tensor cores evenly and then both leave them idle, which costs
+  // an eighth. With 8 bits they fall out of step by themselves, and turns only slow them.
+  static constexpr bool kTakesTurns = kGroups > 1 && sizeof(typename A::T) > 1;
   using Part = MmaSum<typename A::T>[Acc::kValuesPerStrip];
 
   JAXGEMM_DEVICE void multiply_block(Part& part, SharedAddress a, SharedAddress b,

@@ -30,6 +30,12 @@ struct Ring {
     }
   }
 
+  JAXGEMM_DEVICE Ring next() const {
+    Ring later = *this;
+    later.advance();
+    return later;
+  }
+
   JAXGEMM_DEVICE void skip(uint32_t stages) {
     lap ^= (stage + stages) / count % 2;
     stage = (stage + stages) % count;

@@ -36,10 +36,10 @@ class WarpMma {
         a_(origin.row, lane, operands.a_scales, work),
         b_(origin.column, lane, operands.b_scales, work) {}
 
-  // Call before the first `multiply` of each block of K.
-  JAXGEMM_DEVICE void start_block(int block) {
-    a_.start_block(block);
-    b_.start_block(block);
+  // Call before the first `multiply` of each of a work's blocks of K, counted from 0.
+  JAXGEMM_DEVICE void start_block(uint32_t count) {
+    a_.start_block(count % kRoundBlocks);
+    b_.start_block(count % kRoundBlocks);
   }
 
   JAXGEMM_DEVICE void load(Fragments& fragments, SharedAddress a, SharedAddress b, int step) const {
@@ -68,7 +68,7 @@ class WarpMma {
   template <int kUnroll>
   JAXGEMM_DEVICE void multiply(Acc& acc, SharedAddress a, SharedAddress b) const {
     // Registers cannot be indexed, and scales may change from step to step.
-    constexpr int kUnrolled = kIsScaled ? kSteps : kUnroll;
+    constexpr int kUnrolled = kIsScaled<A> || kIsScaled<B> ? kSteps : kUnroll;
 #pragma unroll kUnrolled
     for (int step = 0; step < kSteps; ++step) {
       Fragments fragments;
@@ -87,9 +87,6 @@ class WarpMma {
   }
 
  private:
-  static constexpr bool kIsScaled =
-      !kIsSame<typename A::Scales, NoScales> || !kIsSame<typename B::Scales, NoScales>;
-
   JAXGEMM_DEVICE void add(Acc& acc, const Fragment* a, int strip, const uint32_t* b, int column,
                           int k) const {
     Sums::template add<TA, TB>(acc.at(strip, column), a[strip], b, [&](int i) {

@@ -12,7 +12,8 @@ class WarpOperand {
   static constexpr bool kIsWeights = !kIsSame<typename Operand::T, T>;
   static constexpr bool kScalesColumns = kIsB && !kIsWeights;
   using Reader = FragmentReader<Operand, T, kIsB>;
-  using Scales = ScaleReader<Operand, kRows / (kScalesColumns ? 4 : kQuarterRows)>;
+  using Scales = Choose<kScalesColumns, ScaleReader<Operand, kRows / kLanesPerRow, kLanesPerRow>,
+                        ScaleReader<Operand, kRows / kQuarterRows>>;
 
  public:
   static constexpr int kFragments = kRows / kStripRows;
@@ -22,11 +23,14 @@ class WarpOperand {
                              const Work& work)
       : reader_(first_row, lane), scales_(scales, work, [&](int i) {
           const int first = (kIsB ? work.column : work.row) + first_row;
-          return first + (kScalesColumns ? lane_column(lane) + i / 2 * kPairPitch + i % 2
-                                         : lane_row(lane) + i * kQuarterRows);
+          return first +
+                 (kScalesColumns ? column_of_own(lane, i) : lane_row(lane) + i * kQuarterRows);
         }) {}
 
-  JAXGEMM_DEVICE void start_block(int block) { values_ = scales_.load(block); }
+  JAXGEMM_DEVICE void start_block(int turn) {
+    if (turn == 0) scales_.start_round();
+    values_ = scales_.of_turn(turn);
+  }
 
   JAXGEMM_DEVICE void load(Loaded& loaded, SharedAddress tile, int k) const {
 #pragma unroll
@@ -54,7 +58,7 @@ class WarpOperand {
 
  private:
   const Reader reader_;
-  const Scales scales_;
+  Scales scales_;
   typename Scales::Values values_;
 };
 

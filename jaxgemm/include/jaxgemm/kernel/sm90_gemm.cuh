@@ -9,6 +9,7 @@
 #include "jaxgemm/block/register_consumer.cuh"
 #include "jaxgemm/block/tma_producer.cuh"
 #include "jaxgemm/block/tma_store.cuh"
+#include "jaxgemm/block/turns.cuh"
 #include "jaxgemm/block/wgmma_consumer.cuh"
 #include "jaxgemm/kernel/scheduler.cuh"
 
@@ -19,7 +20,6 @@ class Sm90Gemm {
   using Cluster = typename Producer::Cluster;
   using Memory = typename Producer::Memory;
 
-  static constexpr int kConsumers = 2;
   static constexpr bool kPingpong = Consumer::kGroups == 1;
 
   // A block that has an SM to itself starts with 168 registers a thread, and may deal them anew.
@@ -32,9 +32,8 @@ class Sm90Gemm {
   static constexpr int kRingOffset =
       kEpilogueOffset + kConsumers * kWarpsPerGroup * Epilogue::kBytesPerWarp;
 
-  // Named barriers, one of each kind for each consumer.
-  static constexpr int kTurnBarriers = 1;
-  static constexpr int kEpilogueBarriers = kTurnBarriers + kConsumers;
+  // Named barriers, one for each consumer.
+  static constexpr int kEpilogueBarriers = Turns::kFirstBarrier + kConsumers;
 
  public:
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
@@ -105,7 +104,6 @@ class Sm90Gemm {
 
   static JAXGEMM_DEVICE void consume(const Scheduler& scheduler, const Consumer& consumer,
                                      const Epilogue& epilogue, Ring ring, int warp) {
-    constexpr int kBoth = kConsumers * kWarpgroupSize;
     const int group = warp / kWarpsPerGroup;
     const Memory stages{ptx::shared_memory()};
     auto writers =
@@ -123,10 +121,10 @@ class Sm90Gemm {
       // Taking turns also keeps a consumer from waiting on a lap of the ring that is yet to start.
       const bool follows = kPingpong && index != scheduler.first();
       const bool is_followed = kPingpong && index + scheduler.stride() < scheduler.count;
-      if (follows) ptx::barrier_sync(kTurnBarriers + group, kBoth);
+      if (follows) Turns{group}.wait();
       typename Consumer::Acc acc;
       consumer.run(acc, work, stages, ring, [&] {
-        if (is_followed) ptx::barrier_arrive(kTurnBarriers + (group ^ 1), kBoth);
+        if (is_followed) Turns{group}.pass();
       });
       epilogue.run(acc, work, consumer.origin, writers);
     }

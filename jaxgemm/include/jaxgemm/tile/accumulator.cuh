@@ -15,14 +15,18 @@ using MmaSum = Choose<kIsSame<T, i8>, int, float>;
 // In each 8 columns of a strip of 16 rows, a lane holds four values: a pair of neighbours, and the
 // pair 8 rows below it.
 constexpr int kPairPitch = 8;
-JAXGEMM_CONSTEXPR int lane_row(int lane) { return lane / 4; }
-JAXGEMM_CONSTEXPR int lane_column(int lane) { return lane % 4 * 2; }
+constexpr int kLanesPerRow = 4;
+JAXGEMM_CONSTEXPR int lane_row(int lane) { return lane / kLanesPerRow; }
+JAXGEMM_CONSTEXPR int lane_column(int lane) { return lane % kLanesPerRow * 2; }
 // How far the value with this index lies from the lane's first.
 JAXGEMM_CONSTEXPR int value_row(int index) { return index / 2 % 2 * (kStripRows / 2); }
 JAXGEMM_CONSTEXPR int value_column(int index) { return index / 4 * kPairPitch + index % 2; }
 // The same by the lane's own rows and columns, of which it has two in every 16 and in every 8.
 JAXGEMM_CONSTEXPR int own_row(int index) { return index / 2 % 2; }
 JAXGEMM_CONSTEXPR int own_column(int index) { return index / 4 * 2 + index % 2; }
+JAXGEMM_CONSTEXPR int column_of_own(int lane, int own) {
+  return lane_column(lane) + own / 2 * kPairPitch + own % 2;
+}
 
 // One element of each product.
 template <int kCount, class T = float>
@@ -45,7 +49,10 @@ struct Accumulator {
   // This lane's values from `column` on, which is a multiple of 8.
   JAXGEMM_DEVICE Sum* at(int strip, int column) { return &values[strip][column / 2]; }
 
-  // Those with this index, counted likewise.
+  // An epilogue calls this before it reads some columns. Here they are in order already.
+  JAXGEMM_DEVICE void put_in_order(int, int, int) const {}
+
+  // The values with this index, counted from `column` on.
   JAXGEMM_DEVICE Products<kProducts, Sum> products(int strip, int column, int index) const {
     Products<kProducts, Sum> result;
 #pragma unroll

@@ -3,16 +3,23 @@
 
 #include "jaxgemm/math/number.cuh"
 #include "jaxgemm/ptx/memory.cuh"
+#include "jaxgemm/ptx/thread.cuh"
 #include "jaxgemm/tile/divisor.cuh"
 #include "jaxgemm/tile/work.cuh"
 
 namespace jaxgemm {
 
-struct NoScales {};
+struct NoScales {
+  using Stored = void;
+};
+template <class Operand>
+constexpr bool kIsScaled = !kIsSame<typename Operand::Scales, NoScales>;
 
 // A scale holds for at least kDepth of K, and with kUniform for all rows of a tile.
 template <class T, int kDepth, bool kUniform>
 struct Scales {
+  using Stored = T;
+
   const T* data;
   int rows;
   int depth;
@@ -23,26 +30,33 @@ struct Scales {
   int64_t batch_stride[2];
 };
 
-// Fetches the scales of a thread's kRows rows of an operand, for one tile's depth at a time.
-template <class Operand, int kRows, class = typename Operand::Scales>
+// Scales are fetched a round of blocks of K ahead, since a trip to memory outlasts a block.
+constexpr int kRoundBlocks = 4;
+
+// The scales of a thread's kRows rows of an operand. Four lanes, kLanePitch apart, have the same
+// rows: each fetches for another block of the round, and hands its scales to the others.
+template <class Operand, int kRows, int kLanePitch = 1, class = typename Operand::Scales>
 struct ScaleReader {
+  static constexpr bool kIsEmpty = true;
+
   struct Values {
     JAXGEMM_DEVICE float at(int, int) const { return 1; }
   };
 
   template <class RowOf>
   JAXGEMM_DEVICE ScaleReader(NoScales, const Work&, RowOf) {}
-  JAXGEMM_DEVICE Values load(int) const { return {}; }
+  JAXGEMM_DEVICE void start_round() {}
+  JAXGEMM_DEVICE Values of_turn(int) const { return {}; }
 };
 
-template <class Operand, int kRows, class T, int kDepth, bool kUniform>
-class ScaleReader<Operand, kRows, Scales<T, kDepth, kUniform>> {
+template <class Operand, int kRows, int kLanePitch, class T, int kDepth, bool kUniform>
+class ScaleReader<Operand, kRows, kLanePitch, Scales<T, kDepth, kUniform>> {
   static constexpr int kHeldRows = kUniform ? 1 : kRows;
   static constexpr int kRuns = Operand::kDepth / kDepth;
-  // A trip to memory outlasts several blocks, and no register could wait that long.
-  static constexpr int kPrefetchedBlocks = 4;
 
  public:
+  static constexpr bool kIsEmpty = false;
+
   struct Values {
     uint32_t bits[kRuns][kHeldRows];
 
@@ -57,47 +71,75 @@ class ScaleReader<Operand, kRows, Scales<T, kDepth, kUniform>> {
                              RowOf row_of)
       : scales_(scales),
         matrix_(scales.data + work.batch[0] * scales.batch_stride[0] +
-                work.batch[1] * scales.batch_stride[1]) {
+                work.batch[1] * scales.batch_stride[1]),
+        block_(work.k_begin) {
 #pragma unroll
     for (int row = 0; row < kHeldRows; ++row) {
       const int inside = min_of(row_of(row), scales.rows - 1);
       offsets_[row] = scales.block_rows.divide(inside).quotient * scales.row_stride;
     }
-#pragma unroll 1
-    for (int i = 0; i < kPrefetchedBlocks; ++i) prefetch(work.k_begin + i);
+    fetch();
   }
 
-  JAXGEMM_DEVICE Values load(int block) const {
+  JAXGEMM_DEVICE void start_round() {
+    held_ = ahead_;
+    fetch();
+  }
+
+  // Of a block of this round. For the whole warp.
+  JAXGEMM_DEVICE Values of_turn(int turn) const {
+    const int source = lane() + (turn - own_turn()) * kLanePitch;
     Values values;
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const T* const start = at_depth(block, run);
-#pragma unroll
-      for (int row = 0; row < kHeldRows; ++row) {
-        values.bits[run][row] = ptx::load_global_if<sizeof(T)>(true, start + offsets_[row]);
-      }
+    for (int i = 0; i < kRuns * kHeldRows; ++i) {
+      const int run = i / kHeldRows, row = i % kHeldRows;
+      values.bits[run][row] = ptx::shuffle(held_.bits[run][row], source);
     }
-    prefetch(block + kPrefetchedBlocks);
     return values;
   }
 
  private:
-  JAXGEMM_DEVICE const T* at_depth(int block, int run) const {
-    const int k = min_of(block * Operand::kDepth + run * kDepth, scales_.depth - 1);
-    return matrix_ + scales_.block_depth.divide(k).quotient * scales_.depth_stride;
-  }
+  static JAXGEMM_DEVICE int lane() { return ptx::thread_index() % kWarpSize; }
+  static JAXGEMM_DEVICE int own_turn() { return lane() / kLanePitch % kRoundBlocks; }
 
-  JAXGEMM_DEVICE void prefetch(int block) const {
+  JAXGEMM_DEVICE void fetch() {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
+      const int k = (block_ + own_turn()) * Operand::kDepth + run * kDepth;
+      const uint32_t offset =
+          scales_.block_depth.divide(min_of(k, scales_.depth - 1)).quotient * scales_.depth_stride;
 #pragma unroll
-      for (const uint32_t offset : offsets_) ptx::prefetch(at_depth(block, run) + offset);
+      for (int row = 0; row < kHeldRows; ++row) {
+        const T* const address = matrix_ + (offset + offsets_[row]);
+        ahead_.bits[run][row] = ptx::load_global_if<sizeof(T)>(true, address);
+      }
     }
+    block_ += kRoundBlocks;
   }
 
   const Scales<T, kDepth, kUniform> scales_;
   const T* const matrix_;
   uint32_t offsets_[kHeldRows];
+  int block_;  // The first that has not been asked for.
+  Values held_, ahead_;
 };
+
+// Calls visit(block, turn) for the work's blocks. Rounds are a loop of their own: behind a mere
+// condition, every block would wait for the loads.
+template <class Visit, class... Readers>
+JAXGEMM_DEVICE void for_each_block(const Work& work, Visit visit, Readers&... readers) {
+  int block = work.k_begin;
+#pragma unroll 1
+  do {
+    (readers.start_round(), ...);
+    const int first = block;
+    const int end =
+        (Readers::kIsEmpty && ...) ? work.k_end : min_of(first + kRoundBlocks, work.k_end);
+#pragma unroll 1
+    do {
+      visit(block, block - first);
+    } while (++block < end);
+  } while (block < work.k_end);
+}
 
 }  // namespace jaxgemm

@@ -2,21 +2,10 @@
 #pragma once
 
 #include "jaxgemm/ptx/thread.cuh"
+#include "jaxgemm/tile/expansion.cuh"
 #include "jaxgemm/tile/fragment.cuh"
 
 namespace jaxgemm {
-
-// The signed integer of kBits at this place in a word. The GPU's own conversion is slow. So make
-// the bits, less their sign, the units of a float's fraction, and subtract what that has added.
-template <int kBits>
-JAXGEMM_DEVICE float integer_at(uint32_t word, int place) {
-  constexpr uint32_t kSign = 1 << (kBits - 1);
-  const int shift = kBits * place;
-  const uint32_t unit = math::kExponentBias + math::kFractionBits - shift << math::kFractionBits;
-  const uint32_t zero = unit | kSign << shift;
-  return ptx::bits_to_float(ptx::mask_and_flip(word, 2 * kSign - 1 << shift, zero)) -
-         ptx::bits_to_float(zero);
-}
 
 // A lane loads two neighbours at a time. In a column-major tile those are two rows, of which it has
 // use for both only if kInterleaved: then the fragment's rows g and g + 8 are the tile's 2g and
@@ -60,18 +49,18 @@ class WeightReader {
     return loaded;
   }
 
-  // Each weight is multiplied by its row's scale in float32, and rounded once.
   JAXGEMM_DEVICE Fragment finish(const Loaded& loaded, const float (&scales)[2]) const {
     Fragment fragment;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int down = Order::down(i);
-      const auto weight = [&](int k) {
+      const auto weight = [&](int k) -> Weight<kBits> {
         const uint32_t* pairs = loaded.pairs[Order::along(i)];
-        if (kWastesRows) return integer_at<kBits>(pairs[2 * down + k] >> shift_, 0);
-        return kInterleaved ? integer_at<kBits>(pairs[k], down) : integer_at<kBits>(pairs[down], k);
+        if (kWastesRows) return {pairs[2 * down + k] >> shift_, 0};
+        return {pairs[kInterleaved ? k : down], kInterleaved ? down : k};
       };
-      fragment.word[i] = ptx::pack<T>(weight(0) * scales[down], weight(1) * scales[down]);
+      fragment.word[i] =
+          expand<T, typename Operand::Scales::Stored>(weight(0), weight(1), scales[down]);
     }
     return fragment;
   }
@@ -81,28 +70,29 @@ class WeightReader {
   const int shift_;
 };
 
-// Puts the rows of an interleaved product where an epilogue expects them. A lane's two rows go to
-// two lanes and come from two lanes, so they change hands in two rounds.
+// The product of interleaved fragments.
 template <class Acc>
-JAXGEMM_DEVICE void undo_interleaving(Acc& acc, int lane) {
-  constexpr int kHalfWarp = kWarpSize / 2;
-  const bool is_odd = lane_row(lane) % 2;
-  const bool is_late = lane >= kHalfWarp;
-  const int source = lane_row(lane) / 2 * 4 + lane % 4 + is_odd * kHalfWarp;
-#pragma unroll
-  for (auto& strip : acc.values) {
+struct InterleavedAccumulator : Acc {
+  // A lane's two rows go to two lanes and come from two lanes, so they change hands in two rounds.
+  JAXGEMM_DEVICE void put_in_order(int strip, int column, int width) {
+    constexpr int kHalfWarp = kWarpSize / 2;
+    const int lane = ptx::thread_index() % kWarpSize;
+    const bool is_odd = lane_row(lane) % 2;
+    const bool is_late = lane >= kHalfWarp;
+    const int source = lane_row(lane) / 2 * kLanesPerRow + lane % kLanesPerRow + is_odd * kHalfWarp;
 #pragma unroll
     for (int i = 0; i < Acc::kValuesPerStrip; ++i) {
-      if (own_row(i) == 1) continue;
-      float& upper = strip[i];
-      float& lower = strip[i + 2];
+      if (own_row(i) == 1 || value_column(i) < column || value_column(i) >= column + width)
+        continue;
+      float& upper = this->values[strip][i];
+      float& lower = this->values[strip][i + 2];
       const float first = ptx::shuffle_float(is_late ? lower : upper, source);
       const float second = ptx::shuffle_float(is_late ? upper : lower, source ^ kHalfWarp);
       upper = is_odd ? second : first;
       lower = is_odd ? first : second;
     }
   }
-}
+};
 
 // The reader that makes fragments of T from an operand.
 template <class Operand, class T, bool kIsB, bool kInterleaved = false>
