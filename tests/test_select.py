@@ -1,6 +1,7 @@
 """The cost model's choices: that they are valid everywhere, and sensible where that is plain."""
 
 import itertools
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,7 @@ import jaxgemm
 from jaxgemm import target as targets
 from jaxgemm.kernels import passes, plan
 from jaxgemm.kernels.direct import DirectConfig
+from jaxgemm.problem import Algorithm
 from jaxgemm.select.choose import choose, ranked
 from tests.support import problem, spec
 
@@ -45,6 +47,20 @@ def test_candidates_fit_the_card_and_the_scratch_budget(problem, pair, batch_inv
         built = plan.build(problem, config, card)
         assert built.gemm.shared_bytes <= card.shared_bytes
         assert sum(built.scratch_bytes) <= copies + plan.MAX_PARTIAL_BYTES * (config.splits > 1)
+
+
+@pytest.mark.parametrize("card", ["h100", "rtx4090"])
+@pytest.mark.parametrize(
+    ("dtype", "algorithm"), [(jnp.float8_e4m3fn, "promoted"), (np.float32, "tf32 x3")]
+)
+def test_every_candidate_can_promote_its_sums(card, dtype, algorithm):
+    card, shallow = targets.named(card), problem(1024, 8192, 32)
+    a, b = (replace(x, dtype=np.dtype(dtype)) for x in (shallow.a, shallow.b))
+    shallow = replace(shallow, a=a, b=b, algorithm=Algorithm(algorithm))
+    refusals = {
+        plan.refusal(shallow, x, card, False) for x, _ in ranked(shallow, card, None, False)
+    }
+    assert refusals == {None}
 
 
 def test_an_rtx4090_has_99_kib():

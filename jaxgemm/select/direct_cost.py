@@ -8,7 +8,7 @@ import numpy as np
 from jaxgemm.kernels import direct, mma
 from jaxgemm.kernels.config import Config
 from jaxgemm.kernels.passes import padded, turned
-from jaxgemm.problem import LINE_BYTES, Problem
+from jaxgemm.problem import LINE_BYTES, Algorithm, Problem
 from jaxgemm.select import cost, fused_counts
 from jaxgemm.target import TARGETS, Target
 
@@ -46,7 +46,7 @@ def candidates(problem: Problem, target: Target, family: str) -> tuple[list[Conf
     if any(repacking) and times.min() > _LEAST_US_TO_REPACK:
         configs += [replace(x, repack_a=repacking[0], repack_b=repacking[1]) for x in configs]
         times = np.concatenate([times, after_copies(repacks=True)])
-    if problem.has_weights or any(problem.scales):
+    if problem.has_weights or problem.algorithm != Algorithm.FASTEST:  # Scales imply either.
         times[[bool(config.problem_refusal(problem)) for config in configs]] = np.inf
     return configs, times
 
