@@ -216,8 +216,7 @@ class Groups:
 class Problem:
     """out = sum over layers of a @ b.T: `a` is M x K and `b` is N x K. No extent is 0.
 
-    Its buffers are numbered: a, each b, the scales, the groups' sizes, the fusion's inputs, then the
-    results.
+    Its buffers are numbered: a, each b, scales, group sizes, the fusion's inputs, then the results.
     """
 
     a: Matrix
@@ -283,7 +282,11 @@ class Problem:
 
     @property
     def flops(self) -> int:
-        return 2 * self.products * self.batch * self.m * self.n * self.k * self.layers
+        sums = 1 if self.is_ragged(Ragged.DEPTH) else self.batch * self.layers
+        return 2 * self.products * sums * self.m * self.n * self.k
+
+    def is_ragged(self, *along: Ragged) -> bool:
+        return self.groups is not None and self.groups.along in along
 
     def k_blocks(self, depth: int) -> int:
         """How many blocks of this depth cover K. Each layer starts a new one."""
@@ -297,6 +300,8 @@ class Problem:
 
     def __str__(self) -> str:
         batch = f"{self.batch} of " if self.batch > 1 else ""
+        if self.groups:
+            batch = f"{self.groups.count} groups of the {self.groups.along} of "
         k = f"({self.layers}x{self.k})" if self.layers > 1 else self.k
         layout = "NT"[self.a.column_major] + "TN"[self.b.column_major]
         dtypes = " x ".join(dict.fromkeys(x.dtype.name for x in (self.a, self.b)))

@@ -5,12 +5,9 @@ import math
 from jaxgemm.kernels.config import Buffers
 from jaxgemm.problem import CHUNK_BYTES, ELEMENT_TYPES, Input, Matrix, Problem, Scales, ceil_div
 from jaxgemm.runtime.launch import Argument, Integer, Pointer
-from jaxgemm.target import Target
 
 WARP_SIZE = 32
 _CUDA_TYPES = ELEMENT_TYPES | {"float64": "double", "int4": "i4x2"}
-_STORING_BAND_ROWS = 2
-_GROUP_COLUMNS = (4, 5, 3)  # Of tiles, the best first: see kernel/scheduler.cuh.
 
 
 def cuda_type(array: Matrix | Input | Scales) -> str:
@@ -71,53 +68,6 @@ def results(problem: Problem, buffers: Buffers) -> list[Argument]:
     """A `GlobalTensor` for each result."""
     pairs = zip(problem.results, buffers.results, strict=True)
     return [tensor(matrix, buffer, const=False) for matrix, buffer in pairs]
-
-
-def schedule(
-    problem: Problem,
-    target: Target,
-    tile_m: int,
-    tile_n: int,
-    tile_k: int,
-    concurrent: int,
-    clustered: bool = False,
-) -> tuple[int, Argument]:
-    """The number of tiles, and a `BandScheduler` for when `concurrent` of them run at a time."""
-    rows, columns = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
-    square_wave_rows = math.sqrt(concurrent * tile_n / tile_m)
-    wanted_rows = _STORING_BAND_ROWS if _waits_for_stores(problem, target) else square_wave_rows
-    band_rows = ceil_div(rows, min(rows, max(1, round(rows / wanted_rows))))
-    last_band = (rows - 1) // band_rows
-    # A narrow last group would be the slowest. Clusters gain nothing from groups.
-    best = max(_GROUP_COLUMNS, key=lambda size: min((columns - 1) % size + 1, min(_GROUP_COLUMNS)))
-    width = 1 if clustered else min(columns, best)
-    last_group = (columns - 1) // width
-    splits, first_batch_axis, _ = problem.out.stack
-    count = rows * columns * splits * problem.batch
-    k_blocks = problem.k_blocks(tile_k)
-    return count, {
-        "count": Integer(count),
-        "per_matrix": divisor(rows * columns),
-        "per_band": divisor(band_rows * columns),
-        "band_rows": divisor(band_rows),
-        "last_band_rows": divisor(rows - last_band * band_rows),
-        "last_band": Integer(last_band),
-        "group_columns": divisor(width),
-        "last_group_columns": divisor(columns - last_group * width),
-        "last_group": Integer(last_group),
-        "columns": Integer(columns),
-        "splits": divisor(splits),
-        "first_batch_axis": divisor(first_batch_axis),
-        "blocks_per_split": Integer(ceil_div(k_blocks, splits)),
-        "k_blocks": Integer(k_blocks),
-    }
-
-
-def _waits_for_stores(problem: Problem, target: Target) -> bool:
-    """Then low bands are faster: they finish the lines that neighbouring tiles share sooner."""
-    out, l2 = problem.out, target.l2_bytes
-    operands_stay = problem.a.nbytes + problem.b.nbytes <= l2 // 8
-    return operands_stay and out.nbytes > l2 and not out.aligned and not out.column_major
 
 
 def chunk_grid(matrix: Matrix, length: int) -> tuple[int, Argument]:

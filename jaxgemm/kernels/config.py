@@ -67,6 +67,10 @@ class Config(ABC):
         """Of a tile of the result. Several products share the tile's width."""
         return self.tile_n // problem.products
 
+    def span(self, problem: Problem) -> tuple[int, int]:
+        """The rows and columns of the result that are scheduled as one."""
+        return self.tile_m, self.columns(problem)
+
     @abstractmethod
     def blocks_per_sm(self, target: Target) -> int:
         """How many of the GEMM kernel's blocks an SM holds at a time."""

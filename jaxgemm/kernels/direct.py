@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from jaxgemm.kernels import arguments
 from jaxgemm.kernels.config import Buffers
 from jaxgemm.kernels.mma import MmaConfig
+from jaxgemm.kernels.scheduling import Schedule
 from jaxgemm.problem import Problem, ceil_div
 from jaxgemm.runtime.launch import Argument, Integer, Launch
 from jaxgemm.target import Target
@@ -36,12 +37,13 @@ class DirectConfig(MmaConfig):
         return "it cannot split K" if self.splits > 1 else super().refusal(target)
 
     def problem_refusal(self, problem: Problem) -> str | None:
-        if problem.products > 1:
-            return "it computes only one product"
+        if problem.products > 1 or problem.groups:
+            return "it computes only one product, of whole matrices"
         return super().problem_refusal(problem)
 
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
         rows, columns = ceil_div(problem.m, self.tile_m), ceil_div(problem.n, self.tile_n)
+        tiles = rows * columns * problem.batch
         # Indexing the stack of matrices would be a large share of the instructions.
         stacked = problem.batch * problem.layers > 1
         scheduler: Argument = {
@@ -55,8 +57,8 @@ class DirectConfig(MmaConfig):
             target,
             buffers,
             name="direct",
-            parts=("RowScheduler<A::kRows, B::kRows>", "DirectMainloop<Mma>"),
-            schedule=(rows * columns * problem.batch, scheduler),
+            mainloop="DirectMainloop<Mma>",
+            schedule=Schedule(tiles, "RowScheduler<A::kRows, B::kRows>", scheduler),
             staged=self.staged,
             layered=stacked,
         )

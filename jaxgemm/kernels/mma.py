@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from jaxgemm.kernels import arguments, fusion, scales
 from jaxgemm.kernels.arguments import WARP_SIZE, cuda_bool, cuda_type
 from jaxgemm.kernels.config import Buffers
+from jaxgemm.kernels.scheduling import Schedule
 from jaxgemm.kernels.tensor import SHORTEST_LINE_BYTES, TensorConfig
 from jaxgemm.problem import Algorithm, Matrix, Problem
 from jaxgemm.runtime.launch import Argument, Launch
@@ -104,14 +105,13 @@ class MmaConfig(TensorConfig):
         buffers: Buffers,
         *,
         name: str,
-        parts: tuple[str, str],
-        schedule: tuple[int, Argument],
+        mainloop: str,
+        schedule: Schedule,
         staged: bool = True,
         edges: bool = True,
         layered: bool = True,
     ) -> Launch:
-        """`parts` are the C++ types of the scheduler and the mainloop."""
-        tiles, scheduler = schedule
+        """`mainloop` is a C++ type."""
         fused = fusion.fused(problem, buffers)
         tensors = arguments.results(problem, buffers)
         types = list(map(cuda_type, problem.results))
@@ -128,8 +128,8 @@ class MmaConfig(TensorConfig):
 {self._scaled_tiles(problem)}\
 using Mma = WarpMma<A, B, {self.warps_m}, {self.warps_n}, {sums}>;
 using Kernel = Sm80Gemm<
-    {parts[0]},
-    {parts[1]},
+    {schedule.type},
+    {mainloop},
     {"Epilogue" if staged else "DirectEpilogue"}<Fused, {", ".join(types)}>>;
 """
         return Launch(
@@ -138,11 +138,11 @@ using Kernel = Sm80Gemm<
             header="kernel/sm80_gemm.cuh",
             definitions=definitions,
             arguments={
-                "scheduler": scheduler,
+                "scheduler": schedule.argument,
                 "mainloop": {"operands": self._operands(problem, buffers, layered)},
                 "epilogue": epilogue,
             },
-            blocks=tiles,
+            blocks=schedule.tiles,
             threads=self.threads,
             shared_bytes=self._shared_bytes(stage_bytes),
             blocks_per_sm=self.blocks_per_sm(target),

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from jaxgemm.kernels import passes, simt, split
+from jaxgemm.kernels import passes, scheduling, simt, split
 from jaxgemm.kernels.config import Buffers, Config
 from jaxgemm.kernels.fusion import IDENTITY
 from jaxgemm.kernels.passes import Placed, padded
-from jaxgemm.problem import CHUNK_BYTES, Algorithm, Fusion, Matrix, Problem, ceil_div
+from jaxgemm.problem import CHUNK_BYTES, Algorithm, Fusion, Matrix, Problem, Ragged, ceil_div
 from jaxgemm.runtime.launch import Launch
 from jaxgemm.target import MIB, Target
 
@@ -30,9 +30,9 @@ class Plan:
 
 
 def too_large(problem: Problem) -> bool:
-    smallest_tiles = (
-        problem.batch * ceil_div(problem.m, _SMALLEST_TILE) * ceil_div(problem.n, _SMALLEST_TILE)
-    )
+    partial_tiles = problem.groups.count if problem.groups else 0
+    tile_rows = ceil_div(problem.m, _SMALLEST_TILE) + partial_tiles * problem.is_ragged(Ragged.ROWS)
+    smallest_tiles = problem.batch * tile_rows * ceil_div(problem.n, _SMALLEST_TILE)
     chunks = [
         math.prod(x.stack) * x.outer * ceil_div(x.inner * x.dtype.itemsize, CHUNK_BYTES)
         for x in (problem.a, problem.b)
@@ -55,6 +55,10 @@ def refusal(problem: Problem, config: Config, target: Target, batch_invariant: b
         return f"{target.name} ({target.arch}) cannot run the {config.family} kernels"
     if batch_invariant and not config.keeps_bits:
         return "it sums K in its own way, which `batch_invariant` forbids"
+    if problem.groups and config.splitting(problem):
+        return "it cannot multiply ragged groups in parts"
+    if problem.is_ragged(Ragged.ROWS) and config.splits > 1:
+        return "it cannot split K for ragged rows"
     if config.splitting(problem):
         if batch_invariant:
             return "one extreme row changes how it sums all rows, which `batch_invariant` forbids"
@@ -73,6 +77,8 @@ def build(problem: Problem, config: Config, target: Target) -> Plan:
 
 
 def most_splits(problem: Problem) -> int:
+    if problem.is_ragged(Ragged.ROWS):
+        return 1
     return max(MAX_PARTIAL_BYTES // partial_bytes(problem), 1)
 
 
@@ -97,6 +103,11 @@ class _Builder:
 
     def multiply(self, problem: Problem, buffers: Buffers, config: Config) -> int:
         problem, buffers = self._prepare(problem, buffers, config)
+        if buffers.groups is not None:
+            (table,) = self._allocate(scheduling.table_bytes(problem, config))
+            listing = scheduling.list_groups(problem, config, self.target, buffers.groups, table)
+            self.launches.append(listing)
+            buffers = buffers._replace(groups=table)
         gemm = len(self.launches)
         if (splits := _splits(problem, config)) == 1:
             self.launches.append(config.launch(problem, self.target, buffers))

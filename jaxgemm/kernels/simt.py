@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxgemm.kernels import arguments, fusion
+from jaxgemm.kernels import arguments, fusion, scheduling, split
 from jaxgemm.kernels.arguments import WARP_SIZE, cuda_bool, cuda_type
 from jaxgemm.kernels.config import Buffers, Config
 from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Algorithm, Matrix, Problem, ceil_div
@@ -51,18 +51,15 @@ class SimtConfig(Config):
             return "it multiplies only float32 by float32"
         if any(problem.scales):
             return "it cannot apply block scales"
-        if problem.algorithm not in _ALGORITHMS:
+        stands_in = problem.groups and problem.algorithm in split.SCHEMES
+        if problem.algorithm not in _ALGORITHMS and not stands_in:
             return f"the CUDA cores have no {problem.algorithm} algorithm"
         if self.columns(problem) < self.warps_n * _PATCH_COLUMNS:
             return "its tile is too narrow for two products"
         return None
 
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
-        tile = (self.tile_m, self.columns(problem), self.tile_k)
-        blocks_per_sm = self.blocks_per_sm(target)
-        tiles, scheduler = arguments.schedule(
-            problem, target, *tile, target.sm_count * blocks_per_sm
-        )
+        schedule = scheduling.schedule(problem, buffers, target, self)
         fused = fusion.fused(problem, buffers)
         layered = problem.layers > 1
         blocks_per_layer = arguments.divisor(ceil_div(problem.k, self.tile_k))
@@ -75,7 +72,7 @@ using A = {self._tile(problem.a, self.tile_m)};
 using B = {self._tile(problem.b, self.columns(problem), problem.products)};
 using Mma = WarpFma<A, B, {self.warps_m}, {self.warps_n}>;
 using Kernel = SimtGemm<
-    BandScheduler<A::kRows, B::kRows, Cluster<1, 1>>,
+    {schedule.type},
     SimtMainloop<Mma, {cuda_bool(layered)}>,
     SimtEpilogue<Mma::Acc, Fused, {", ".join(map(cuda_type, problem.results))}>>;
 """
@@ -85,17 +82,17 @@ using Kernel = SimtGemm<
             header="kernel/simt_gemm.cuh",
             definitions=definitions,
             arguments={
-                "scheduler": scheduler,
+                "scheduler": schedule.argument,
                 "mainloop": {"operands": operands},
                 "epilogue": {
                     "fusion": fused.argument,
                     "tensors": arguments.results(problem, buffers),
                 },
             },
-            blocks=tiles,
+            blocks=schedule.tiles,
             threads=self.threads,
             shared_bytes=self.shared_bytes(problem.products),
-            blocks_per_sm=blocks_per_sm,
+            blocks_per_sm=self.blocks_per_sm(target),
         )
 
     def _tile(self, matrix: Matrix, rows: int, parts: int = 1) -> str:

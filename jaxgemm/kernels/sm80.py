@@ -1,8 +1,8 @@
 """The family for Ampere and Ada: cp.async, ldmatrix and mma.sync (kernel/sm80_gemm.cuh)."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
-from jaxgemm.kernels import arguments
+from jaxgemm.kernels import scheduling
 from jaxgemm.kernels.arguments import cuda_bool
 from jaxgemm.kernels.config import Buffers
 from jaxgemm.kernels.mma import MmaConfig
@@ -33,25 +33,26 @@ class Sm80Config(MmaConfig):
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
         tile = (self.tile_m, self.columns(problem), self.depth(problem))
         sizes = (problem.m, problem.n, problem.k)
-        edges = any(size % step for size, step in zip(sizes, tile, strict=True))
+        edges = bool(problem.groups) or any(
+            size % step for size, step in zip(sizes, tile, strict=True)
+        )
         chunks = _UNALIGNED_CHUNKS_PER_THREAD
-        parts = (
-            "BandScheduler<A::kRows, B::kRows, Cluster<1, 1>>",
-            f"MultistageMainloop<Mma, {self.stages}, {cuda_bool(edges)}, {chunks}>",
-        )
-        schedule = arguments.schedule(
-            problem, target, *tile, target.sm_count * self.blocks_per_sm(target)
-        )
         return self._compose(
             problem,
             target,
             buffers,
             name="multistage",
-            parts=parts,
-            schedule=schedule,
+            mainloop=f"MultistageMainloop<Mma, {self.stages}, {cuda_bool(edges)}, {chunks}>",
+            schedule=scheduling.schedule(problem, buffers, target, self),
             edges=edges,
             layered=problem.layers > 1,
         )
+
+
+class Sm90MultistageConfig(Sm80Config):
+    """For what wgmma cannot read: float32 along ragged K."""
+
+    family = "sm90"
 
 
 def _config(m: int, n: int, k: int, warps_m: int, warps_n: int, stages: int) -> Sm80Config:
@@ -69,3 +70,4 @@ CONFIGS = (
     _config(16, 128, 64, 1, 4, 3),
     _config(128, 16, 64, 4, 1, 3),
 )
+ON_HOPPER = tuple(Sm90MultistageConfig(**asdict(config)) for config in CONFIGS)

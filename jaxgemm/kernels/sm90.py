@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jaxgemm.kernels import arguments, consumers, fusion, tma
+from jaxgemm.kernels import arguments, consumers, fusion, scheduling, tma
 from jaxgemm.kernels.config import Buffers
 from jaxgemm.kernels.tensor import TensorConfig
-from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Problem, ceil_div, round_up
-from jaxgemm.runtime.launch import Argument, Launch
+from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Problem, Ragged, ceil_div, round_up
+from jaxgemm.runtime.launch import Launch
 from jaxgemm.target import KIB, Target
 
 _THREADS = 384
@@ -81,6 +81,8 @@ class Sm90Config(TensorConfig):
     def _operand_refusal(self, seen: Problem) -> str | None:
         if seen.b.bits < seen.a.bits:
             return "it has the weights on the side that wgmma cannot take from registers"
+        if seen.is_ragged(Ragged.DEPTH) and seen.bits != 16:
+            return "wgmma cannot read these operands along ragged K"
         if self.tile_k > PANEL and not seen.has_weights:
             return "its blocks of K are only for quantized weights"
         if self.tile_n > _WIDEST_WGMMA and consumers.consumer(seen) != consumers.Consumer.PLAIN:
@@ -93,6 +95,13 @@ class Sm90Config(TensorConfig):
     def seen(self, problem: Problem) -> Problem:
         """As the kernel has it."""
         return problem.transposed() if self.transposed else problem
+
+    def span(self, problem: Problem) -> tuple[int, int]:
+        rows, columns = self._seen_span(problem)
+        return (columns, rows) if self.transposed else (rows, columns)
+
+    def _seen_span(self, problem: Problem) -> tuple[int, int]:
+        return self.tile_m * self.cluster_m, self.columns(problem) * self.cluster_n
 
     def turned(self, problem: Problem) -> tuple[bool, bool]:
         a, b = consumers.turned(self.seen(problem))
@@ -144,7 +153,7 @@ class Sm90Config(TensorConfig):
         """Whether to give a stage for buffers, so that no consumer waits for its stores to drain.
         Three stages suffice where nearly all loads hit L2."""
         is_largest = (self.tile_m, self.tile_n, self.pingpong) == (128, 256, False)
-        is_plain = not problem.fusion and problem.a.bits == problem.b.bits == 16
+        is_plain = not (problem.fusion or problem.groups) and problem.a.bits == problem.b.bits == 16
         return is_largest and is_plain and min(problem.m, problem.n) >= _WELL_REUSED
 
     def staged_inputs(self, problem: Problem) -> list[int]:
@@ -153,34 +162,36 @@ class Sm90Config(TensorConfig):
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
         if self.transposed:
             problem, buffers = problem.transposed(), buffers.transposed()
-        span = self.tile_m * self.cluster_m, self.columns(problem) * self.cluster_n
-        blocks, scheduler = self._schedule(problem, span, target)
+        span, cluster = self._seen_span(problem), (self.cluster_m, self.cluster_n)
+        schedule = scheduling.schedule(problem, buffers, target, self, cluster)
         memory = self.memory(problem, target)
         a_box, b_box = self._operand_boxes(problem)
         producer = {
             "operands": self._operands(problem, buffers),
-            **tma.operand_views(problem, buffers, (a_box, b_box), span, target),
+            **tma.operand_views(
+                problem, buffers, (a_box, b_box), span, self.depth(problem), target
+            ),
         }
         staged = {i: tma.piece(problem, problem.inputs[i]) for i in self.staged_inputs(problem)}
         fused = fusion.fused(problem, buffers, staged)
         stores = self._stores(problem, buffers, memory, target)
         boxes = {"Producer::CopyA": a_box, "Producer::CopyB": b_box}
         boxes |= {name: store.box for name, store in stores.items() if store.box}
-        schedule = "pingpong" if self.pingpong else "cooperative"
+        manner = "pingpong" if self.pingpong else "cooperative"
         return Launch(
-            entry=f"jaxgemm_sm90_{self.tile_m}x{self.tile_n}_{schedule}",
+            entry=f"jaxgemm_sm90_{self.tile_m}x{self.tile_n}_{manner}",
             arch=f"{target.arch}a",
             header="kernel/sm90_gemm.cuh",
-            definitions=fused.definitions + self._definitions(problem, memory, stores),
+            definitions=fused.definitions + self._definitions(problem, schedule, memory, stores),
             arguments={
-                "scheduler": scheduler,
+                "scheduler": schedule.argument,
                 "producer": producer,
                 "epilogue": {
                     "fusion": fused.argument,
                     "stores": [store.argument for store in stores.values()],
                 },
             },
-            blocks=blocks,
+            blocks=self._blocks(problem, schedule.tiles, target),
             threads=_THREADS,
             shared_bytes=memory.nbytes,
             cluster=self.cluster,
@@ -192,20 +203,14 @@ class Sm90Config(TensorConfig):
             },
         )
 
-    def _schedule(
-        self, problem: Problem, span: tuple[int, int], target: Target
-    ) -> tuple[int, Argument]:
-        """The number of blocks, and their scheduler."""
+    def _blocks(self, problem: Problem, tiles: int, target: Target) -> int:
         clusters = target.clusters(self.cluster) * self.blocks_per_sm(target)
-        tiles, scheduler = arguments.schedule(
-            problem, target, *span, self.depth(problem), clusters, self.cluster > 1
-        )
         if not self.persistent:
             clusters = max(clusters, ceil_div(tiles, _TILES_PER_SHORT_LIVED_BLOCK))
-        elif not self.pingpong:
+        elif not (self.pingpong or problem.groups):
             # No more blocks than the same number of waves needs. Equal waves stay in step in L2.
             clusters = ceil_div(tiles, ceil_div(tiles, clusters))
-        return min(tiles, clusters) * self.cluster, scheduler
+        return min(tiles, clusters) * self.cluster
 
     def _stores(
         self, problem: Problem, buffers: Buffers, memory: Memory, target: Target
@@ -222,7 +227,13 @@ class Sm90Config(TensorConfig):
         )
         return {f"Store{number}": store for number, store in enumerate(stores)}
 
-    def _definitions(self, problem: Problem, memory: Memory, stores: dict[str, tma.Store]) -> str:
+    def _definitions(
+        self,
+        problem: Problem,
+        schedule: scheduling.Schedule,
+        memory: Memory,
+        stores: dict[str, tma.Store],
+    ) -> str:
         others = max(fusion.registers(problem), self._mainloop_registers(problem))
         registers, chunks = self.register_budget(others)
         (a_panel, _), (b_panel, _) = self._operand_boxes(problem)
@@ -234,7 +245,7 @@ using Blocks = Cluster<{self.cluster_m}, {self.cluster_n}>;
 using Producer = TmaProducer<A, B, Blocks, {memory.stages}, {chunks}>;
 {aliases}\
 using Kernel = Sm90Gemm<
-    BandScheduler<A::kRows, B::kRows, Blocks>, Producer, {consumer},
+    {schedule.type}, Producer, {consumer},
     Epilogue<Fused, {", ".join(stores)}>, {registers}>;
 """
 

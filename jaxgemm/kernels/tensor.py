@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from jaxgemm.kernels import arguments, scales, split
 from jaxgemm.kernels.config import Buffers, Config
-from jaxgemm.problem import Algorithm, Problem
+from jaxgemm.problem import Algorithm, Problem, Ragged
 from jaxgemm.runtime.launch import Argument
 
 SHORTEST_LINE_BYTES = 32  # That can be swizzled.
@@ -36,6 +36,8 @@ class TensorConfig(Config):
         depth, columns = self.depth(problem), self.columns(problem)
         a = arguments.operand_tile(problem.a, self.tile_m, depth, *a_panel)
         b = arguments.operand_tile(problem.b, columns, depth, *b_panel, parts=problem.products)
+        a = f"Ragged<{a}>" if problem.is_ragged(Ragged.ROWS, Ragged.DEPTH) else a
+        b = f"Ragged<{b}>" if problem.is_ragged(Ragged.COLUMNS, Ragged.DEPTH) else b
         return (
             f"using A = {scales.scaled_tile(a, problem.scales[0], self.tile_m, depth)};\n"
             f"using B = {scales.scaled_tile(b, problem.scales[1], columns, depth)};\n"
@@ -43,5 +45,6 @@ class TensorConfig(Config):
 
     def _operands(self, problem: Problem, buffers: Buffers, layered: bool = True) -> Argument:
         blocks = problem.k_blocks(self.depth(problem)) // problem.layers
+        blocks += problem.groups is not None  # The block past the end must not be a new layer.
         per_layer = arguments.divisor(blocks) if layered else arguments.NO_DIVISOR
         return arguments.operands(problem, buffers, per_layer) | scales.members(problem, buffers)

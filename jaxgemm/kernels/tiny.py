@@ -57,8 +57,8 @@ class TinyConfig(Config):
                 return "it fuses nothing with float64"
         elif not dtypes.issubset(_OPERAND_DTYPES) or problem.out.bits > 32:
             return "it multiplies floats of 16 or 32 bits, or float64 into float64"
-        if any(problem.scales):
-            return "it takes no scales"
+        if any(problem.scales) or problem.groups:
+            return "it takes no scales or ragged groups"
         if problem.algorithm not in _EXACT_ENOUGH:
             return f"it has no {problem.algorithm} arithmetic"
         return None

@@ -1,13 +1,14 @@
 """How Hopper's kernels move operands and results: tensor maps, their boxes, and hints for L2."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from jaxgemm.kernels import arguments, fusion
 from jaxgemm.kernels.arguments import cuda_bool, cuda_type
 from jaxgemm.kernels.config import Buffers
 from jaxgemm.kernels.tensor import SHORTEST_LINE_BYTES
-from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Input, Matrix, Problem
+from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Input, Matrix, Problem, Ragged
 from jaxgemm.runtime.launch import Argument, Integer, TensorMap
 from jaxgemm.target import Target
 
@@ -32,6 +33,7 @@ def operand_views(
     buffers: Buffers,
     boxes: tuple[Box, Box],
     span: tuple[int, int],
+    depth: int,
     target: Target,
 ) -> dict[str, Argument]:
     """The producer's `TmaView`s. `span` is the rows and columns that a cluster computes."""
@@ -44,11 +46,17 @@ def operand_views(
         streams = read_once and own > l2 and other <= l2 // 2 and problem.out.nbytes <= l2 // 16
         return _EVICT_FIRST if streams else _EVICT_NORMALLY
 
-    a_policy = policy(problem.n <= span[1], a_bytes, b_bytes)
-    b_policy = policy(problem.m <= span[0], b_bytes, a_bytes)
+    groups = problem.groups.count if problem.groups else 1
+    m = problem.m // groups if problem.is_ragged(Ragged.ROWS) else problem.m
+    n = problem.n // groups if problem.is_ragged(Ragged.COLUMNS) else problem.n
+    a_policy = policy(n <= span[1], a_bytes, b_bytes)
+    b_policy = policy(m <= span[0], b_bytes, a_bytes)
+    a, b = problem.a, problem.b
+    if problem.is_ragged(Ragged.DEPTH):
+        a, b = _sliding(a, depth), _sliding(b, depth)
     return {
-        "a_view": _operand_view(problem.a, buffers.a, boxes[0], a_policy),
-        "b_views": [_operand_view(problem.b, x, boxes[1], b_policy) for x in buffers.b],
+        "a_view": _operand_view(a, buffers.a, boxes[0], a_policy),
+        "b_views": [_operand_view(b, x, boxes[1], b_policy) for x in buffers.b],
     }
 
 
@@ -92,6 +100,12 @@ def stores(
 
 def _grain(problem: Problem, columns: int) -> int:
     return math.gcd(fusion.piece_width(problem), columns)
+
+
+def _sliding(operand: Matrix, depth: int) -> Matrix:
+    """A layer for each block of K, wherever it starts: see tile/tma_copy.cuh."""
+    stack, strides = (operand.columns, 1, 1), (operand.stride, 0, 0)
+    return replace(operand, columns=depth, stack=stack, stack_strides=strides)
 
 
 def _operand_view(operand: Matrix, buffer: int, box: Box, policy: int) -> Argument:

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 
 from jaxgemm.kernels import plan, split
 from jaxgemm.kernels.config import Config
-from jaxgemm.problem import Algorithm, Problem
+from jaxgemm.kernels.sm80 import Sm90MultistageConfig
+from jaxgemm.problem import Algorithm, Problem, Ragged
 from jaxgemm.select import cost, direct_cost, simt_cost, tiny_cost, tuned, workload
 from jaxgemm.target import Target
 
@@ -91,13 +92,17 @@ def _estimate(
 
 
 def _suits_tensor_cores(problem: Problem, family: str, batch_invariant: bool) -> bool:
-    varies = batch_invariant and problem.algorithm in split.SCHEMES
-    return family != "simt" and problem.algorithm != Algorithm.FMA and not varies
+    cannot_split = (batch_invariant or problem.groups) and problem.algorithm in split.SCHEMES
+    return family != "simt" and problem.algorithm != Algorithm.FMA and not cannot_split
 
 
 def _on_tensor_cores(
     problem: Problem, target: Target, family: str, batch_invariant: bool
 ) -> Iterator[Estimates]:
+    if family == "sm90" and problem.is_ragged(Ragged.DEPTH) and problem.bits == 32:
+        ((times, config_at),) = _on_tensor_cores(problem, target, "sm80", batch_invariant)
+        yield times, lambda index: Sm90MultistageConfig(**asdict(config_at(index)))
+        return
     weights, before = cost.fitted(family), 0.0
     if problem.algorithm in split.SCHEMES:
         whole, problem = problem, split.of_parts(problem)
@@ -107,7 +112,7 @@ def _on_tensor_cores(
     candidates = workload.candidates(problem, target, family, may_split=not batch_invariant)
     times = np.where(candidates.usable, cost.estimate_us(candidates.workload, weights), np.inf)
     yield times.ravel() + before, candidates.config
-    if not batch_invariant and direct_cost.applies(problem):
+    if not (batch_invariant or problem.groups) and direct_cost.applies(problem):
         configs, times = direct_cost.candidates(problem, target, family)
         yield times + before, configs.__getitem__
 
@@ -115,7 +120,7 @@ def _on_tensor_cores(
 def _on_cuda_cores(
     problem: Problem, target: Target, family: str | None, batch_invariant: bool
 ) -> Iterator[Estimates]:
-    is_asked_for = family == "simt" or problem.algorithm in (Algorithm.FMA, Algorithm.HIGHEST)
+    is_asked_for = family == "simt" or problem.algorithm in (Algorithm.FMA, *split.SCHEMES)
     for model in (simt_cost, tiny_cost) if is_asked_for else (tiny_cost,):
         configs, times = model.candidates(problem, target, not batch_invariant)
         allowed = [config.keeps_bits or not batch_invariant for config in configs]

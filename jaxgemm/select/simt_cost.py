@@ -12,6 +12,7 @@ from jaxgemm.kernels import plan, simt
 from jaxgemm.kernels.arguments import WARP_SIZE
 from jaxgemm.kernels.config import Config
 from jaxgemm.problem import Algorithm, Matrix, Problem
+from jaxgemm.select import ragged
 from jaxgemm.target import Target
 
 _SPLITS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256], float)
@@ -65,10 +66,10 @@ def _estimate_us(problem: Problem, target: Target, splits: np.ndarray) -> np.nda
     """A row for each config, and a column for each number of splits."""
     a, b = problem.a, problem.b
     columns = _TILE_N / problem.products
-    tiles = np.ceil(problem.m / _TILE_M) * np.ceil(problem.n / columns) * problem.batch
+    tiles = ragged.tile_rows(problem, _TILE_M) * np.ceil(problem.n / columns) * problem.batch
     tiles = np.ceil(tiles[:, None] * splits / target.sm_count)  # Of the busiest SM.
     warps = np.ceil(tiles * _WARPS_PER_SCHEDULER)  # Of its busiest scheduler.
-    k_blocks = np.ceil((np.ceil(problem.k / _TILE_K) * problem.layers)[:, None] / splits)
+    k_blocks = np.ceil(ragged.k_blocks(problem, _TILE_K)[:, None] / splits)
     per_block, per_epilogue = _warp_cycles(
         target.capability, problem.products, _whole_rows(a), _whole_rows(b)
     )
@@ -78,7 +79,7 @@ def _estimate_us(problem: Problem, target: Target, splits: np.ndarray) -> np.nda
     nbytes = problem.a.nbytes + problem.products * problem.b.nbytes + problem.out.nbytes
     partials = splits * float(plan.partial_bytes(problem))
     reducing = _REDUCE_US + partials / bandwidth
-    reducing[partials > plan.MAX_PARTIAL_BYTES] = np.inf
+    reducing[splits > plan.most_splits(problem)] = np.inf
     reducing[splits == 1] = 0
     return np.maximum(cycles / _CYCLES_PER_US, nbytes / bandwidth) + (_LAUNCH_US + reducing)
 

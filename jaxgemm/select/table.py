@@ -69,7 +69,8 @@ def table(family: str, target: Target, problem: Problem) -> Table:
     fusion = problem.fusion and replace(problem.fusion, functor=IDENTITY, inputs=())
     a, b, out = map(sizeless, (problem.a, problem.b, problem.out))
     scales = tuple(x and unstrided(x) for x in problem.scales)
-    return _table(family, target, Problem(a, b, out, fusion, problem.algorithm, scales))
+    groups = problem.groups and replace(problem.groups, count=1)
+    return _table(family, target, Problem(a, b, out, fusion, problem.algorithm, scales, groups))
 
 
 @functools.cache

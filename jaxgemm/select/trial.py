@@ -12,11 +12,12 @@ import numpy as np
 
 from jaxgemm.kernels import plan as plans
 from jaxgemm.kernels.config import Config
-from jaxgemm.problem import WEIGHTS, Algorithm, Input, Matrix, Problem, Scales, ceil_div
+from jaxgemm.problem import WEIGHTS, Algorithm, Input, Matrix, Problem, Ragged, Scales, ceil_div
 from jaxgemm.runtime import direct, timing
 from jaxgemm.target import Target
 
 _FINALISTS = 4
+_EVENNESS = 4  # Ragged groups then differ from their mean by about half of it.
 DECODE_ROWS = 128
 _WORTHWHILE = 0.995  # Less than this is noise, and no reason to leave the first config.
 _SLACK = 2.0**-16  # For whatever a compiler does to a functor in one kernel but not in another.
@@ -39,7 +40,7 @@ def fastest(
         *([x.copy() for x in operands] for _ in range(_copies(problem, target))),
     ]
     is_plain = problem.a.bits == problem.b.bits == 16 and problem.algorithm == Algorithm.FASTEST
-    if is_plain and not problem.fusion:
+    if is_plain and not (problem.fusion or problem.groups):
         is_right = _checker(problem, *operands)
     else:
         is_right = _agreement_checker(problem, programs[0])
@@ -90,7 +91,8 @@ def _flat_operands(problem: Problem) -> list[jax.ShapeDtypeStruct]:
     sizes = problem.m, problem.n
     factors = [problem.a, *[problem.b] * problem.products]
     scales = [of_scales(x, rows) for x, rows in zip(problem.scales, sizes, strict=True) if x]
-    return [*map(_flat, factors), *scales, *map(of_input, problem.inputs)]
+    groups = [jax.ShapeDtypeStruct((problem.groups.count,), np.int32)] if problem.groups else []
+    return [*map(_flat, factors), *scales, *groups, *map(of_input, problem.inputs)]
 
 
 def _compile(problem: Problem, target: Target, config: Config) -> Program:
@@ -109,7 +111,13 @@ def _normal(key: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
 def _random(problem: Problem, draw: Callable[[jax.Array, Any], jax.Array]) -> list[jax.Array]:
     flats = _flat_operands(problem)
     keys = jax.random.split(jax.random.key(0), len(flats))
-    return [draw(key, x).astype(x.dtype) for key, x in zip(keys, flats, strict=True)]
+    operands = [draw(key, x).astype(x.dtype) for key, x in zip(keys, flats, strict=True)]
+    if problem.groups:
+        extent = problem.k if problem.is_ragged(Ragged.DEPTH) else problem.m
+        rng = np.random.default_rng(0)
+        shares = rng.dirichlet(np.full(problem.groups.count, _EVENNESS))
+        operands[-1 - len(problem.inputs)] = jnp.asarray(rng.multinomial(extent, shares), jnp.int32)
+    return operands
 
 
 def _agreement_checker(problem: Problem, trusted: Program) -> Callable[[Program], bool]:

@@ -17,7 +17,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from jaxgemm.kernels import direct, simt, tiny
+from jaxgemm.kernels import direct, simt, sm80, tiny
 from jaxgemm.kernels.config import Config
 from jaxgemm.problem import Algorithm, Fusion, Matrix, Problem
 from jaxgemm.runtime import cache, files
@@ -38,6 +38,8 @@ def key(problem: Problem, family: str, batch_invariant: bool) -> str:
     suffix = _describe_fusion(problem.fusion) if problem.fusion else []
     if problem.algorithm != Algorithm.FASTEST:
         suffix.append(problem.algorithm)
+    if problem.groups:
+        suffix.append(f"{problem.groups.count} groups of {problem.groups.along}")
     for name, x in zip("ab", problem.scales, strict=True):
         if x is not None:
             strides = ",".join(map(str, (*x.batch_strides, x.row_stride, x.depth_stride)))
@@ -142,6 +144,7 @@ def _shipped(family: str) -> dict[type[Config], dict[Config, Config]]:
     """By class, and then by whatever equals them, as a config with 128.0 for 128 does."""
     table: dict[type[Config], dict[Config, Config]] = {}
     on_tensor_cores = (*CONFIGS.get(family, ()), *direct.CONFIGS.get(family, ()))
-    for config in (*on_tensor_cores, *simt.CONFIGS, *tiny.CONFIGS):
+    borrowed = sm80.ON_HOPPER if family == "sm90" else ()
+    for config in (*on_tensor_cores, *borrowed, *simt.CONFIGS, *tiny.CONFIGS):
         table.setdefault(type(config), {})[config] = config
     return table

@@ -16,7 +16,7 @@ from jaxgemm.kernels.config import Config
 from jaxgemm.kernels.passes import padded, turned
 from jaxgemm.kernels.sm90 import PANEL
 from jaxgemm.problem import LINE_BYTES, SECTOR_BYTES, Matrix, Problem
-from jaxgemm.select import fused_counts
+from jaxgemm.select import fused_counts, ragged
 from jaxgemm.select.table import Side, Table, table
 from jaxgemm.target import Target
 
@@ -93,15 +93,16 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
     repacks = list(itertools.product(*([False] if x.aligned else [False, True] for x in (a, b))))
     repack_a, repack_b = zip(*repacks, strict=True)
 
-    clusters = np.ceil(problem.m / configs.a.span) * np.ceil(problem.n / configs.b.span)
+    clusters = ragged.tile_rows(problem, configs.a.span) * np.ceil(problem.n / configs.b.span)
     whole_tiles = clusters * configs.cluster * problem.batch
-    all_blocks = problem.layers * np.ceil(problem.k / configs.depth)
+    all_blocks = ragged.k_blocks(problem, configs.depth)
     partial_bytes = plan.partial_bytes(problem)
     is_deep = problem.layers * problem.k > plan.SHORTEST_SPLIT_K
     most_splits = plan.most_splits(problem) if may_split and is_deep else 1
     waves = _WAVES_TO_FILL if most_splits > 1 else _WAVES_TO_FILL[:1]
     wanted = np.floor(waves * (configs.sms * configs.blocks_per_sm) / whole_tiles)
-    k_blocks = np.ceil(all_blocks / np.minimum(np.maximum(wanted, 1), most_splits))
+    parts = np.minimum(np.maximum(wanted, 1), most_splits)
+    k_blocks = np.minimum(np.ceil(all_blocks / parts), all_blocks)
     splits = np.ceil(all_blocks / k_blocks)
     is_split = splits > 1
     mean_tiles = whole_tiles * splits / target.sm_count

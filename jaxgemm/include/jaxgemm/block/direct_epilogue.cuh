@@ -42,7 +42,7 @@ struct DirectEpilogue {
     const int lane = ptx::thread_index() % kWarpSize;
     const Element first =
         work.element(origin.row + lane_row(lane), origin.column + lane_column(lane));
-    return {{}, work.locate<false>(first.row, first.column, work.split), first, Acc::kColumns};
+    return {{}, work.in_result<false>(first.row, first.column), first, Acc::kColumns};
   }
 
   template <int kResult, int kCount, class Results>

@@ -72,7 +72,7 @@ struct Epilogue {
       const int down = strip(piece) * Acc::kStripPitch;
       const int across = origin.column + column(piece);
       const int top = work.row + (origin.row & -Piece::kRows) + down;  // Warps may share a piece.
-      return {writers, work.locate<Piece::kColumnMajor>(top, work.column + across, work.split),
+      return {writers, work.in_result<Piece::kColumnMajor>(top, work.column + across),
               work.element(origin.row + down + lane_row(lane), across + lane_column(lane)),
               min_of(Piece::kWidth, Acc::kColumns - column(piece))};
     }

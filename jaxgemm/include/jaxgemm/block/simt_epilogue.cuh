@@ -85,7 +85,7 @@ struct SimtEpilogue {
     };
     const decltype(result(0)) results[kBatch] = {result(0), result(1), result(2), result(3),
                                                  result(4), result(5), result(6), result(7)};
-    store_from<0>(results, work.locate<false>(first.row, first.column, work.split));
+    store_from<0>(results, work.in_result<false>(first.row, first.column));
   }
 
   template <int kResult, class Results>

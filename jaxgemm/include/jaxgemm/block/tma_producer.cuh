@@ -28,7 +28,7 @@ struct TmaProducer {
     return operands.is_aligned() ? Memory::kCount : Memory::kUnalignedCount;
   }
   JAXGEMM_DEVICE int arrivals_per_stage() const {
-    const int by_tma = operands.a.is_aligned() + B::kParts * operands.is_b_aligned();
+    const int by_tma = is_a_by_tma() + B::kParts * is_b_by_tma();
     return by_tma + (operands.is_aligned() ? 0 : kWarpsPerGroup);
   }
 
@@ -53,8 +53,8 @@ struct TmaProducer {
     // A consumer frees a stage only after starting on the next, so two cannot be in flight.
     constexpr int kAhead = Memory::kUnalignedCount - 2;
     static_assert(kAhead >= 0, "the pipeline needs more stages");
-    const bool tma_a = operands.a.is_aligned();
-    const bool tma_b = operands.is_b_aligned();
+    const bool tma_a = is_a_by_tma();
+    const bool tma_b = is_b_by_tma();
 
     Ring oldest = ring;
 #pragma unroll 1
@@ -86,6 +86,14 @@ struct TmaProducer {
   }
 
  private:
+  // TMA puts a ragged block's zeros first and threads put them last, so those cannot be mixed.
+  JAXGEMM_DEVICE bool is_a_by_tma() const {
+    return CopyA::kRaggedDepth ? operands.is_aligned() : operands.a.is_aligned();
+  }
+  JAXGEMM_DEVICE bool is_b_by_tma() const {
+    return CopyB::kRaggedDepth ? operands.is_aligned() : operands.is_b_aligned();
+  }
+
   JAXGEMM_DEVICE CopyA a_copy(const Work& work, int block) const {
     const Sharers sharers{Cluster::column(), Cluster::same_row()};
     return {operands.a, a_view, operands.a_position(work, block), sharers};

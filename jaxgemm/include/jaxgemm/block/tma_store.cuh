@@ -2,7 +2,7 @@
 // move on at once.
 #pragma once
 
-#include "jaxgemm/block/clipped_store.cuh"
+#include "jaxgemm/block/vector_store.cuh"
 #include "jaxgemm/tile/tma_view.cuh"
 
 namespace jaxgemm {
@@ -32,10 +32,9 @@ struct TmaStore {
   }
 
   JAXGEMM_DEVICE void send(const Writers& writers, const Position& at, int width) const {
-    if (!tensor.is_aligned()) {
-      SpareStore<Piece>{.tensor = tensor}.send(writers, at, width);
-      if (is_leader()) ptx::tma_store_commit();  // `acquire` counts on a group for every turn.
-      return;
+    if (!tensor.is_aligned()) return delegate<SpareStore<Piece>>(writers, at, width);
+    if (at.outer + Tile::kOuter > at.outer_limit) {  // TMA would go on into the next group.
+      return delegate<VectorStore<Piece, true>>(writers, at, width);
     }
     const auto to = Piece::clip(tensor.window(at), width);
     ptx::fence_proxy_async();
@@ -59,6 +58,12 @@ struct TmaStore {
   }
 
  private:
+  template <class Store>
+  JAXGEMM_DEVICE void delegate(const Writers& writers, const Position& at, int width) const {
+    Store{.tensor = tensor}.send(writers, at, width);
+    if (is_leader()) ptx::tma_store_commit();  // `acquire` counts on a group for every turn.
+  }
+
   static JAXGEMM_DEVICE bool is_leader() { return Writers::rank() == 0; }
 };
 

@@ -34,9 +34,12 @@ struct BandScheduler {
   int blocks_per_split;
   int k_blocks;
 
-  // A cluster takes the indices first(), first() + stride(), ... below count.
+  // A cluster takes the indices first(), first() + stride(), ... below end().
   static JAXGEMM_DEVICE int first() { return Cluster::index(); }
   static JAXGEMM_DEVICE int stride() { return Cluster::count(); }
+  JAXGEMM_DEVICE int end() const { return count; }
+  // Whether this block has no tile at all.
+  static JAXGEMM_DEVICE bool is_spare() { return false; }
 
   JAXGEMM_DEVICE Work work(int index) const {
     const auto [matrix, tile] = per_matrix.divide(index);
@@ -70,6 +73,7 @@ struct RowScheduler {
   int k_blocks;
 
   static JAXGEMM_DEVICE int first() { return ptx::block_index(); }
+  static JAXGEMM_DEVICE bool is_spare() { return false; }
 
   JAXGEMM_DEVICE Work work(int index) const {
     const auto [entry, tile] = per_matrix.divide(index);

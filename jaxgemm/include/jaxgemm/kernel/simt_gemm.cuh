@@ -4,6 +4,7 @@
 
 #include "jaxgemm/block/simt_epilogue.cuh"
 #include "jaxgemm/block/simt_mainloop.cuh"
+#include "jaxgemm/kernel/ragged_scheduler.cuh"
 #include "jaxgemm/kernel/scheduler.cuh"
 
 namespace jaxgemm {
@@ -17,6 +18,7 @@ struct SimtGemm {
 
   static JAXGEMM_DEVICE void run(const Scheduler& scheduler, const Mainloop& mainloop,
                                  const Epilogue& epilogue) {
+    if (scheduler.is_spare()) return;
     const int warp = ptx::thread_index() / kWarpSize;
     const typename Mainloop::Mma mma(warp, ptx::thread_index() % kWarpSize);
     const Work work = scheduler.work(scheduler.first());

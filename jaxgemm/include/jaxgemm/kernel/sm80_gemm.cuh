@@ -6,6 +6,7 @@
 #include "jaxgemm/block/epilogue.cuh"
 #include "jaxgemm/block/multistage_mainloop.cuh"
 #include "jaxgemm/block/vector_store.cuh"
+#include "jaxgemm/kernel/ragged_scheduler.cuh"
 #include "jaxgemm/kernel/scheduler.cuh"
 
 namespace jaxgemm {
@@ -19,6 +20,7 @@ struct Sm80Gemm {
 
   static JAXGEMM_DEVICE void run(const Scheduler& scheduler, const Mainloop& mainloop,
                                  const Epilogue& epilogue) {
+    if (scheduler.is_spare()) return;
     const int warp = ptx::thread_index() / kWarpSize;
     const Work work = scheduler.work(scheduler.first());
     typename Mainloop::Mma mma(warp, ptx::thread_index() % kWarpSize, mainloop.operands, work);

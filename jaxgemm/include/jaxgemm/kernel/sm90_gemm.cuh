@@ -11,6 +11,7 @@
 #include "jaxgemm/block/tma_store.cuh"
 #include "jaxgemm/block/turns.cuh"
 #include "jaxgemm/block/wgmma_consumer.cuh"
+#include "jaxgemm/kernel/ragged_scheduler.cuh"
 #include "jaxgemm/kernel/scheduler.cuh"
 
 namespace jaxgemm {
@@ -80,14 +81,15 @@ class Sm90Gemm {
   static JAXGEMM_DEVICE void produce(const Scheduler& scheduler, const Producer& producer,
                                      Ring ring, int warp) {
     const Memory stages{ptx::shared_memory()};
+    const int end = scheduler.end();
     if (!producer.operands.is_aligned()) {
-      for (int index = scheduler.first(); index < scheduler.count; index += scheduler.stride()) {
+      for (int index = scheduler.first(); index < end; index += scheduler.stride()) {
         producer.load_unaligned(scheduler.work(index), stages, ring);
       }
       outlive_partners(ring);
     } else if (warp < Producer::kTiles && ptx::elect_one()) {
       ring.count = Memory::kCount;  // As it is already, but the compiler cannot tell.
-      for (int index = scheduler.first(); index < scheduler.count; index += scheduler.stride()) {
+      for (int index = scheduler.first(); index < end; index += scheduler.stride()) {
         producer.load_aligned(warp, scheduler.work(index), stages, ring);
       }
       outlive_partners(ring);
@@ -106,12 +108,12 @@ class Sm90Gemm {
                                      const Epilogue& epilogue, Ring ring, int warp) {
     const int group = warp / kWarpsPerGroup;
     const Memory stages{ptx::shared_memory()};
+    const int end = scheduler.end();
     auto writers =
         epilogue.start(ptx::shared_memory() + kEpilogueOffset, warp, kEpilogueBarriers + group);
 
     int turn = 0;
-    for (int index = scheduler.first(); index < scheduler.count;
-         index += scheduler.stride(), turn ^= 1) {
+    for (int index = scheduler.first(); index < end; index += scheduler.stride(), turn ^= 1) {
       const Work work = scheduler.work(index);
       if (kPingpong && turn != group) {
         ring.skip(work.k_end - work.k_begin);
@@ -120,7 +122,7 @@ class Sm90Gemm {
       epilogue.template prepare<typename Consumer::Acc>(work, consumer.origin, writers);
       // Taking turns also keeps a consumer from waiting on a lap of the ring that is yet to start.
       const bool follows = kPingpong && index != scheduler.first();
-      const bool is_followed = kPingpong && index + scheduler.stride() < scheduler.count;
+      const bool is_followed = kPingpong && index + scheduler.stride() < end;
       if (follows) Turns{group}.wait();
       typename Consumer::Acc acc;
       consumer.run(acc, work, stages, ring, [&] {

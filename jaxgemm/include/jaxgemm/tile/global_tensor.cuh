@@ -10,10 +10,13 @@ namespace jaxgemm {
 // consecutive parts of K, and an output's are the partial sums of split-K. Two batch axes follow.
 constexpr int kStackAxes = 3;
 
+constexpr int kNoLimit = 0x7fffffff;
+
 struct Position {
   int outer;
   int inner;
   int stack[kStackAxes];
+  int outer_limit = kNoLimit;  // Where a ragged group ends, and the matrix with it.
 };
 
 template <class T>
@@ -54,7 +57,8 @@ struct GlobalTensor {
     T* matrix = data;
 #pragma unroll
     for (int axis = 0; axis < kStackAxes; ++axis) matrix += at.stack[axis] * stack_stride[axis];
-    return Window<T>{matrix, stride, outer, inner}.moved(at.outer, at.inner);
+    return Window<T>{matrix, stride, min_of(outer, at.outer_limit), inner}.moved(at.outer,
+                                                                                 at.inner);
   }
 };
 

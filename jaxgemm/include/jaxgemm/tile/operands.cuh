@@ -24,6 +24,7 @@ struct OperandTile {
   static constexpr int kDepth = kDepth_;
   static constexpr bool kColumnMajor = kColumnMajor_;
   static constexpr int kParts = 1;
+  static constexpr bool kRagged = false;
   using Shared = SharedTile<T, kColumnMajor ? kDepth : kRows,
                             (kColumnMajor ? kRows : kDepth) / kPacking<T>, kPanelWidth>;
   static constexpr int kStoredDepth = kColumnMajor ? Shared::kOuter : Shared::kInner;
@@ -40,7 +41,7 @@ struct OperandTile {
   static JAXGEMM_CONSTEXPR int stored_layer(int layer) { return layer; }
 
   static JAXGEMM_DEVICE Position locate(const Work& work, int row, int block, int layer) {
-    Position at = work.locate<kColumnMajor>(row, block * kDepth, layer);
+    Position at = work.in_operand<kColumnMajor>(row, block * kDepth, layer);
     at.inner = stored(at.inner);
     return at;
   }
@@ -54,6 +55,12 @@ struct OperandTile {
 template <class Tile>
 struct Twins : Tile {
   static constexpr int kParts = 2;
+};
+
+// An operand whose lines are cut into groups, so that its tiles start at any line.
+template <class Tile>
+struct Ragged : Tile {
+  static constexpr bool kRagged = true;
 };
 
 template <class Tile, class Scales_>

@@ -65,7 +65,7 @@ class ScaleReader<Operand, kRows, kLanePitch, Scales<T, kDepth, kUniform>> {
     }
   };
 
-  // row_of(i) is the thread's row i. What lies past an edge gets the last scale.
+  // row_of(i) is the thread's row i. Rows past the edge get the last scale, and K past it 0.
   template <class RowOf>
   JAXGEMM_DEVICE ScaleReader(const Scales<T, kDepth, kUniform>& scales, const Work& work,
                              RowOf row_of)
@@ -106,12 +106,11 @@ class ScaleReader<Operand, kRows, kLanePitch, Scales<T, kDepth, kUniform>> {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int k = (block_ + own_turn()) * Operand::kDepth + run * kDepth;
-      const uint32_t offset =
-          scales_.block_depth.divide(min_of(k, scales_.depth - 1)).quotient * scales_.depth_stride;
+      const uint32_t offset = scales_.block_depth.divide(k).quotient * scales_.depth_stride;
 #pragma unroll
       for (int row = 0; row < kHeldRows; ++row) {
         const T* const address = matrix_ + (offset + offsets_[row]);
-        ahead_.bits[run][row] = ptx::load_global_if<sizeof(T)>(true, address);
+        ahead_.bits[run][row] = ptx::load_global_if<sizeof(T)>(k < scales_.depth, address);
       }
     }
     block_ += kRoundBlocks;

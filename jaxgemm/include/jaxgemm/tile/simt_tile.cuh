@@ -41,7 +41,7 @@ struct SimtTile {
   static JAXGEMM_CONSTEXPR int stored_layer(int layer) { return layer; }
 
   static JAXGEMM_DEVICE Position locate(const Work& work, int row, int block, int layer) {
-    return work.locate<kColumnMajor>(row, block * kDepth, layer);
+    return work.in_operand<kColumnMajor>(row, block * kDepth, layer);
   }
 };
 

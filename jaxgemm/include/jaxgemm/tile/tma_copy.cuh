@@ -19,21 +19,28 @@ struct Sharers {
 //
 // Rows past the edge only reach results that are not stored, and TMA is slow to fill them with
 // zeros. They are left as they are.
+//
+// Past the end of a ragged group of K, though, there must be zeros, and TMA only supplies those at
+// a tensor's edge. So that operand's map has the lines twice: its layers are all of them, and its
+// outer axis is one block's worth from there on. A box that starts before that axis does has zeros,
+// and then just the lines that are left.
 template <class Operand, int kSharers>
 class TmaCopy {
   using Tile = typename Operand::Shared;
   using Tensor = GlobalTensor<const typename Tile::Element>;
   static constexpr bool kColumnMajor = Operand::kColumnMajor;
+  static constexpr bool kSkipsRows = !Operand::kRagged && !kColumnMajor;
 
  public:
+  static constexpr bool kRaggedDepth = Operand::kRagged && kColumnMajor;
   static constexpr int kBoxInner = Tile::kPanelWidth;
   static constexpr int kBoxOuter = Tile::kOuter / kSharers;
   // The swizzle follows the address, so a share need not start on its period.
   static_assert(Tile::kOuter % kSharers == 0 && kBoxOuter * Tile::kLineBytes % kBankRowBytes == 0);
 
   static JAXGEMM_DEVICE void prefetch(const Tensor& tensor, const TmaView& view) {
-    if (kColumnMajor || tensor.outer >= kBoxOuter) ptx::tma_prefetch_map(view.map);
-    if (!kColumnMajor && tensor.outer % kBoxOuter) ptx::tma_prefetch_map(view.edge_map);
+    if (!kSkipsRows || tensor.outer >= kBoxOuter) ptx::tma_prefetch_map(view.map);
+    if (kSkipsRows && tensor.outer % kBoxOuter) ptx::tma_prefetch_map(view.edge_map);
   }
 
   JAXGEMM_DEVICE TmaCopy(const Tensor& tensor, const TmaView& view, const Position& first,
@@ -47,11 +54,19 @@ class TmaCopy {
     if constexpr (kColumnMajor) {
       boxes_ = ceil_div(clamp(window.inner_left, Tile::kInner), kBoxInner);
       bytes_ = boxes_ * Tile::kPanelBytes;
+    } else if constexpr (!kSkipsRows) {
+      boxes_ = Tile::kPanels;
+      bytes_ = Tile::kBytes;
     } else {
       const int own_lines = window.outer_left - sharers.share * kBoxOuter;
       if (own_lines < kBoxOuter) map_ = view.edge_map;
       boxes_ = own_lines > 0 ? Tile::kPanels : 0;
       bytes_ = clamp(window.outer_left, Tile::kOuter) * Tile::kLineBytes * Tile::kPanels;
+    }
+    if constexpr (kRaggedDepth) {
+      from_.at[1] = sharers.share * kBoxOuter;
+      from_.at[2] = first.outer;
+      lines_left_ = window.outer_left;
     }
   }
 
@@ -59,6 +74,7 @@ class TmaCopy {
   JAXGEMM_DEVICE void issue(SharedAddress tile, SharedAddress barrier) const {
     ptx::mbarrier_arrive_expecting(barrier, bytes_);
     TmaCoordinates from = from_;
+    if constexpr (kRaggedDepth) from.at[1] += min_of(lines_left_ - Operand::kDepth, 0);
 #pragma unroll
     for (int box = 0; box < Tile::kPanels; ++box, from.at[0] += kBoxInner) {
       if (box >= boxes_) return;
@@ -71,7 +87,10 @@ class TmaCopy {
     }
   }
 
-  JAXGEMM_DEVICE void next_block() { from_.at[kColumnMajor ? 1 : 0] += Operand::kStoredDepth; }
+  JAXGEMM_DEVICE void next_block() {
+    from_.at[kRaggedDepth ? 2 : kColumnMajor ? 1 : 0] += Operand::kStoredDepth;
+    lines_left_ -= Operand::kDepth;
+  }
 
  private:
   TmaCoordinates from_;
@@ -81,6 +100,7 @@ class TmaCopy {
   uint16_t ranks_;
   int boxes_;
   int bytes_;
+  int lines_left_ = 0;
 };
 
 }  // namespace jaxgemm

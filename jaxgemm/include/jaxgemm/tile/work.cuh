@@ -20,15 +20,24 @@ struct Work {
   int split;
   int k_begin;
   int k_end;
+  // Of a ragged group: where its K starts and ends, or else where its lines of the result end.
+  int k_origin = 0;
+  int k_limit = kNoLimit;
+  int line_limit = kNoLimit;
 
   JAXGEMM_DEVICE Element element(int rows_down, int columns_across) const {
     return {row + rows_down, column + columns_across, {batch[0], batch[1]}};
   }
 
-  // Where element (r, c) of one of this batch entry's matrices is stored.
+  // Where an element of this batch entry's operand, or of its result, is stored.
   template <bool kColumnMajor>
-  JAXGEMM_DEVICE Position locate(int r, int c, int layer) const {
-    return {kColumnMajor ? c : r, kColumnMajor ? r : c, {layer, batch[0], batch[1]}};
+  JAXGEMM_DEVICE Position in_operand(int r, int k, int layer) const {
+    if (kColumnMajor) return {k_origin + k, r, {layer, batch[0], batch[1]}, k_limit};
+    return {r, k, {layer, batch[0], batch[1]}};
+  }
+  template <bool kColumnMajor>
+  JAXGEMM_DEVICE Position in_result(int r, int c) const {
+    return {kColumnMajor ? c : r, kColumnMajor ? r : c, {split, batch[0], batch[1]}, line_limit};
   }
 };
 

@@ -1,0 +1,58 @@
+// Which tile comes when, where an axis is cut into groups. Both schedulers read a table that
+// kernel/group_table.cuh has made, and give the group as the first batch index.
+//
+// A sum of nothing still takes a block of K, so that no mainloop needs a special case. That block
+// lies past the end, where both operands read as zeros.
+#pragma once
+
+#include "jaxgemm/kernel/group_table.cuh"
+#include "jaxgemm/kernel/scheduler.cuh"
+
+namespace jaxgemm {
+
+// Ragged rows, or with kTransposed ragged columns. A group's last tile reads on into the next
+// group, which only reaches results that it does not store.
+template <int kTileRows, int kTileColumns, class Cluster, bool kTransposed>
+struct RaggedRowScheduler {
+  const GroupEntry* table;
+  int groups;
+  int k_blocks;
+
+  static JAXGEMM_DEVICE int first() { return Cluster::index(); }
+  static JAXGEMM_DEVICE int stride() { return Cluster::count(); }
+  JAXGEMM_DEVICE int end() const { return GroupEntry::load(table).end; }
+  JAXGEMM_DEVICE bool is_spare() const { return first() >= end(); }
+
+  JAXGEMM_DEVICE Work work(int index) const {
+    const GroupEntry tile = GroupEntry::load(table + 1 + index);
+    const bool is_left_over = tile.group == groups;
+    return {.row = (kTransposed ? tile.across : tile.begin) + Cluster::row() * kTileRows,
+            .column = (kTransposed ? tile.begin : tile.across) + Cluster::column() * kTileColumns,
+            .batch = {tile.group - is_left_over, 0},
+            .split = 0,
+            .k_begin = is_left_over ? k_blocks : 0,
+            .k_end = k_blocks + is_left_over,
+            .line_limit = tile.end};
+  }
+};
+
+// Ragged K. Every group has all tiles of a result, and is split evenly.
+template <class Bands, int kDepth>
+struct RaggedDepthScheduler : Bands {
+  const GroupEntry* table;
+
+  JAXGEMM_DEVICE Work work(int index) const {
+    Work work = Bands::work(index);
+    const GroupEntry group = GroupEntry::load(table + work.batch[0]);
+    const int blocks = ceil_div(group.end - group.begin, kDepth);
+    const int per_split = this->splits.divide(blocks + this->splits.value - 1).quotient;
+    const int skipped = min_of(work.split * per_split, blocks);
+    work.k_origin = min_of(group.begin + skipped * kDepth, group.end);
+    work.k_limit = group.end;
+    work.k_begin = 0;
+    work.k_end = max_of(min_of(per_split, blocks - skipped), 1);
+    return work;
+  }
+};
+
+}  // namespace jaxgemm
