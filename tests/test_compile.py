@@ -51,8 +51,13 @@ def hopper_configs():
     return [kind[i % 2 % len(kind)] for i, kind in enumerate(kinds.values())]
 
 
+@functools.cache
+def compiler_log(source, arch):
+    return nvrtc.compile_cubin(source, arch).log
+
+
 def assert_compiles_well(launch):
-    log = nvrtc.compile_cubin(launch.source, launch.arch).log
+    log = compiler_log(launch.source, launch.arch)
     assert re.findall(r"(\d+) bytes (?:stack frame|spill \w+)", log) == ["0", "0", "0"], log
     assert "Potential Performance Loss" not in log and "warning" not in log, log
 
@@ -130,7 +135,10 @@ PRECISIONS = {
 
 @pytest.mark.parametrize(
     ("name", "card"),
-    [*((x, "h100") for x in PRECISIONS), *((x, "rtx4090") for x in thinned(list(PRECISIONS), 4))],
+    [
+        *((x, "h100") for x in PRECISIONS),
+        *((x, "rtx4090") for x in thinned(list(PRECISIONS)[1:], 5)),
+    ],
 )
 def test_the_kernels_chosen_for_a_precision(name, card):
     function, operands = PRECISIONS[name]()

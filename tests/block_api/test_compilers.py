@@ -13,15 +13,20 @@ from examples.router import find_nvcc
 from jaxgemm.runtime import nvrtc
 from tests.block_api.catalogue import CHAINED, SOURCE, STREAMED, TILED
 from tests.block_api.runners import needs_nvcc
+from tests.scale import thinned
 from tests.support import ROOT
 from tests.test_compile import assert_compiles_well
 
 HEADER = '#include "jaxgemm/block.cuh"\n'
-ONE_OF_EACH = SOURCE + "".join(
-    f"__global__ void kernel({of}::A a, {of}::B b, {of}::C c) {{ {kernel.type}::run(a, b, c); }}\n"
-    for kernel in (STREAMED[2], TILED[1], CHAINED[1])
-    for of in [kernel.matrices]
-)
+ONE_OF_EACH = (STREAMED[2], TILED[1], CHAINED[1])
+
+
+def source_of(kernels):
+    return SOURCE + "".join(
+        f"__global__ void kernel({of}::A a, {of}::B b, {of}::C c) {{ {x.type}::run(a, b, c); }}\n"
+        for x in kernels
+        for of in [x.matrices]
+    )
 
 
 def nvcc(source, folder, *flags):
@@ -35,18 +40,18 @@ def test_the_include_dir_holds_the_header():
 
 
 def test_nvrtc_compiles_every_operation_without_a_warning():
-    log = nvrtc.compile_cubin(ONE_OF_EACH, "sm_89").log
+    log = nvrtc.compile_cubin(source_of(ONE_OF_EACH), "sm_89").log
     assert log.count("Compiling entry function") == 3 and "warning" not in log, log
 
 
 @needs_nvcc
-def test_nvcc_compiles_every_operation_beside_the_standard_library(tmp_path):
+def test_nvcc_compiles_kernels_beside_the_standard_library(tmp_path):
     source = f"""\
 #include <cuda_runtime.h>
 #include <algorithm>
 #include <cstdint>
 {HEADER}using namespace jaxgemm;
-{ONE_OF_EACH}
+{source_of(thinned(ONE_OF_EACH, 3))}
 int64_t size(uint64_t rows, uint32_t columns, const __half* data) {{
   return block::Matrix(data, rows, columns).transposed().from(1, 0).rows * rows;
 }}

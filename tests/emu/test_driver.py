@@ -63,8 +63,11 @@ def test_every_wrapper_has_a_stand_in():
         for header in (nvrtc.INCLUDE_DIR / "jaxgemm/ptx").iterdir()
         for name in re.findall(r"JAXGEMM_DEVICE \w+ (\w+)\(", header.read_text())
     ]
-    stand_ins = {path.name: path.read_text() for path in build.STAND_INS.glob("jaxgemm/ptx/*")}
     assert wrappers
-    assert not [
-        (file, name) for file, name in wrappers if f" {name}(" not in stand_ins.get(file, "")
-    ]
+    assert not [(file, name) for file, name in wrappers if f" {name}(" not in stand_in(file)]
+
+
+def stand_in(file):
+    """With the stand-ins that it includes, whose templates may serve its overloads too."""
+    text = (build.STAND_INS / "jaxgemm/ptx" / file).read_text()
+    return text + "".join(map(stand_in, re.findall(r'#include "jaxgemm/ptx/(.*)"', text)))

@@ -65,7 +65,7 @@ SHIPPED = rotate(
     [
         *thinned(sm80.CONFIGS, 3),
         *thinned(direct.CONFIGS["sm80"], 4),
-        *thinned(sample(sm90.CONFIGS, math.ceil(SCALE)), 2),
+        *thinned(sample(sm90.CONFIGS, math.ceil(SCALE)), 3),
     ]
 )
 

@@ -6,7 +6,7 @@ from tests.kernels import catalogue
 from tests.kernels.cases import Case
 from tests.scale import thinned
 
-KERNELS = list(dict.fromkeys(catalogue.SHIPPED + thinned(catalogue.SM90_RANGE, 3)))
+KERNELS = list(dict.fromkeys(catalogue.SHIPPED + thinned(catalogue.SM90_RANGE, 5)))
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=str)

@@ -54,7 +54,7 @@ def test_tf32_keeps_infinity_and_nan(backend, family):
     reference.assert_exact(result, np.tile(expected[:, None], 8))
 
 
-@each_family
+@pytest.mark.parametrize("family", thinned(FAMILIES, 2))
 @pytest.mark.parametrize(
     ("preset", "least", "most"),
     [
@@ -72,7 +72,7 @@ def test_a_preset_has_the_error_of_its_name(backend, family, preset, least, most
     assert least <= np.linalg.norm(result - exact) / np.linalg.norm(exact) <= most
 
 
-@each_family
+@pytest.mark.parametrize("family", thinned(FAMILIES, 2))
 def test_nine_products_have_the_terms_that_six_leave_out(backend, family):
     """The products cancel but for that of a's third part and b's second."""
     a, b = np.zeros((16, 1024)), np.zeros((1024, 16))

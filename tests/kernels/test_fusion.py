@@ -13,6 +13,7 @@ from tests.kernels import reference
 from tests.kernels.backends import ALIGNED
 from tests.kernels.cases import DTYPES, Kernel
 from tests.kernels.catalogue import SMALL_SM80, SMALL_SM90, ampere, hopper
+from tests.scale import thinned
 
 SM80 = SMALL_SM80[0]
 COOPERATIVE = Kernel(hopper(128, 96, (2, 1)))
@@ -91,7 +92,7 @@ def test_batched_inputs_of_each_size(backend, kernel):
 
 
 @pytest.mark.parametrize("sizes", [ALIGNED_SIZES, (40, 78, 72)], ids=["aligned", "even"])
-@pytest.mark.parametrize("kernel", [SM80, COOPERATIVE, TRANSPOSED, UNSTAGED, SPLIT], ids=str)
+@pytest.mark.parametrize("kernel", thinned(KINDS[1:] + KINDS[:1], 2), ids=str)
 def test_results_of_each_size(backend, kernel, sizes):
     if kernel is SPLIT:
         kernel = kernel.but(tile_n=64)

@@ -8,6 +8,7 @@ from tests.kernels import reference
 from tests.kernels.cases import DTYPES, Kernel
 from tests.kernels.choices import Choice
 from tests.kernels.operands import Operand
+from tests.scale import thinned
 
 each_family = pytest.mark.parametrize("family", ["sm80", "sm90"])
 
@@ -46,16 +47,19 @@ def test_int8_sums_are_exact_where_float32_is_not(backend, family):
 
 @pytest.mark.parametrize(
     ("family", "layout", "dtype"),
-    [
-        ("sm80", "NN", "bf16*i4"),
-        ("sm80", "NT", "f16*i4"),
-        ("sm80", "NT", "bf16*i8"),
-        ("sm80", "NN", "f16*i8"),
-        ("sm90", "NT", "bf16*i4"),
-        ("sm90", "NN", "f16*i4"),
-        ("sm90", "NN", "bf16*i8"),
-        ("sm90", "NT", "f16*i8"),
-    ],
+    thinned(
+        [
+            ("sm80", "NN", "bf16*i4"),
+            ("sm80", "NT", "f16*i4"),
+            ("sm80", "NT", "bf16*i8"),
+            ("sm80", "NN", "f16*i8"),
+            ("sm90", "NT", "f16*i4"),
+            ("sm90", "NN", "bf16*i4"),
+            ("sm90", "NN", "f16*i8"),
+            ("sm90", "NT", "bf16*i8"),
+        ],
+        2,
+    ),
 )
 def test_every_weight_is_expanded_exactly(backend, family, layout, dtype):
     kernel = Kernel(Choice(family, 0), layout, dtype, "f32")

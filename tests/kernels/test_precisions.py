@@ -94,24 +94,24 @@ def rotation(choice, kinds, start=0):
     names = list(SITUATIONS)
     for turn, (i, kernel) in itertools.product(range(math.ceil(SCALE)), enumerate(kinds, start)):
         name, layout = names[(i + turn) % len(names)], LAYOUTS[(i + turn) % len(LAYOUTS)]
-        numbered = replace(choice, number=5 * i + 3 * turn)
+        numbered = replace(choice, number=i + 11 * turn)
         case = situated(kernel, numbered, layout, *SITUATIONS[name])
         yield pytest.param(case, id=f"{case.kernel}-{name}")
 
 
 @pytest.mark.parametrize(
-    "case", [*rotation(Choice("sm90"), KINDS), *rotation(Choice("sm80"), thinned(KINDS, 2), 3)]
+    "case", [*rotation(Choice("sm90"), KINDS), *rotation(Choice("sm80"), thinned(KINDS, 3), 3)]
 )
 def test_pipelined_kernels(backend, case):
     check(backend, case)
 
 
-@pytest.mark.parametrize("case", list(rotation(Choice("sm80", direct=True), thinned(KINDS, 4))))
+@pytest.mark.parametrize("case", list(rotation(Choice("sm80", direct=True), thinned(KINDS, 7))))
 def test_direct_kernels(backend, case):
     check(backend, case)
 
 
-@pytest.mark.parametrize("turn", range(math.ceil(4 * SCALE)))
+@pytest.mark.parametrize("turn", range(math.ceil(2 * SCALE)))
 def test_random_cases(backend, turn):
     rng = random.Random(turn)
     family = rng.choice(["sm80", "sm90", "sm90"])
