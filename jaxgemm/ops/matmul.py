@@ -8,8 +8,8 @@ import jax
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxgemm.ops.fused import Dtypes, fuse
-from jaxgemm.ops.product import INLINE, Keywords, Operand, describe
+from jaxgemm.ops.fused import Dtypes, accumulator_dtype, fuse
+from jaxgemm.ops.product import INLINE, Keywords, Operand, as_operand, describe
 from jaxgemm.primitive.core import bind
 
 _NO_ARGS = ()
@@ -79,6 +79,9 @@ def matmul(
         )
     dtypes = preferred_element_type if isinstance(preferred_element_type, tuple) else None
     dtype = preferred_element_type if dtypes is None else None
+    if dtypes and all(x is not None for x in dtypes):
+        # No result needs the operands' promoted dtype, which float8 and int4 may not have.
+        dtype = accumulator_dtype(as_operand(a, "matmul"), as_operand(b, "matmul"))
     keywords = Keywords(transpose_a, transpose_b, precision, dtype, out_sharding, config)
     return fuse([describe(a, b, keywords)], epilogue, epilogue_args, dtypes)
 
