@@ -1,6 +1,7 @@
 """What a kernel computes: a batch of products of strided matrices."""
 
 import enum
+import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -53,6 +54,7 @@ def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
 
 
+@functools.cache  # NumPy spells out a dtype's name anew each time.
 def bits_of(dtype: np.dtype) -> int:
     """On a GPU, XLA packs int4 two to a byte, with the first in the low bits."""
     return 4 if dtype.name == "int4" else 8 * dtype.itemsize

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxgemm.kernels import box_product, boxes, passes, plan, tiny
+from jaxgemm.kernels.arguments import WARP_SIZE
 from jaxgemm.kernels.config import Config
 from jaxgemm.kernels.tiny import TinyConfig
 from jaxgemm.problem import CHUNK_BYTES, SECTOR_BYTES, Problem, ceil_div, round_up
@@ -35,6 +36,12 @@ def applies(problem: Problem) -> bool:
     if problem.a.bits == 64:
         return problem.flops <= _SMALL_FLOAT64_FLOPS
     return problem.a.bits == 32 and min(problem.m, problem.n) <= _NARROW
+
+
+def least_us(problem: Problem, target: Target) -> float:
+    """No candidate's estimate is less."""
+    fma_cycles = problem.flops / 2 / WARP_SIZE / box_product.ISSUED_A_CYCLE / target.sm_count
+    return _LAUNCH_US + max(_memory_us(problem, target), fma_cycles / _CYCLES_A_US, _ROUND_TRIP_US)
 
 
 def candidates(
@@ -81,18 +88,22 @@ def _estimate_us(config: TinyConfig, problem: Problem, target: Target) -> float:
             trips += nbytes / box.dtype.itemsize / (_ELEMENTS_IN_FLIGHT * config.threads)
     slowdown *= _UNALIGNED_SLOWDOWN if trips > 2 else 1
 
-    nbytes = fused_counts.read_bytes(problem) + sum(x.nbytes for x in problem.results)
     instructions = fused_counts.counts(problem, stages_inputs=False).instructions
     fused_cycles = product.warps * product.thread_sums * instructions / box_product.ISSUED_A_CYCLE
     chain = product.thread_fmas * max(_FMA_LATENCY_CYCLES / product.thread_sums, 2)
     limits = (
-        slowdown * nbytes / (_SHARE_OF_BANDWIDTH * target.bytes_per_us),
+        slowdown * _memory_us(problem, target),
         blocks * steps * l2_bytes / _L2_BYTES_A_CYCLE / _CYCLES_A_US,
         blocks * (steps * product.cycles(steps) + fused_cycles) / _CYCLES_A_US,
         waves * steps * (trips * _ROUND_TRIP_US + chain / _CYCLES_A_US),
     )
     reducing = _reducing_us(problem, config.splits, target) if config.splits > 1 else 0
     return _LAUNCH_US + float(np.linalg.norm(limits, _OVERLAP)) + reducing
+
+
+def _memory_us(problem: Problem, target: Target) -> float:
+    nbytes = fused_counts.read_bytes(problem) + sum(x.nbytes for x in problem.results)
+    return nbytes / (_SHARE_OF_BANDWIDTH * target.bytes_per_us)
 
 
 def _reducing_us(problem: Problem, splits: int, target: Target) -> float:
