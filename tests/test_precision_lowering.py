@@ -99,13 +99,47 @@ def test_a_converted_operand_keeps_its_free_transpose(fake_compiler):  # noqa: F
     assert "(tensor<256x512xf32>, tensor<512x384xf32>) ->" in text
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("shapes", [(0, 0), (None, 0), (0, None)])
-def test_tiny_matrices_and_their_gradients_are_not_copied(shapes):
+def test_tiny_matrices_and_their_gradients_are_not_copied(shapes, dtype):
     matmul = jax.vmap(functools.partial(jg.matmul, precision="highest"), shapes)
-    args = [spec(*[2**20] * (axis is not None), 3, 3, dtype=F32) for axis in shapes]
+    args = [spec(*[2**20] * (axis is not None), 3, 3, dtype=dtype) for axis in shapes]
     found = uses(jax.value_and_grad(lambda *xs: matmul(*xs).sum(), (0, 1)), *args)
     assert [use.config.family for use in found] == ["simt"] * 3
     assert all([*order] == sorted(order) for use in found for order in use.arrangement.axis_orders)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "options"),
+    [
+        ("int8", None, {}),
+        (F32, Preset.TF32_TF32_F32, {}),
+        (BF16, None, {"family": "sm90"}),
+        (F32, None, {"batch_invariant": True}),
+    ],
+)
+def test_tiny_matrices_are_merged_for_the_tensor_cores(dtype, precision, options):
+    matmul = functools.partial(jg.matmul, precision=precision)
+    with jg.options(**options):
+        (use,) = uses(matmul, spec(3, 3, dtype=dtype), spec(2**20, 3, 3, dtype=dtype))
+    assert (use.config.family, use.arrangement.problem.batch) == ("sm90", 1)
+
+
+def test_a_split_preset_is_batch_invariant_on_the_cuda_cores():
+    matmul = functools.partial(jg.matmul, precision=Preset.BF16_BF16_F32_X3)
+    with jg.options(batch_invariant=True):
+        (use,) = uses(matmul, *[spec(1024, 1024, dtype=F32)] * 2)
+    assert (use.config.family, use.config.splits) == ("simt", 1)
+
+
+@pytest.mark.parametrize("dtypes", [(E4M3, E5M2), (BF16, "int4")])
+def test_a_dtype_for_each_result_serves_operands_that_do_not_promote(dtypes):
+    def both(a, b):
+        return jg.matmul(a, b, epilogue=lambda x: (x, x), preferred_element_type=(BF16, F32))
+
+    (use,) = uses(both, *(spec(256, 256, dtype=x) for x in dtypes))
+    assert [x.dtype.name for x in use.arrangement.operands] == [*dtypes]
+    assert [x.dtype.name for x in use.arrangement.problem.results] == [BF16, F32]
 
 
 def test_a_split_sum_has_one_layer():

@@ -14,6 +14,7 @@ from jaxgemm import target as targets
 from jaxgemm.kernels import passes, plan
 from jaxgemm.kernels.direct import DirectConfig
 from jaxgemm.problem import Algorithm
+from jaxgemm.select import tiny_cost
 from jaxgemm.select.choose import choose, ranked
 from tests.support import problem, spec
 
@@ -88,6 +89,30 @@ def test_only_short_problems_are_compiled_for_their_shape():
 
     assert len(sources(problem(8192, 8192, 8192), problem(9000, 8200, 16384))) == 1
     assert len(sources(problem(512, 512, 512), problem(512, 512, 1024))) == 2
+
+
+def test_a_config_of_a_short_problem_gives_long_ones_a_shared_kernel():
+    def explained(size, config=None):
+        with jaxgemm.options(target="h100"):
+            (record,) = jaxgemm.explain(
+                lambda x: jaxgemm.matmul(x, x, config=config), spec(size, size)
+            )
+        return record
+
+    config = explained(2048).config
+    assert explained(2048, config).source == explained(2048).source
+    assert explained(8192, config).source == explained(16384, config).source
+
+
+@pytest.mark.parametrize("sizes", [(64, 64, 64), (3, 3, 3), (1, 10, 784), (2**20, 16, 16)])
+def test_the_bound_that_spares_designing_tiny_tiles_holds(sizes):
+    _, times = tiny_cost.candidates(problem(*sizes), H100, may_split=True)
+    assert tiny_cost.least_us(problem(*sizes), H100) <= times.min()
+
+
+def test_a_small_problem_is_settled_without_designing_tiny_tiles(monkeypatch):
+    monkeypatch.delattr(tiny_cost, "candidates")
+    assert isinstance(choose(problem(48, 40, 56), H100, None, False), DirectConfig)
 
 
 @pytest.mark.parametrize("count", [3, 12])

@@ -5,7 +5,10 @@ Its tile depends on the problem, so a config only sets the size of a block and i
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from jaxgemm.kernels import arguments, box_product, boxes, fusion
 from jaxgemm.kernels.arguments import cuda_type
@@ -50,17 +53,14 @@ class TinyConfig(Config):
         return "it has no use for repacking" if self.repack_a or self.repack_b else None
 
     def problem_refusal(self, problem: Problem) -> str | None:
-        dtypes = {problem.a.dtype.name, problem.b.dtype.name}
-        if dtypes == {"float64"}:
-            inputs, results = problem.inputs, {x.dtype.name for x in problem.results}
-            if inputs or results != dtypes:
-                return "it fuses nothing with float64"
-        elif not dtypes.issubset(_OPERAND_DTYPES) or problem.out.bits > 32:
-            return "it multiplies floats of 16 or 32 bits, or float64 into float64"
+        if reason := arithmetic_refusal((problem.a.dtype, problem.b.dtype), problem.algorithm):
+            return reason
+        if any((x.bits == 64) != (problem.bits == 64) for x in problem.results):
+            return "it multiplies float64 into float64, and nothing else into that"
+        if problem.bits == 64 and problem.inputs:
+            return "it fuses nothing with float64"
         if any(problem.scales) or problem.groups:
             return "it takes no scales or ragged groups"
-        if problem.algorithm not in _EXACT_ENOUGH:
-            return f"it has no {problem.algorithm} arithmetic"
         return None
 
     def blocks_per_sm(self, target: Target) -> int:
@@ -127,6 +127,14 @@ class TinyConfig(Config):
 CONFIGS = tuple(
     TinyConfig(tile_bytes=kib * KIB, sliced=sliced) for sliced in (False, True) for kib in (12, 24)
 )
+
+
+def arithmetic_refusal(dtypes: Sequence[np.dtype], algorithm: Algorithm) -> str | None:
+    """Why no config can multiply operands of these dtypes this way, whatever their sizes."""
+    names = {x.name for x in dtypes}
+    if names != {"float64"} and not names.issubset(_OPERAND_DTYPES):
+        return "it multiplies floats of 16 or 32 bits, or two of float64"
+    return None if algorithm in _EXACT_ENOUGH else f"it has no {algorithm} arithmetic"
 
 
 def tiles(problem: Problem, tile: Point) -> int:

@@ -11,6 +11,7 @@ from jax.interpreters import mlir
 
 from jaxgemm import target as targets
 from jaxgemm.kernels import plan as plans
+from jaxgemm.kernels import split, tiny
 from jaxgemm.kernels.config import Config
 from jaxgemm.primitive import arithmetic as arithmetics
 from jaxgemm.primitive import fusion, scale_strides
@@ -24,7 +25,7 @@ from jaxgemm.primitive.modes import is_tiny
 from jaxgemm.primitive.scaled import any_scaled
 from jaxgemm.primitive.scaling import Scaling, Way
 from jaxgemm.problem import Algorithm, Problem, Scales
-from jaxgemm.select.choose import choose
+from jaxgemm.select.choose import choose, reused
 from jaxgemm.settings import Options
 from jaxgemm.target import TENSOR_FAMILIES, Target
 
@@ -132,6 +133,7 @@ def _attempt(
             f"jaxgemm cannot use this config for {problem}: {reason}. Leave `config` out, or take "
             "one that `explain` gives for this problem and target."
         )
+    config = reused(config, problem, target)
     plan = plans.build(problem, config, target)
     sides = zip((orders.lhs, orders.rhs[0]), scaling.ways, strict=True)
     scale_orders = tuple(x.scale for x, way in sides if way == Way.KERNEL)
@@ -154,15 +156,24 @@ def _arrange(
     sizes = dict(zip(contraction.lhs + contraction.rhs, shapes, strict=True))
     dtypes = [*arithmetic.dtypes, fused.dtypes[0] if fused else arithmetic.stores(product)]
     stored = [*orders.factors[:2], range(len(contraction.out))]
-    found = arrange(contraction, sizes, dtypes, stored, options.batch_invariant, fused)
-    problem, algorithm = found.problem, arithmetic.algorithm
+    algorithm = arithmetic.algorithm
+    if options.batch_invariant and algorithm in split.SCHEMES:
+        algorithm = Algorithm.HIGHEST  # One extreme row changes how all rows are summed in parts.
+    allows_tiny = _allows_tiny(arithmetic.dtypes, algorithm, options)
+    found = arrange(contraction, sizes, dtypes, stored, options.batch_invariant, fused, allows_tiny)
+    problem = found.problem
     if arithmetic.needs_one_layer and problem.layers > 1:
-        may_use_fma = algorithm == Algorithm.HIGHEST and options.family not in TENSOR_FAMILIES
-        if may_use_fma and is_tiny(dtypes[0], problem.m, problem.n, problem.k):
+        if allows_tiny and is_tiny(problem.m, problem.n, problem.k):
             algorithm = Algorithm.FMA  # It is as exact, and spares the copy.
         else:
             found = arrange(contraction, sizes, dtypes, stored, fixed_sum=True, fused=fused)
     return replace(found, problem=replace(found.problem, algorithm=algorithm))
+
+
+def _allows_tiny(dtypes: Sequence[np.dtype], algorithm: Algorithm, options: Options) -> bool:
+    is_asked_for = options.family == "simt" or algorithm in (Algorithm.FMA, Algorithm.HIGHEST)
+    is_barred = options.family in TENSOR_FAMILIES or (options.batch_invariant and not is_asked_for)
+    return not (is_barred or tiny.arithmetic_refusal(dtypes, algorithm))
 
 
 def _with_scales(

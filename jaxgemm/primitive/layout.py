@@ -44,12 +44,14 @@ def arrange(
     axis_orders: Sequence[Sequence[int]],
     fixed_sum: bool = False,
     fused: Fused | None = None,
+    allows_tiny: bool = False,
 ) -> Arrangement:
     """`sizes` is by label. `axis_orders` says how lhs, rhs and out are stored at no cost.
 
-    With `fixed_sum`, several summed axes become one K in an order that no size affects.
+    With `fixed_sum`, several summed axes become one K in an order that no size affects. With
+    `allows_tiny`, matrices that suit the tiny kernel are not merged to fill tiles.
     """
-    task = _Task(contraction, sizes, dtypes, fused)
+    task = _Task(contraction, sizes, dtypes, fused, allows_tiny)
     stored = [
         tuple(labels[axis] for axis in order)
         for labels, order in zip(task.arrays, axis_orders, strict=True)
@@ -71,6 +73,7 @@ class _Task:
     sizes: Mapping[int, int]
     dtypes: Sequence[np.dtype]
     fused: Fused | None
+    allows_tiny: bool
 
     @property
     def arrays(self) -> tuple[Labels, ...]:
@@ -139,6 +142,7 @@ def _arrangement(
         task.sizes,
         [*task.dtypes, *(x.dtype for x in (fused.inputs if fused else ()))],
         row_major=not task.may_swap,
+        allows_tiny=task.allows_tiny,
     )
     if found is None:
         return None

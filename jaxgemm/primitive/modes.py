@@ -43,21 +43,28 @@ def kind_of(label: int, orders: Sequence[Labels]) -> Kind:
     return tuple(i for i in MATRICES if label in orders[i])
 
 
-def is_tiny(dtype: np.dtype, *sides: int) -> bool:
+def is_tiny(*sides: int) -> bool:
     """Whether M, N and K suit the kernel for tiny and thin matrices, whose tiles fit them."""
-    return dtype.itemsize >= 4 and sorted(sides)[1] <= TINY
+    return sorted(sides)[1] <= TINY
 
 
 def express(
-    orders: Sequence[Labels], sizes: Mapping[int, int], dtypes: Sequence[np.dtype], row_major: bool
+    orders: Sequence[Labels],
+    sizes: Mapping[int, int],
+    dtypes: Sequence[np.dtype],
+    row_major: bool,
+    allows_tiny: bool,
 ) -> tuple[Problem, tuple[Input, ...]] | None:
-    """`orders` has each array's labels, slowest first. `row_major` demands that of out."""
+    """`orders` has each array's labels, slowest first. `row_major` demands that of out.
+
+    `allows_tiny` says whether the tiny kernel could compute the product, if its sizes suit that.
+    """
     modes = _merge(orders, sizes)
     m, n, k = (_matrix_axis(modes, kind) for kind in (M, N, K))
     rest = [mode for mode in modes if mode not in (m, n, k)]
     layers = [mode for mode in rest if mode.kind == K]
     batch = [mode for mode in rest if mode.kind != K]
-    if len(layers) > 1 or len(batch) > 2 or _wastes_tiles((m, n, k), rest, dtypes[LHS]):
+    if len(layers) > 1 or len(batch) > 2 or _wastes_tiles((m, n, k), rest, allows_tiny):
         return None
     absent = _Mode(1, {})
     stack = [*layers, absent][:1] + [*batch, absent, absent][:2]
@@ -102,8 +109,8 @@ def _matrix_axis(modes: Sequence[_Mode], kind: Kind) -> _Mode:
     )
 
 
-def _wastes_tiles(chosen: Sequence[_Mode], rest: Sequence[_Mode], dtype: np.dtype) -> bool:
-    if is_tiny(dtype, *(mode.size for mode in chosen)):
+def _wastes_tiles(chosen: Sequence[_Mode], rest: Sequence[_Mode], allows_tiny: bool) -> bool:
+    if allows_tiny and is_tiny(*(mode.size for mode in chosen)):
         return False
     thin = any(mode.size < TILE and mode.kind == other.kind for mode in chosen for other in rest)
     padded = [max(mode.size, TILE) for mode in chosen] + [mode.size for mode in rest]

@@ -43,7 +43,7 @@ def tuning_key(problem: Problem, target: Target, family: str | None, batch_invar
 def favourite(
     problem: Problem, target: Target, family: str | None, batch_invariant: bool
 ) -> Config | None:
-    times, config_at = _estimate(problem, target, family, batch_invariant)
+    times, config_at = _estimate(problem, target, family, batch_invariant, only_best=True)
     if not np.isfinite(times).any():
         return None
     return _finished(config_at(int(times.argmin())), problem, target)
@@ -62,6 +62,11 @@ def ranked(
             yield _finished(config, problem, target), float(times[index])
 
 
+def reused(config: Config, problem: Problem, target: Target) -> Config:
+    """One that was chosen for a short problem must not compile each shape of long ones."""
+    return _finished(config, problem, target) if config.fixed_shape else config
+
+
 def _finished(config: Config, problem: Problem, target: Target) -> Config:
     least_us = max(
         problem.flops * problem.bits / 16 / (target.sm_flops_per_us * target.sm_count),
@@ -71,14 +76,22 @@ def _finished(config: Config, problem: Problem, target: Target) -> Config:
 
 
 def _estimate(
-    problem: Problem, target: Target, family: str | None, batch_invariant: bool
+    problem: Problem,
+    target: Target,
+    family: str | None,
+    batch_invariant: bool,
+    only_best: bool = False,
 ) -> Estimates:
     groups: list[Estimates] = []
     tensor_family = family or target.default_family
     if tensor_family and _suits_tensor_cores(problem, tensor_family, batch_invariant):
         groups += _on_tensor_cores(problem, target, tensor_family, batch_invariant)
     # Which kind of core multiplies must not depend on the sizes, if the bits must not.
-    if family in (None, "simt") and not (batch_invariant and groups):
+    is_settled = bool(batch_invariant and groups)
+    if only_best and problem.algorithm != Algorithm.HIGHEST and tiny_cost.applies(problem):
+        # The tiny kernel's tiles take far longer to design than all other estimates together.
+        is_settled |= any(x.min() <= tiny_cost.least_us(problem, target) for x, _ in groups)
+    if family in (None, "simt") and not is_settled:
         groups += _on_cuda_cores(problem, target, family, batch_invariant)
 
     def config_at(index: int) -> Config:
