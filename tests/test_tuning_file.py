@@ -16,7 +16,7 @@ from tests.support import output_of, problem, run_python, spec, start_python
 H100 = targets.named("h100")
 PROBLEM = problem(256, 512, 1024)
 KEY = tuned.key(PROBLEM, "sm90", False)
-WINNER = replace(CONFIGS["sm90"][-1], splits=3, fixed_shape=True)
+WINNER = replace(CONFIGS["sm90"][0], splits=3, fixed_shape=True)
 FIELDS = {key: value for key, value in asdict(WINNER).items() if key != "fixed_shape"}
 RELEASED = Path(__file__).parent / "data" / "tuning_v1.json"
 

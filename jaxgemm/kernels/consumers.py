@@ -29,10 +29,10 @@ def turned(problem: Problem) -> tuple[bool, bool]:
     return a and consumer(problem) != Consumer.REGISTERS, b
 
 
-def registers(problem: Problem, tile: tuple[int, int, int], groups: int) -> int:
+def registers(problem: Problem, tile: tuple[int, int, int], warpgroups: int) -> int:
     """What a thread holds beside its accumulators, in a tile of this M, N and depth."""
     rows, columns, depth = tile
-    strips = rows // groups // WGMMA_ROWS
+    strips = rows // warpgroups // WGMMA_ROWS
     a_scales, b_scales = problem.scales
     for_scales = scales.registers(a_scales, rows, depth, 2 * strips)
     for_scales += scales.registers(b_scales, columns, depth, columns // 4)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from jaxgemm.kernels import fusion, sm90
+from jaxgemm.kernels import fusion, sm90_budget
 from jaxgemm.problem import LINE_BYTES, Input, Problem
 
 
@@ -19,7 +19,7 @@ def counts(problem: Problem, stages_inputs: bool) -> FusedCounts:
     """For a kernel that sees the problem in this orientation."""
     if problem.fusion is None:
         return FusedCounts()
-    staged = fusion.stageable(problem)[: sm90.MOST_STAGED_INPUTS] if stages_inputs else []
+    staged = fusion.stageable(problem)[: sm90_budget.MOST_STAGED_INPUTS] if stages_inputs else []
     others = [x for number, x in enumerate(problem.inputs) if number not in staged]
     return FusedCounts(
         instructions=problem.fusion.functor.instructions,

@@ -10,6 +10,7 @@ import numpy as np
 from jaxgemm.kernels import mma, passes, sm80, sm90, tma
 from jaxgemm.kernels.config import Config
 from jaxgemm.kernels.fusion import IDENTITY
+from jaxgemm.kernels.sm90_budget import PANEL
 from jaxgemm.problem import LINE_BYTES, Algorithm, Matrix, Problem, Scales
 from jaxgemm.target import Target
 
@@ -108,7 +109,7 @@ def _table(family: str, target: Target, kind: Problem) -> Table:
             rows=rows,
             span=rows * np.where(is_m, cluster_m, cluster_n),
             lines=lines,
-            narrow=panel == sm90.PANEL // 2,
+            narrow=panel == PANEL // 2,
             sharers=np.where(is_m, cluster_n, cluster_m),
             alignment=np.gcd(rows * matrix.bits // 8 * column_major, LINE_BYTES),
             unaligned_passes=np.ceil(lines / column("unaligned_lines_per_pass")),
@@ -136,7 +137,7 @@ def _table(family: str, target: Target, kind: Problem) -> Table:
         transposed_lines=b_reads * n_side_column_major,
         spare_registers=column("spare_registers", _MMA_SPARE_REGISTERS),
         requests_per_out_line=np.where(
-            transposed, 1, sm90.PANEL / np.gcd(tile_n // kind.products, sm90.PANEL)
+            transposed, 1, PANEL / np.gcd(tile_n // kind.products, PANEL)
         ),
     )
 
@@ -152,12 +153,12 @@ def _multiply_us(config: Config, kind: Problem, target: Target) -> float:
         return max(us, kind.has_weights * weights * config.depth(kind) * _WEIGHT_US)
     assert isinstance(config, sm90.Sm90Config)
     if kind.algorithm == Algorithm.PROMOTED:
-        waits = config.tile_m // config.groups // tma.WGMMA_ROWS * _PAUSE_US
-        alone = (us + area * _PROMOTION_US) / config.groups + waits
+        waits = config.tile_m // config.warpgroups // tma.WGMMA_ROWS * _PAUSE_US
+        alone = (us + area * _PROMOTION_US) / config.warpgroups + waits
         return max(us * _PROMOTION_SLOWDOWN, alone)
     if not kind.has_weights:
         return us
-    expanding = config.tile_m * config.depth(kind) * _WEIGHT_US * 2 / config.groups
+    expanding = config.tile_m * config.depth(kind) * _WEIGHT_US * 2 / config.warpgroups
     return math.hypot(us, expanding + _PAUSE_US)  # Each hides a part of the other.
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from jaxgemm.kernels import plan
 from jaxgemm.kernels.config import Config
 from jaxgemm.kernels.passes import padded, turned
-from jaxgemm.kernels.sm90 import PANEL
+from jaxgemm.kernels.sm90_budget import PANEL
 from jaxgemm.problem import LINE_BYTES, SECTOR_BYTES, Matrix, Problem
 from jaxgemm.select import fused_counts, ragged
 from jaxgemm.select.table import Side, Table, table

@@ -89,5 +89,7 @@ SM90_RANGE = rotate(
         hopper(128, 224),
         hopper(64, 240, pingpong=True),
         hopper(128, 256, (2, 1)),
+        hopper(128, 320, (2, 1)),
+        hopper(128, 384, (2, 1), transposed=True),
     ]
 )

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "jaxgemm/block/consumer.cuh"
-#include "jaxgemm/tile/weight_reader.cuh"
+#include "jaxgemm/tile/fragment_reader.cuh"
 
 namespace jaxgemm {
 

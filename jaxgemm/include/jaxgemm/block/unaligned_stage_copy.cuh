@@ -15,29 +15,32 @@ class UnalignedStageCopy {
 
   template <class Memory>
   JAXGEMM_DEVICE void issue(Memory stages, int stage, const Work& work, int block) const {
-    if (with_a_) {
-      copy_a_.issue(stages.a(stage), stages.a_overhang(stage), operands_.a_block(work, block));
-    }
-#pragma unroll 1
-    for (int part = 0; with_b_ && part < B::kParts; ++part) {
-      copy_b_.issue(stages.b(stage, part), stages.b_overhang(stage, part),
-                    operands_.b_block(work, block, part));
-    }
+    each_tile<false>(stages, stage, work, block);
   }
-
   template <class Memory>
   JAXGEMM_DEVICE void settle(Memory stages, int stage, const Work& work, int block) const {
+    each_tile<true>(stages, stage, work, block);
+  }
+
+ private:
+  template <bool kSettles, class Memory>
+  JAXGEMM_DEVICE void each_tile(Memory stages, int stage, const Work& work, int block) const {
     if (with_a_) {
-      copy_a_.settle(stages.a(stage), stages.a_overhang(stage), operands_.a_block(work, block));
+      step<kSettles>(copy_a_, stages.a(stage), stages.a_overhang(stage),
+                     operands_.a_block(work, block));
     }
 #pragma unroll 1
     for (int part = 0; with_b_ && part < B::kParts; ++part) {
-      copy_b_.settle(stages.b(stage, part), stages.b_overhang(stage, part),
+      step<kSettles>(copy_b_, stages.b(stage, part), stages.b_overhang(stage, part),
                      operands_.b_block(work, block, part));
     }
   }
 
- private:
+  template <bool kSettles, class Copy, class... Arguments>
+  static JAXGEMM_DEVICE void step(const Copy& copy, const Arguments&... arguments) {
+    kSettles ? copy.settle(arguments...) : copy.issue(arguments...);
+  }
+
   const GlobalOperands<A, B>& operands_;
   const UnalignedCopy<typename A::Shared, kThreads, kBatch, kAsTma> copy_a_;
   const UnalignedCopy<typename B::Shared, kThreads, kBatch, kAsTma> copy_b_;

@@ -1,7 +1,7 @@
 // A warp's rows of one operand, as mma.sync takes them.
 #pragma once
 
-#include "jaxgemm/tile/weight_reader.cuh"
+#include "jaxgemm/tile/fragment_reader.cuh"
 
 namespace jaxgemm {
 

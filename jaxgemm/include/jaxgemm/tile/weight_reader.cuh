@@ -94,11 +94,4 @@ struct InterleavedAccumulator : Acc {
   }
 };
 
-// The reader that makes fragments of T from an operand.
-template <class Operand, class T, bool kIsB, bool kInterleaved = false>
-using FragmentReader =
-    Choose<!kIsSame<typename Operand::T, T>, WeightReader<Operand, T, kIsB, kInterleaved>,
-           Choose<kIsSame<T, float> && Operand::kColumnMajor, ColumnReader<Operand, kIsB>,
-                  MatrixReader<Operand, kIsB>>>;
-
 }  // namespace jaxgemm
