@@ -16,7 +16,7 @@ from bench.results import Result, Run
 
 _DEFAULT_GROUPS = (
     *("large", "sm80", "small", "decode", "deep", "odd", "batch", "fused"),
-    *("f32", "tiny", "quantized"),
+    *("f32", "tiny", "quantized", "ragged"),
 )
 
 

@@ -11,10 +11,12 @@ from jax import lax
 import jaxgemm
 from bench import pytorch
 from bench.gemm import Gemm, Product
+from bench.ragged import RaggedGemm
 from bench.storage import Operand, decode
 from jaxgemm.runtime import timing
 
 # From sets of operands to a call that takes them in turn, and its result for the first set.
+# That is None if the call computes something else, and only sets the pace.
 Baseline = Callable[[Sequence[Sequence[Operand]]], tuple[timing.Call, Any]]
 Way = Callable[[Gemm], Baseline]
 
@@ -26,6 +28,8 @@ _XLA_PRECISIONS: dict[str | None, str | None] = {
 
 
 def ways(gemm: Gemm) -> dict[str, Way]:
+    if isinstance(gemm, RaggedGemm):
+        return {"lax.ragged_dot": _matmul}
     if gemm.storage is None:
         return {"jnp.matmul": _matmul}
     if gemm.storage == "e4m3 blocks":  # XLA has no such kernel for Hopper.
@@ -44,6 +48,11 @@ def counterpart(gemm: Gemm) -> Gemm:
 
 def of_compiled(product: Product) -> Baseline:
     return lambda operand_sets: (timing.Call(product, *operand_sets), product(*operand_sets[0]))
+
+
+def grouped_mm(gemm: Gemm) -> Baseline:
+    assert (gemm.layout, gemm.dtype) == ("NN", "bfloat16"), "PyTorch has one kernel for bfloat16"
+    return pytorch.grouped
 
 
 def _compile(gemm: Gemm, product: Product) -> Baseline:

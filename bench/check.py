@@ -13,8 +13,6 @@ from bench.gemm import Gemm
 from bench.operands import UNTUNED
 from bench.storage import Operand, decode
 
-_TINY = 32  # In two of M, N and K.
-
 # A gradient is a sum of terms that were each rounded a few times. Their errors are random, and this
 # bounds the largest among many millions.
 _GRADIENT_ROUNDINGS = 12
@@ -34,8 +32,7 @@ class Check:
 
     def __init__(self, gemm: Gemm) -> None:
         self._gemm = gemm
-        is_tiny = sorted((gemm.m, gemm.n, gemm.k))[1] <= _TINY
-        in_float64 = replace(gemm, precision=None).with_jnp(_sum_terms if is_tiny else jnp.matmul)
+        in_float64 = replace(gemm, precision=None).reference()
 
         def check(operands: Sequence[Operand], outputs: Sequence[jax.Array], *bounds: Any) -> Any:
             references = jax.tree.leaves(in_float64(*(decode(x, jnp.float64) for x in operands)))
@@ -52,11 +49,6 @@ class Check:
             found = self._compiled(arrays[:-1], tuple(jax.tree.leaves(arrays[-1])), *bounds)
             wrong, errors = zip(*jax.device_get(found), strict=True)
         return Verdict(sum(map(int, wrong)), max(map(float, errors)))
-
-
-def _sum_terms(a: jax.Array, b: jax.Array, precision: None) -> jax.Array:
-    """A product without cuBLAS, for which millions of rows or of matrices are unusual."""
-    return jnp.sum(a[:, :, None] * b, axis=1)
 
 
 def _compare(
@@ -78,7 +70,7 @@ def _tolerance(gemm: Gemm) -> tuple[float, float]:
         return 0, 0
     rounding = _rounding(gemm.dtype)
     if gemm.layer is None:
-        return rounding, _operand_error(gemm) + _sum_error(gemm)
+        return rounding, gemm.unevenness * (_operand_error(gemm) + _sum_error(gemm))
     # A layer's error does not shrink with its result, as in the tail of a GELU or where terms
     # cancel. So one rounding of a typical element is allowed besides two of the element itself.
     return 2 * rounding, rounding * (_GRADIENT_ROUNDINGS if gemm.backward else 1)
@@ -95,14 +87,14 @@ def _operand_error(gemm: Gemm) -> float:
 
 def _sum_error(gemm: Gemm) -> float:
     if gemm.dtype == "float64" or gemm.precision in ("highest", "F32_F32_F32"):
-        return 32 * math.sqrt(gemm.k + 16) * _rounding(gemm.dtype)  # A random walk.
+        return 32 * math.sqrt(gemm.depth + 16) * _rounding(gemm.dtype)  # A random walk.
     if gemm.precision == "F16_F16_F16":  # The same, with a step for every 16 products.
-        return 16 * math.sqrt(gemm.k / 16 + 1) * _rounding("float16")
+        return 16 * math.sqrt(gemm.depth / 16 + 1) * _rounding("float16")
     # Tensor cores truncate at every step, so that their errors add up rather than cancel. For fp8
     # they keep about 14 bits, and get only short parts of the sum unless a preset asks for speed.
     if gemm.formats[0].dtype.startswith("float8"):
-        return (gemm.k + 256 if gemm.precision else 256) * 2.0**-16
-    return (gemm.k + 256) * 2.0**-24
+        return (gemm.depth + 256 if gemm.precision else 256) * 2.0**-16
+    return (gemm.depth + 256) * 2.0**-24
 
 
 def _rounding(dtype: str) -> float:

@@ -19,6 +19,8 @@ LAYOUTS = ("NN", "NT", "TN", "TT")
 
 Product = Callable[..., Any]  # From a Gemm's operands to its result.
 
+_TINY = 32  # In two of M, N and K.
+
 
 @dataclass(frozen=True)
 class Gemm:
@@ -70,10 +72,9 @@ class Gemm:
 
     @functools.cached_property
     def operands(self) -> tuple[Operand, ...]:
-        if self.storage is None:
-            return tuple(jax.ShapeDtypeStruct(x, jnp.dtype(self.dtype)) for x in self.shapes)
         data = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in self.shapes)
-        return jax.eval_shape(self.encode, *data)
+        with self.dtypes_enabled():
+            return jax.eval_shape(self.encode, *data)
 
     @property
     def result(self) -> jax.ShapeDtypeStruct:
@@ -94,12 +95,23 @@ class Gemm:
         """The least that any kernel reads and writes."""
         return bytes_of((self.operands, self.outputs))
 
+    @property
+    def depth(self) -> int:
+        """The terms of the longest sum."""
+        return self.k
+
+    @property
+    def unevenness(self) -> float:
+        """How many times larger than a typical element those of the longest sums are."""
+        return 1
+
     def dtypes_enabled(self) -> AbstractContextManager[None]:
         """Every thread that traces or calls this product must enter this."""
         return jax.enable_x64(self.dtype == "float64")
 
-    def encode(self, a: jax.Array, b: jax.Array, *rest: jax.Array) -> tuple[Operand, ...]:
+    def encode(self, *values: jax.Array) -> tuple[Operand, ...]:
         """The operands that stand for these values."""
+        a, b, *rest = values
         return (
             self.formats[0].encode(a, k_first=self.transpose_a),
             self.formats[1].encode(b, k_first=not self.transpose_b),
@@ -139,6 +151,11 @@ class Gemm:
 
         return self._transformed(product)
 
+    def reference(self) -> Product:
+        """`with_jnp`, in a form that is quick in float64."""
+        is_tiny = sorted((self.m, self.n, self.k))[1] <= _TINY
+        return self.with_jnp(_sum_terms if is_tiny else jnp.matmul)
+
     @property
     def _products(self) -> int:
         return 2 if self.layer and LAYERS[self.layer].gated else 1
@@ -149,6 +166,11 @@ class Gemm:
 
     def _stacked(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (self.batch, *shape) if self.batch > 1 else shape
+
+
+def _sum_terms(a: jax.Array, b: jax.Array, precision: None) -> jax.Array:
+    """A product without cuBLAS, for which millions of rows or of matrices are unusual."""
+    return jnp.sum(a[:, :, None] * b, axis=1)
 
 
 def _with_gradients(product: Product) -> Product:

@@ -1,14 +1,26 @@
 """What is measured, and the bars that it should meet on an H100."""
 
+import enum
 import random
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bench.gemm import LAYOUTS, Gemm, cube
+from bench.ragged import RaggedGemm
+from jaxgemm.target import MIB
 
 SWEEP_SEED = 2026
 SWEEP_COUNT = 100
+
+
+class Against(enum.StrEnum):
+    """What a row's baseline is."""
+
+    USUAL = "usual"  # The fastest of `baselines.ways`, unless the group says otherwise.
+    TORCH = "torch"  # `torch._grouped_mm`.
+    FORWARD = "forward"  # For a gradient: our forward product, which does the same arithmetic.
+    NOTHING = "nothing"
 
 
 @dataclass(frozen=True)
@@ -17,9 +29,13 @@ class Row:
     bar: float | None = None  # The least ratio of the baseline's time to ours.
     family: str | None = None  # Of kernels, if it is not jaxgemm's own choice.
     rotate_weights: bool = False  # Each call reads another copy of B, so that L2 never holds it.
+    against: str = Against.USUAL
+    scratch_bar: int | None = None  # The program's temporary buffers must take fewer bytes.
 
     def __str__(self) -> str:
-        return f"{self.gemm} {self.family}" if self.family else str(self.gemm)
+        is_named = self.against in (Against.TORCH, Against.FORWARD)
+        words = str(self.gemm), self.family, f"vs {self.against}" if is_named else None
+        return " ".join(filter(None, words))
 
 
 @dataclass(frozen=True)
@@ -29,6 +45,7 @@ class Group:
     options: Mapping[str, Any] = field(default_factory=dict)  # For `jaxgemm.options`.
     against_default: bool = False  # The baseline is jaxgemm without the options, not jnp.matmul.
     mean_bar: float | None = None  # For the geometric mean of the ratios.
+    mean_against: str = Against.USUAL  # Only the rows with this baseline count for the mean.
     bars_above_us: float = 0  # Rows whose baseline is no slower than this have no bar.
 
 
@@ -82,6 +99,33 @@ def _other_precisions() -> tuple[Row, ...]:
         *(cube(4096, storage=storage) for storage in ("int8 weights", "int4 weights")),
     )
     return _rows(by_default) + _rows(on_sm80, family="sm80")
+
+
+def _ragged() -> tuple[Row, ...]:
+    few, many, decode = (
+        RaggedGemm(16384, 4096, 4096, experts=8),
+        RaggedGemm(32768, 1408, 2048, experts=64),
+        RaggedGemm(512, 1408, 2048, experts=64),
+    )
+    scratch = 64 * MIB
+    gradients = [replace(x, gradient=side) for x in (few, many) for side in ("lhs", "rhs")]
+    others = (
+        RaggedGemm(65536, 512, 512, experts=1024),
+        replace(many, layer="bias+GELU"),
+        replace(many, dtype="float32"),
+        replace(many, dtype="float32", gradient="rhs"),
+    )
+    weights = (replace(decode, storage=f"{name} weights") for name in ("int8", "int4"))
+    return (
+        Row(few, 6.5, scratch_bar=scratch),
+        Row(many, 48, scratch_bar=scratch),
+        Row(decode, 2.3, scratch_bar=scratch),
+        *_rows((few, many, decode), against=Against.TORCH),
+        *_rows(gradients, 0.8, against=Against.FORWARD, scratch_bar=scratch),
+        *_rows(others, against=Against.NOTHING),
+        *_rows(weights, against=Against.NOTHING, rotate_weights=True),
+        *_rows((many, replace(many, gradient="rhs")), against=Against.NOTHING, family="sm80"),
+    )
 
 
 def groups(sweep_seed: int = SWEEP_SEED) -> dict[str, Group]:
@@ -188,6 +232,12 @@ def groups(sweep_seed: int = SWEEP_SEED) -> dict[str, Group]:
                 Row(_weights("int4 weights", 16), 5.5, rotate_weights=True),
                 Row(_weights("int4 weights", 4096), 1.0),
             ),
+        ),
+        "ragged": Group(
+            "uneven groups of rows, each against its own weights",
+            _ragged(),
+            mean_bar=1.03,
+            mean_against=Against.TORCH,
         ),
         "precision": Group("the other dtypes and precisions", _other_precisions()),
         "training": Group(

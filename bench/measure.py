@@ -1,6 +1,7 @@
 """Compiles rows, checks them and times them."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import replace
@@ -10,11 +11,12 @@ import jax
 
 import jaxgemm
 from bench import baselines
-from bench.baselines import Baseline
+from bench.baselines import Baseline, Way
 from bench.check import Check
 from bench.gemm import Gemm, Product, bytes_of
-from bench.groups import Group
+from bench.groups import Against, Group, Row
 from bench.operands import Draw, Pool
+from bench.ragged import RaggedGemm
 from bench.results import Result
 from jaxgemm.runtime import timing
 from jaxgemm.target import MIB, TARGETS
@@ -28,6 +30,7 @@ class Ours(NamedTuple):
     product: Product
     kernel: str
     config: str
+    scratch_bytes: int | None  # Of the whole program, so with any copy that XLA makes.
 
 
 def compile_ours(gemm: Gemm, options: Mapping[str, Any]) -> Ours:
@@ -39,7 +42,9 @@ def compile_ours(gemm: Gemm, options: Mapping[str, Any]) -> Ours:
                 raise RuntimeError(f"left to XLA, because {reason}")
         compiled = jax.jit(product).lower(*gemm.operands).compile()
     kernels = "; ".join(str(record.kernel) for record in records)
-    return Ours(compiled, kernels, "; ".join(str(record.config) for record in records))
+    configs = "; ".join(str(record.config) for record in records)
+    memory = compiled.memory_analysis()
+    return Ours(compiled, kernels, configs, memory.temp_size_in_bytes if memory else None)
 
 
 def limits_us(gemm: Gemm) -> tuple[float, float]:
@@ -83,7 +88,7 @@ def run(
 
         def submit(result: Result) -> _Programs:
             gemm, group = result.row.gemm, groups[result.group]
-            ways = {"jaxgemm": _our_default} if group.against_default else baselines.ways(gemm)
+            ways = _ways(result.row, group)
             data = replace(gemm, precision=None)
             return _Programs(
                 {name: shared(way, baselines.counterpart(gemm)) for name, way in ways.items()},
@@ -113,13 +118,30 @@ def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def _ways(row: Row, group: Group) -> dict[str, Way]:
+    match row.against:
+        case Against.NOTHING:
+            return {}
+        case Against.TORCH:
+            return {"torch._grouped_mm": baselines.grouped_mm}
+        case Against.FORWARD:
+            return {"jaxgemm, forward": functools.partial(_our_forward, options=group.options)}
+    return {"jaxgemm": _our_default} if group.against_default else baselines.ways(row.gemm)
+
+
+def _our_forward(gemm: Gemm, options: Mapping[str, Any]) -> Baseline:
+    assert isinstance(gemm, RaggedGemm)
+    forward = compile_ours(gemm.forward, options).product
+    return lambda sets: (timing.Call(forward, *[(a, b, sizes) for a, b, _, sizes in sets]), None)
+
+
 def _our_default(gemm: Gemm) -> Baseline:
     return baselines.of_compiled(compile_ours(gemm, {}).product)
 
 
 def _measure(result: Result, programs: _Programs, rounds: int) -> None:
     gemm = result.row.gemm
-    ours, result.kernel, result.config = programs.ours.result()
+    ours, result.kernel, result.config, result.scratch_bytes = programs.ours.result()
     draw = programs.draw.result()
     a, b, *rest = draw()
     check = functools.partial(programs.check.result(), a, b, *rest, precision=gemm.precision)
@@ -136,7 +158,7 @@ def _measure(result: Result, programs: _Programs, rounds: int) -> None:
     for name, baseline in programs.baselines.items():
         try:
             call, out = baseline.result()(operand_sets)
-            calls[name], errors[name] = call, check(out).error
+            calls[name], errors[name] = call, None if out is None else check(out).error
         except Exception as error:  # Our time is worth having without it.
             result.baseline_failure = f"{name}: {describe(error)}"
 
@@ -149,5 +171,6 @@ def _measure(result: Result, programs: _Programs, rounds: int) -> None:
         return
     result.baseline_us, result.baseline = min(zip(times, calls, strict=True))
     result.baseline_error = errors[result.baseline]
-    if gemm.precision == "highest" and result.error > _TIE * result.baseline_error:
+    most_error = math.inf if result.baseline_error is None else _TIE * result.baseline_error
+    if gemm.precision == "highest" and result.error > most_error:
         result.failure = "its error is larger than the baseline's"

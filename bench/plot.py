@@ -53,7 +53,7 @@ def _draw_ratios(timed: Mapping[str, Sequence[Result]], axes: Axes) -> None:
     axes.margins(x=0.1)
     others = [name for name in timed if groups()[name].against_default]
     aside = f" ({', '.join(others)}: jaxgemm's default)" if others else ""
-    axes.set_xlabel(f"speed relative to jnp.matmul{aside}")
+    axes.set_xlabel(f"speed relative to the baseline{aside}")
 
 
 def _draw_sizes(results: Sequence[Result], axes: Axes) -> None:

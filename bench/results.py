@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from bench.gemm import Gemm
-from bench.groups import Row, groups
+from bench.groups import Against, Row, groups
+from bench.ragged import RaggedGemm
 
 _GROUPS = groups()
 
@@ -28,6 +29,7 @@ class Result:
     config: str | None = None
     failure: str | None = None
     baseline_failure: str | None = None
+    scratch_bytes: int | None = None
 
     @property
     def ran(self) -> bool:
@@ -40,6 +42,8 @@ class Result:
     @property
     def met(self) -> bool | None:
         """None where no bar applies."""
+        if self.row.scratch_bar and (self.scratch_bytes or 0) >= self.row.scratch_bar:
+            return False
         if self.row.bar is None or self.ratio is None or self.baseline_us is None:
             return None
         if self.baseline_us <= _GROUPS[self.group].bars_above_us:
@@ -76,7 +80,9 @@ def load(paths: Iterable[Path]) -> Run:
         for fields in saved["results"]:
             key = (fields["group"], fields.pop("name"))
             del fields["ratio"]
-            row = Row(**fields["row"] | {"gemm": Gemm(**fields["row"]["gemm"])})
+            gemm = fields["row"]["gemm"]
+            kind = RaggedGemm if "experts" in gemm else Gemm
+            row = Row(**fields["row"] | {"gemm": kind(**gemm)})
             result = Result(**fields | {"row": row})
             if result.ran or key not in merged:
                 merged[key] = result
@@ -86,7 +92,7 @@ def load(paths: Iterable[Path]) -> Run:
 @dataclass(frozen=True)
 class Summary:
     timed: int
-    rows: int
+    rows: int  # That should have a baseline.
     mean: float | None  # Geometric.
     worst: float | None  # Of the rows that are slow enough to have a bar.
     met: bool | None  # None if the group has no bars, or if rows that have not run would decide.
@@ -95,11 +101,13 @@ class Summary:
 def summarize(name: str, results: Sequence[Result]) -> Summary:
     group = _GROUPS[name]
     timed = [(r.baseline_us or 0, r.ratio) for r in results if r.ratio is not None]
-    mean = statistics.geometric_mean(ratio for _, ratio in timed) if timed else None
+    rows = sum(result.row.against != Against.NOTHING for result in results)
+    ratios = [r.ratio for r in results if r.ratio and r.row.against == group.mean_against]
+    mean = statistics.geometric_mean(ratios) if ratios else None
     worst = min((ratio for us, ratio in timed if us > group.bars_above_us), default=None)
     met: bool | None = None
     if any(result.failure or result.met is False for result in results):
         met = False
-    elif mean and len(timed) == len(results) and any(result.row.bar for result in results):
+    elif mean and len(timed) == rows and any(result.row.bar for result in results):
         met = mean >= (group.mean_bar or 0)
-    return Summary(len(timed), len(results), mean, worst, met)
+    return Summary(len(timed), rows, mean, worst, met)

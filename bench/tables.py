@@ -8,9 +8,10 @@ import rich.console
 import rich.table
 from rich.text import Text
 
-from bench.groups import groups
+from bench.groups import Against, groups
 from bench.measure import limits_us
 from bench.results import Result, Run, summarize
+from jaxgemm.target import MIB
 
 _VERDICTS = {True: "met", False: "MISSED", None: ""}
 _MORE_COLUMNS = ("our speed", "ratio", "bar", "", "our error")
@@ -73,6 +74,9 @@ def _tables(run: Run) -> Iterator[Table]:
             ("MxNxK", f"{baseline} µs", "ours µs", *_MORE_COLUMNS, f"{baseline}'s"),
             [_cells(result) for result in results if result.ran],
         )
+        if any(result.row.scratch_bar for result in results):
+            yield _scratch_table(name, results)
+        peer = "" if group.mean_against == Against.USUAL else f" (vs {group.mean_against})"
         scope = f" (over {group.bars_above_us:g} µs)" if group.bars_above_us else ""
         judged = [result.met for result in results if result.met is not None]
         summaries.append(
@@ -81,13 +85,26 @@ def _tables(run: Run) -> Iterator[Table]:
                 f"{summary.timed} of {summary.rows}",
                 f"{sum(judged)} of {len(judged)}" if judged else "",
                 number(summary.worst, ".3f") + scope,
-                number(summary.mean, ".3f"),
+                number(summary.mean, ".3f") + peer,
                 number(group.mean_bar, ".2f"),
                 _VERDICTS[summary.met],
             )
         )
     header = ("group", "rows compared", "bars met", "worst ratio", "geometric mean", "its bar", "")
     yield Table("Summary", header, summaries)
+
+
+def _scratch_table(name: str, results: Sequence[Result]) -> Table:
+    rows = [
+        (str(r.row), f"{r.scratch_bytes:,}", _scratch_bar(r.scratch_bytes, r.row.scratch_bar))
+        for r in results
+        if r.scratch_bytes is not None and r.row.against != Against.TORCH  # Those are repeats.
+    ]
+    return Table(f"{name}: temporary buffers", ("MxNxK", "bytes", "bar"), rows)
+
+
+def _scratch_bar(used: int, bar: int | None) -> str:
+    return f"{bar // MIB} MiB, {_VERDICTS[used < bar]}" if bar else ""
 
 
 def _cells(result: Result) -> tuple[str, ...]:

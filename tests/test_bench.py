@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +16,13 @@ from bench import __main__ as cli
 from bench import baselines, machine, measure, overhead, results
 from bench.check import Check
 from bench.gemm import LAYOUTS, Gemm, cube
-from bench.groups import Row, groups, random_gemms
+from bench.groups import Against, Row, groups, random_gemms
 from bench.layers import LAYERS
 from bench.operands import Pool
+from bench.ragged import RaggedGemm
 from bench.results import Result, Run, summarize
 from jaxgemm.runtime import timing
+from tests.scale import SCALE
 
 FACTS = {"card": "NVIDIA Test", "jax": "0"}
 TINY = (Gemm(8, 24, 16, "TN"), Gemm(5, 7, 9, "NT", "float16", batch=3))
@@ -162,7 +165,7 @@ def run_row(clock, monkeypatch, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("name", ["f32", "tiny", "quantized", "precision"])
+@pytest.mark.parametrize("name", ["f32", "tiny", "quantized", "precision", "ragged"])
 def test_every_precision_has_a_kernel(name):
     for row in groups()[name].rows:
         with row.gemm.dtypes_enabled(), jaxgemm.options(target="h100", family=row.family):
@@ -215,6 +218,70 @@ def test_layers_and_their_gradients_are_measured(clock, capsys):
         for contender in contenders:
             shapes = [x.shape for x in jax.tree.leaves(contender())]
             assert shapes == [x.shape for x in gemm.outputs]
+
+
+def test_group_sizes_are_uneven_and_fill_the_rows():
+    for row in groups()["ragged"].rows:
+        sizes = row.gemm.sizes
+        assert (len(sizes), sizes.sum()) == (row.gemm.experts, row.gemm.m)
+        assert sizes.max() > 4 * sizes.min() > 0 and np.mean(sizes % 16 == 0) < 0.2
+
+
+@pytest.mark.parametrize("gradient", [None, "lhs", "rhs"])
+def test_check_finds_a_row_in_the_wrong_group(gradient):
+    gemm = RaggedGemm(50, 24, 16, "NT", experts=5, gradient=gradient)
+    rng = np.random.default_rng(0)
+    *arrays, sizes = gemm.encode(*(rng.normal(size=shape) for shape in gemm.shapes))
+    check, product = Check(gemm), jax.jit(gemm.with_jaxgemm())
+    assert check(*arrays, sizes, product(*arrays, sizes)).wrong == 0
+    assert check(*arrays, sizes, product(*arrays, sizes + np.int32([1, -1, 0, 0, 0]))).wrong > 8
+
+
+@cpu_only
+def test_ragged_rows_are_measured_against_their_own_baselines(clock, monkeypatch, tmp_path, capsys):
+    def grouped_mm(a, b, offs):
+        assert offs.dtype == np.int32
+        products = [x @ w for x, w in zip(np.split(a, offs[:-1]), b, strict=True)]
+        return jnp.concatenate(products, dtype=a.dtype)
+
+    cuda = SimpleNamespace(synchronize=lambda: None)
+    torch = SimpleNamespace(from_dlpack=np.asarray, _grouped_mm=grouped_mm, cuda=cuda)
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    monkeypatch.setattr(measure, "_ROTATION_BYTES", 1 << 14)
+    group = groups()["ragged"]
+    kinds = {row.against: row for row in group.rows if not row.family}
+    rows = [
+        replace(row, gemm=replace(row.gemm, m=m, n=64, k=256, experts=3))
+        for m, row in enumerate(group.rows if SCALE > 1 else kinds.values(), start=90)
+    ]
+    small = replace(group, rows=tuple(rows), options={"target": "h100"})
+    monkeypatch.setattr(cli, "groups", lambda *_: {"ragged": small})
+    assert cli.main(["ragged", "--json", str(tmp_path / "run.json")]) == 0
+
+    saved = results.load([tmp_path / "run.json"]).results
+    assert [result.row for result in saved] == rows
+    assert all(r.scratch_bytes is not None and not r.baseline_failure for r in saved)
+    assert {result.row.against: result.baseline for result in saved} == {
+        Against.USUAL: "lax.ragged_dot",
+        Against.TORCH: "torch._grouped_mm",
+        Against.FORWARD: "jaxgemm, forward",
+        Against.NOTHING: None,
+    }
+    assert all(contender() is not None for contenders in clock for contender in contenders)
+    assert "ragged: temporary buffers" in capsys.readouterr().out
+
+
+def test_ragged_rows_are_judged_by_scratch_and_by_their_mean_against_torch():
+    def verdict(torch_us, scratch_bytes):
+        times = {Against.USUAL: 5000, Against.TORCH: torch_us, Against.FORWARD: 80}
+        rows = [
+            Result("ragged", row, times.get(row.against), 100, scratch_bytes=scratch_bytes)
+            for row in groups()["ragged"].rows
+        ]
+        return summarize("ragged", rows).met
+
+    assert [verdict(104, 0), verdict(102, 0), verdict(104, 64 << 20)] == [True, False, False]
+    assert verdict(None, 0) is None
 
 
 def test_a_run_is_shown_and_saved(clock, tmp_path, capsys):
