@@ -8,6 +8,7 @@ from jaxgemm.ops.gated import gated_matmul
 from jaxgemm.ops.gemm import gemm
 from jaxgemm.ops.matmul import matmul
 from jaxgemm.ops.quantized import Quantized, quantize
+from jaxgemm.ops.ragged import ragged_dot
 from jaxgemm.settings import options
 from jaxgemm.transform.autotune import autotune
 from jaxgemm.transform.explain import explain
@@ -22,4 +23,5 @@ __all__ = [
     "matmul",
     "options",
     "quantize",
+    "ragged_dot",
 ]

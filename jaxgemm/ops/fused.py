@@ -10,13 +10,37 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxgemm.ops.arrays import as_array
-from jaxgemm.ops.product import Product
+from jaxgemm.ops.product import Keywords, Product, as_operand
 from jaxgemm.primitive.arithmetic import BF16, INT8, holds
 from jaxgemm.primitive.core import bind_fused
 from jaxgemm.primitive.epilogue import Operands
 from jaxgemm.primitive.scaled import Scaled, values_of
 
 Dtypes = tuple[DTypeLike | None, ...]
+
+
+def with_epilogue(
+    describe: Callable[..., Product], a: Any, b: Any, keywords: Keywords, epilogue: Any, args: Any
+) -> Any:
+    """`describe(a, b, keywords)`, with the `epilogue` and the `epilogue_args` that a user gave."""
+    if not callable(epilogue):
+        raise TypeError(
+            f"epilogue must be a function of the product and the epilogue_args, not {epilogue!r}"
+        )
+    if not isinstance(args, tuple | list):
+        raise TypeError(
+            f"epilogue_args must be a tuple, not this {type(args).__name__}. For one "
+            "argument, write `epilogue_args=(x,)`."
+        )
+    dtypes = keywords.preferred_element_type
+    if not isinstance(dtypes, tuple):
+        return fuse([describe(a, b, keywords)], epilogue, args)
+    dtype = None
+    if dtypes and all(x is not None for x in dtypes):
+        # No result needs the operands' promoted dtype, which float8 and int4 may not have.
+        dtype = accumulator_dtype(as_operand(a, "a product"), as_operand(b, "a product"))
+    product = describe(a, b, keywords._replace(preferred_element_type=dtype))
+    return fuse([product], epilogue, args, dtypes)
 
 
 def fuse(
@@ -31,7 +55,7 @@ def fuse(
     `dtypes` has one for each result. Where there is none, the products' dtype stands in for the
     accumulator's.
     """
-    contraction, lhs, rhs, params = products[0]
+    contraction, lhs, rhs, params, sizes = products[0]
     accumulator = accumulator_dtype(lhs, rhs)
     leaves, args_tree = jax.tree.flatten(args)
     extra = [as_array(x, "epilogue_args") for x in leaves]
@@ -47,7 +71,7 @@ def fuse(
             for x, dtype in zip(results, _one_each(dtypes, results), strict=True)
         ]
 
-    operands = Operands(lhs, [product.rhs for product in products], extra)
+    operands = Operands(lhs, [product.rhs for product in products], extra, sizes)
     unrounded = params | {"dtype": accumulator, "weak_type": False}
     results = bind_fused(contraction, operands, flat, in_place=in_place, **unrounded)
     return jax.tree.unflatten(results_tree, results)

@@ -81,7 +81,7 @@ def _gemm(
         dtype = jnp.result_type(*promoted, *others)
     terms = scalars | ({"c": addends[0]} if reads_c else {})
     if not terms:
-        contraction, lhs, rhs, params = product
+        contraction, lhs, rhs, params, _ = product
         return bind(contraction, lhs, rhs, **params | {"dtype": dtype})
     epilogue = functools.partial(_scale_and_add, dtype=accumulator_dtype(*factors, *others))
     return fuse([product], epilogue, [terms], (dtype,), in_place=True)

@@ -8,8 +8,8 @@ import jax
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxgemm.ops.fused import Dtypes, accumulator_dtype, fuse
-from jaxgemm.ops.product import INLINE, Keywords, Operand, as_operand, describe
+from jaxgemm.ops.fused import Dtypes, with_epilogue
+from jaxgemm.ops.product import INLINE, Keywords, Operand, describe
 from jaxgemm.primitive.core import bind
 
 _NO_ARGS = ()
@@ -68,25 +68,13 @@ def matmul(
         )
 
     # No jit here: it would know the epilogue by its identity, and freeze what it closes over.
-    if not callable(epilogue):
-        raise TypeError(
-            f"epilogue must be a function of the product and the epilogue_args, not {epilogue!r}"
-        )
-    if not isinstance(epilogue_args, tuple | list):
-        raise TypeError(
-            f"epilogue_args must be a tuple, not this {type(epilogue_args).__name__}. For one "
-            "argument, write `epilogue_args=(x,)`."
-        )
-    dtypes = preferred_element_type if isinstance(preferred_element_type, tuple) else None
-    dtype = preferred_element_type if dtypes is None else None
-    if dtypes and all(x is not None for x in dtypes):
-        # No result needs the operands' promoted dtype, which float8 and int4 may not have.
-        dtype = accumulator_dtype(as_operand(a, "matmul"), as_operand(b, "matmul"))
-    keywords = Keywords(transpose_a, transpose_b, precision, dtype, out_sharding, config)
-    return fuse([describe(a, b, keywords)], epilogue, epilogue_args, dtypes)
+    keywords = Keywords(
+        transpose_a, transpose_b, precision, preferred_element_type, out_sharding, config
+    )
+    return with_epilogue(describe, a, b, keywords, epilogue, epilogue_args)
 
 
 @functools.partial(jax.jit, static_argnums=range(2, 8), inline=INLINE)
 def _matmul(a: Operand, b: Operand, *keywords: Any) -> jax.Array:
-    contraction, lhs, rhs, params = describe(a, b, Keywords(*keywords))
+    contraction, lhs, rhs, params, _ = describe(a, b, Keywords(*keywords))
     return bind(contraction, lhs, rhs, **params)

@@ -44,6 +44,7 @@ class Product(NamedTuple):
     lhs: Any  # An array, or a `Scaled`.
     rhs: Any
     params: dict[str, Any]
+    sizes: Any = None  # Of the groups, if it is ragged.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,6 +54,21 @@ class Product(NamedTuple):
 
 
 def describe(a: Any, b: Any, keywords: Keywords) -> Product:
+    check_keywords(keywords)
+    a, b = as_operand(a, "matmul"), as_operand(b, "matmul")
+    # jnp.matmul itself checks the rest, and settles the result's type and the precision.
+    traced = _with_jnp.trace(*plain_types(a, b, keywords), keywords).jaxpr
+    result: Any = traced.out_avals[0]
+
+    lhs, rhs = _labels(a, b, keywords.transpose_a, keywords.transpose_b)
+    out = tuple(sorted({*lhs, *rhs} - {_K}))
+    sizes = dict(zip(out, result.shape, strict=True))
+    a, lhs = _drop_broadcast_axes(a, lhs, sizes)
+    b, rhs = _drop_broadcast_axes(b, rhs, sizes)
+    return Product(Contraction(lhs, rhs, out), a, b, params_like(traced, keywords))
+
+
+def check_keywords(keywords: Keywords) -> None:
     config = keywords.config
     if config is not None and not isinstance(config, Config):
         raise TypeError(
@@ -63,29 +79,28 @@ def describe(a: Any, b: Any, keywords: Keywords) -> Product:
             "preferred_element_type must be one dtype. It can be a tuple only for an epilogue's "
             "results."
         )
-    a, b = as_operand(a, "matmul"), as_operand(b, "matmul")
-    types = [jax.typeof(values_of(x)) for x in (a, b)]
-    if any_scaled(a, b):
-        _check_inexact(keywords.preferred_element_type)
-        types = [x.update(dtype=default_dtype(a, b), weak_type=False) for x in types]
-    # jnp.matmul itself checks the rest, and settles the result's type and the precision.
-    traced = _with_jnp.trace(*types, keywords).jaxpr
-    result: Any = traced.out_avals[0]
 
-    lhs, rhs = _labels(a, b, keywords.transpose_a, keywords.transpose_b)
-    out = tuple(sorted({*lhs, *rhs} - {_K}))
-    sizes = dict(zip(out, result.shape, strict=True))
-    a, lhs = _drop_broadcast_axes(a, lhs, sizes)
-    b, rhs = _drop_broadcast_axes(b, rhs, sizes)
-    params = {
+
+def plain_types(a: Any, b: Any, keywords: Keywords) -> list[Any]:
+    """What stands in for the operands when JAX's own function is traced."""
+    types = [jax.typeof(values_of(x)) for x in (a, b)]
+    if not any_scaled(a, b):
+        return types
+    _check_inexact(keywords.preferred_element_type)
+    return [x.update(dtype=default_dtype(a, b), weak_type=False) for x in types]
+
+
+def params_like(traced: Any, keywords: Keywords) -> dict[str, Any]:
+    """The primitive's parameters, from the jaxpr of JAX's own function."""
+    result = traced.out_avals[0]
+    return {
         "precision": _precision_of(traced.jaxpr),
         "dtype": result.dtype,
         "weak_type": result.weak_type,
         "out_sharding": None if keywords.out_sharding is None else result.sharding,
-        "config": config,
+        "config": keywords.config,
         "options": settings.current(),
     }
-    return Product(Contraction(lhs, rhs, out), a, b, params)
 
 
 def as_operand(x: Any, user: str) -> Any:

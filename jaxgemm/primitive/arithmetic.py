@@ -80,6 +80,9 @@ class Arithmetic:
         half = next((x for x in self.dtypes if x in HALVES), None)
         return self if half is None else Arithmetic((half, half), self.algorithm)
 
+    def without_narrow_floats(self) -> "Arithmetic":
+        return Arithmetic((BF16, BF16)) if is_float8(self.dtypes[0]) else self
+
 
 def of(
     lhs: np.dtype, rhs: np.dtype, out: np.dtype, precision: Any, depth: int, target: Target

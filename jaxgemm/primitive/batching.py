@@ -1,11 +1,16 @@
-"""`vmap`: one more axis in the contraction. Operands stay as they are, so none is copied."""
+"""`vmap`: one more axis in the contraction. Operands stay as they are, so none is copied.
+
+A ragged product has room for more rows, but not for a batch, so any other `vmap` of it is a loop.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
+from jaxgemm.primitive.contraction import GROUP, Contraction
 from jaxgemm.primitive.core import bind, bind_fused, contraction_of, matmul_p
 from jaxgemm.primitive.epilogue import Epilogue, Operands
 from jaxgemm.primitive.scaled import Scaled, values_of
@@ -23,8 +28,11 @@ def batch(
         return results, [None] * len(results)
 
     del params["epilogue"]
-    lhs, rhs, extra = Operands.of(flat, epilogue, params["blocks"])
+    lhs, rhs, extra, sizes = Operands.of(flat, epilogue, params["blocks"])
     axes = Operands.of(flat_axes, epilogue, params["blocks"])
+    if params["ragged"] and not _only_adds_rows(params["ragged"], axes):
+        results = _in_a_loop(axis_data, flat, flat_axes, epilogue, params)
+        return results, [0] * len(results)
     lhs, lhs_axis = _mapped_as_one(axis_data, lhs, axes.lhs)
     each = [_mapped_as_one(axis_data, *pair) for pair in zip(rhs, axes.rhs, strict=True)]
     rhs, rhs_axis = _mapped_alike(axis_data, *map(list, zip(*each, strict=True)))
@@ -34,7 +42,7 @@ def batch(
         contraction = contraction.batched(lhs_axis, rhs_axis)
         params["out_sharding"] = _with_leading_axis(axis_data, params["out_sharding"])
     if epilogue is None:
-        return [bind(contraction, lhs, *rhs, **params)], [0]
+        return [bind(contraction, lhs, rhs[0], sizes, **params)], [0]
 
     # With every mapped axis in front, an elementwise function only gains broadcasts.
     extra = [
@@ -43,9 +51,36 @@ def batch(
     ]
     in_axes = [product_axis] * len(rhs) + [None if axis is None else 0 for axis in axes.extra]
     mapped = _vmap(axis_data, epilogue, in_axes)
-    operands = Operands(lhs, rhs, extra)
+    operands = Operands(lhs, rhs, extra, sizes)
     results = bind_fused(contraction, operands, mapped, in_place=epilogue.in_place, **params)
     return results, [0] * len(results)
+
+
+def _only_adds_rows(ragged: Contraction, axes: Operands) -> bool:
+    """Whether the new axis is on neither the sizes nor the array with a matrix for each group."""
+    lhs, rhs = (bool(jax.tree.leaves(x)) for x in (axes.lhs, axes.rhs))
+    pairs = zip(ragged.arrays, (lhs, rhs, lhs or rhs), strict=True)
+    return axes.sizes is None and not any(GROUP in x and is_mapped for x, is_mapped in pairs)
+
+
+def _in_a_loop(
+    axis_data: Any,
+    flat: Sequence[Any],
+    axes: Sequence[Axis],
+    epilogue: Epilogue | None,
+    params: dict[str, Any],
+) -> list[Any]:
+    if epilogue and epilogue.jaxpr.effects:  # It may name the axis, which a loop does not have.
+        end = len(Operands.of(flat, epilogue, params["blocks"]).factors)
+        products = _in_a_loop(axis_data, flat[:end], axes[:end], None, params)
+        return _vmap(axis_data, epilogue, [0, *axes[end:]])(*products, *flat[end:])
+
+    def step(mapped: dict[int, Any]) -> list[Any]:
+        operands = (mapped.get(i, x) for i, x in enumerate(flat))
+        return matmul_p.bind(*operands, epilogue=epilogue, **params)
+
+    moved = {i: jnp.moveaxis(flat[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
+    return lax.map(step, moved)
 
 
 def _ndim(x: Any, axis: Axis) -> int:

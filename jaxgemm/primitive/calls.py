@@ -10,6 +10,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
+from jaxgemm.primitive import ragged_layout
 from jaxgemm.primitive.decision import UseKernel
 from jaxgemm.primitive.epilogue import Blocks, Epilogue, Operands
 from jaxgemm.primitive.fusion import Fused
@@ -30,7 +31,7 @@ def empty(
     return _apply(ctx, epilogue, [*zeros, *extra])
 
 
-def scaled(
+def prepared(
     ctx: mlir.LoweringRuleContext,
     operands: Sequence[Any],
     use: UseKernel,
@@ -38,10 +39,11 @@ def scaled(
     blocks: Blocks,
     in_place: bool,
 ) -> Sequence[Any]:
-    """Gives each scale to whatever applies it, then calls the kernel."""
+    """Gives each scale to whatever applies it, and any sizes to the kernel, which it calls."""
 
     def rearranged(*flat: Any) -> list[jax.Array]:
-        return use.scaling.operands(Operands.of(flat, epilogue, blocks)).flat
+        scaled = use.scaling.operands(Operands.of(flat, epilogue, blocks))
+        return scaled._replace(sizes=ragged_layout.sizes_of(use.scaling.contraction, scaled)).flat
 
     values, avals = _lower(ctx, rearranged, operands)
     inner = ctx.replace(avals_in=avals)
@@ -53,7 +55,7 @@ def scaled(
 def kernel(
     ctx: mlir.LoweringRuleContext, operands: Sequence[Any], use: UseKernel, in_place: bool
 ) -> Sequence[Any]:
-    """The operands are lhs, each rhs, the scales that the kernel applies, and the function's."""
+    """The operands are lhs, each rhs, the kernel's scales, any sizes, and the function's."""
     if use.function is None:
         return _emit(ctx, operands, use)
     if isinstance(use.epilogue, Fused):
@@ -65,14 +67,14 @@ def _unfused(
     ctx: mlir.LoweringRuleContext, operands: Sequence[Any], use: UseKernel, epilogue: Epilogue
 ) -> Sequence[Any]:
     """A call for each unrounded product, then the epilogue."""
-    scales = range(1 + epilogue.products, 1 + epilogue.products + len(use.scale_orders))
+    shared = range(1 + epilogue.products, 1 + epilogue.products + len(use.side_orders))
     products: list[Any] = []
-    for rhs in range(1, scales.start):
-        taken = [0, rhs, *scales]
+    for rhs in range(1, shared.start):
+        taken = [0, rhs, *shared]
         avals = [ctx.avals_in[i] for i in taken]
         product_ctx = ctx.replace(avals_in=avals, avals_out=[epilogue.product])
         products += _emit(product_ctx, [operands[i] for i in taken], use)
-    return _apply(ctx, epilogue, [*products, *operands[scales.stop :]])
+    return _apply(ctx, epilogue, [*products, *operands[shared.stop :]])
 
 
 def _fused(
@@ -82,7 +84,7 @@ def _fused(
     epilogue: Epilogue,
     in_place: bool,
 ) -> Sequence[Any]:
-    end = 1 + epilogue.products + len(use.scale_orders)
+    end = 1 + epilogue.products + len(use.side_orders)
     inputs, input_avals = _prepare(ctx.replace(avals_in=ctx.avals_in[end:]), operands[end:], use)
     aliases = {end + i: 0 for i in _like_the_result(ctx, input_avals)[:1]} if in_place else {}
     # The call's results are shaped as the product. The epilogue's may differ in axes of size 1.
@@ -158,13 +160,13 @@ def _emit(
     use: UseKernel,
     aliases: dict[int, int] | None = None,
 ) -> Sequence[Any]:
-    """The custom call itself. The operands are lhs, each rhs, scales and the functor's inputs."""
+    """The custom call itself. It takes lhs, each rhs, scales, sizes and the functor's inputs."""
     lhs_order, rhs_order, out_order = use.arrangement.axis_orders
     problem = use.arrangement.problem
-    orders = [lhs_order, *[rhs_order] * problem.products, *use.scale_orders]
+    orders = [lhs_order, *[rhs_order] * problem.products, *use.side_orders]
     buffers = [*range(len(operands))]
     if use.arrangement.swapped:
-        scales = slice(2, len(orders))
+        scales = slice(2, 2 + len(use.scale_orders))
         buffers[:2], buffers[scales] = [1, 0], buffers[scales][::-1]
     orders += [out_order] * len(problem.inputs)
     given: Sequence[Any] = ctx.avals_in

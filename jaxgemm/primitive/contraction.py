@@ -6,10 +6,14 @@ from typing import Any
 Labels = tuple[int, ...]
 DimensionNumbers = tuple[tuple[Labels, Labels], tuple[Labels, Labels]]
 
+# The labels that make a product ragged, which are far from any other. One array is a stack with a
+# matrix for each group, along its first axis. The other two have the axis that is cut into groups.
+GROUP, RAGGED = -1000, -1001
+
 
 @dataclass(frozen=True)
 class Contraction:
-    """A label for each axis. Every label is on two of the arrays, or on all three."""
+    """A label for each axis. Every label but GROUP is on two of the arrays, or on all three."""
 
     lhs: Labels
     rhs: Labels
@@ -27,8 +31,19 @@ class Contraction:
         product = (*lhs_batch, *_without(lhs, rhs), *_without(rhs, lhs))
         return cls(lhs, rhs, tuple(product[axis] for axis in permutation))
 
+    @property
+    def arrays(self) -> tuple[Labels, ...]:
+        return self.lhs, self.rhs, self.out
+
+    @property
+    def is_ragged(self) -> bool:
+        return any(GROUP in labels for labels in self.arrays)
+
     def params(self) -> dict[str, Any]:
-        """The inverse of `of`."""
+        """The inverse of `of`. For a ragged product, that is of one group's."""
+        if self.is_ragged:
+            one_group = Contraction(*(_without(labels, (GROUP,)) for labels in self.arrays))
+            return one_group.params() | {"ragged": self}
         batch = tuple(label for label in self.out if label in self.lhs and label in self.rhs)
         summed = _without(self.lhs, self.out)
         product = (*batch, *_without(self.lhs, self.rhs), *_without(self.rhs, self.lhs))
@@ -38,6 +53,7 @@ class Contraction:
                 for labels in (summed, batch)
             ),
             "permutation": tuple(map(product.index, self.out)),
+            "ragged": None,
         }
 
     def batched(self, lhs_axis: int | None, rhs_axis: int | None) -> "Contraction":

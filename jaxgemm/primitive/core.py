@@ -1,10 +1,12 @@
 """The primitive: `dot_general`, a transpose that costs nothing, and optionally an epilogue.
 
-Its operands are lhs, rhs, perhaps a second rhs, the scales of those that are quantized, and the
-epilogue's own. It gives a list of results. Its parameters:
+Its operands are lhs, rhs, perhaps a second rhs, the scales of those that are quantized, the int32
+sizes of the groups if it is ragged, and the epilogue's own. It gives a list of results. Its
+parameters:
 
     dimension_numbers, precision   as for `dot_general`
     permutation                    of the product's axes, as for `transpose`
+    ragged                         None, or a `Contraction`; the above then describe one group
     dtype, weak_type               of the product: the result, or what the epilogue receives
     out_sharding                   of the product, or None
     blocks                         for lhs and rhs, None or the `block` of a `Scaled`
@@ -31,10 +33,10 @@ matmul_p = Primitive("jaxgemm_matmul")
 matmul_p.multiple_results = True
 
 
-def bind(contraction: Contraction, lhs: Any, rhs: Any, **params: Any) -> Any:
-    """A plain product. `contraction` replaces `dimension_numbers` and `permutation`."""
-    lhs, rhs = _varying_alike(lhs, rhs)
-    operands = Operands(lhs, [rhs], [])
+def bind(contraction: Contraction, lhs: Any, rhs: Any, sizes: Any = None, **params: Any) -> Any:
+    """A plain product. `contraction` replaces `dimension_numbers`, `permutation` and `ragged`."""
+    lhs, rhs, sizes = _varying_alike(lhs, rhs, sizes)
+    operands = Operands(lhs, [rhs], [], sizes)
     params |= contraction.params() | {"blocks": operands.blocks, "epilogue": None}
     (product,) = _bind(*operands.flat, **params)
     return product
@@ -50,17 +52,20 @@ def bind_fused(
 ) -> list[Any]:
     """`function(*products, *operands.extra)`. What it closes over becomes operands too."""
     params |= contraction.params() | {"blocks": operands.blocks}
-    lhs, *rhs = _varying_alike(operands.lhs, *operands.rhs)
-    pairs = [Operands(lhs, [x], []) for x in rhs]
+    lhs, rhs, sizes = _varying_alike(operands.lhs, operands.rhs, operands.sizes)
+    pairs = [Operands(lhs, [x], [], sizes) for x in rhs]
     products = [_product_type(*map(jax.typeof, pair.flat), **params) for pair in pairs]
     jaxpr, closure = jaxprs.trace(function, [*products, *map(jax.typeof, operands.extra)])
     if not all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in closure):
         raise TypeError("the epilogue closes over a Ref. Read it first, and use the array.")
     epilogue = Epilogue(jaxpr, len(products), in_place)
-    return _bind(*Operands(lhs, rhs, operands.extra).flat, *closure, epilogue=epilogue, **params)
+    flat = Operands(lhs, rhs, [*operands.extra, *closure], sizes).flat
+    return _bind(*flat, epilogue=epilogue, **params)
 
 
 def contraction_of(lhs_ndim: int, rhs_ndim: int, params: dict[str, Any]) -> Contraction:
+    if params["ragged"]:
+        return params["ragged"]
     return Contraction.of(lhs_ndim, rhs_ndim, params["dimension_numbers"], params["permutation"])
 
 

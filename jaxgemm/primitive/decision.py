@@ -14,9 +14,10 @@ from jaxgemm.kernels import plan as plans
 from jaxgemm.kernels import split, tiny
 from jaxgemm.kernels.config import Config
 from jaxgemm.primitive import arithmetic as arithmetics
-from jaxgemm.primitive import fusion, scale_strides
+from jaxgemm.primitive import fusion, ragged_layout, scale_strides
 from jaxgemm.primitive import scaling as scalings
 from jaxgemm.primitive.arithmetic import INT4
+from jaxgemm.primitive.contraction import GROUP, RAGGED
 from jaxgemm.primitive.core import contraction_of
 from jaxgemm.primitive.epilogue import Epilogue, Operands
 from jaxgemm.primitive.fusion import Fused, Unfused
@@ -43,6 +44,11 @@ class UseKernel:
     # If that is unfused, the plan computes one unrounded product, and runs once for each.
     epilogue: Fused | Unfused | None
 
+    @property
+    def side_orders(self) -> tuple[Sequence[int], ...]:
+        """Of the buffers between the last rhs and the functor's inputs: scales, then sizes."""
+        return (*self.scale_orders, (0,)) if self.arrangement.problem.groups else self.scale_orders
+
 
 @dataclass(frozen=True)
 class UseXla:
@@ -62,7 +68,8 @@ def decide(ctx: mlir.LoweringRuleContext, orders: Operands, params: dict[str, An
     avals: list[Any] = [*ctx.avals_in]
     if any(jax.export.is_symbolic_dim(size) for x in avals for size in x.shape):
         return UseXla("its shapes are symbolic")
-    if avals[0].size == 0 or avals[1].size == 0:
+    types = Operands.of(avals, params["epilogue"], params["blocks"])
+    if any(x.size == 0 for x in types.factors):
         return UseZeros()
     if reason := _partitioned(ctx):
         return UseXla(reason)
@@ -73,7 +80,6 @@ def decide(ctx: mlir.LoweringRuleContext, orders: Operands, params: dict[str, An
     if not (params["config"] or options.family or target.default_family):
         return UseXla(f"no kernel family is meant for {target.name} ({target.arch})")
 
-    types = Operands.of(avals, params["epilogue"], params["blocks"])
     found = _scalings(types, params, target)
     if isinstance(found, str):
         return UseXla(found)
@@ -87,17 +93,23 @@ def decide(ctx: mlir.LoweringRuleContext, orders: Operands, params: dict[str, An
 
 def _scalings(types: Operands, params: dict[str, Any], target: Target) -> list[Scaling] | str:
     """The ways to compute the product, best first, or the reason why there is none."""
-    lhs, (rhs, *second), _ = types
+    lhs, (rhs, *second), *_ = types
     contraction = contraction_of(lhs.ndim, rhs.ndim, params)
     if any_scaled(lhs, rhs):
         uncovered = f"no kernel covers {lhs.dtype} x {rhs.dtype} at precision {params['precision']}"
         return scalings.candidates(lhs, rhs, contraction, params, target) or uncovered
-    (summed, _), _ = params["dimension_numbers"]
-    depth = math.prod(lhs.shape[axis] for axis in summed)
+    axes = zip(contraction.lhs, lhs.shape, strict=True)
+    depth = math.prod(size for label, size in axes if label not in (*contraction.out, GROUP))
     dtypes = lhs.dtype, rhs.dtype, params["dtype"]
     arithmetic = arithmetics.of(*dtypes, params["precision"], depth, target)
     if isinstance(arithmetic, str):
         return arithmetic
+    if contraction.is_ragged and arithmetic.accumulator == arithmetics.F64:
+        return "no kernel covers a ragged product in float64"
+    if GROUP in contraction.out:  # A ragged sum takes floats of 16 or 32 bits.
+        if arithmetic.accumulator == arithmetics.INT32:
+            return "no kernel covers a ragged sum of integers"
+        arithmetic = arithmetic.without_weights().without_narrow_floats()
     arithmetic = arithmetic.without_weights() if second else arithmetic
     return [Scaling(contraction, (Way.NONE, Way.NONE), arithmetic)]
 
@@ -112,6 +124,11 @@ def _attempt(
 ) -> UseKernel | UseXla:
     options: Options = params["options"]
     epilogue = fusion.attempt(function, scaling.arithmetic.accumulator) if function else None
+    if function and (scale := scaling.late_by_group(types)) is not None:
+        if not isinstance(epilogue, Fused):
+            return UseXla("only a fused epilogue can apply each group's scale")
+        ragged_axis = scaling.contraction.out.index(RAGGED)
+        epilogue = fusion.for_each_group(epilogue, function, scale, ragged_axis)
     product = function.product.dtype if function else params["dtype"]
     arrangement = _arrange(types, orders, scaling, epilogue, product, options)
     if any(x.dtype == INT4 and not x.aligned for x in arrangement.operands):
@@ -159,6 +176,10 @@ def _arrange(
     algorithm = arithmetic.algorithm
     if options.batch_invariant and algorithm in split.SCHEMES:
         algorithm = Algorithm.HIGHEST  # One extreme row changes how all rows are summed in parts.
+    if contraction.is_ragged:
+        sizes[GROUP] = types.sizes.size
+        found = ragged_layout.arrange(contraction, sizes, dtypes, stored, fused)
+        return replace(found, problem=replace(found.problem, algorithm=algorithm))
     allows_tiny = _allows_tiny(arithmetic.dtypes, algorithm, options)
     found = arrange(contraction, sizes, dtypes, stored, options.batch_invariant, fused, allows_tiny)
     problem = found.problem

@@ -24,7 +24,9 @@ def jvp(
     if epilogue is None:
         (out,) = matmul_p.bind(*primals, epilogue=None, **params)
         factors = operands.lhs, *operands.rhs, dots.lhs, *dots.rhs
-        dot = bilinear.tangent(*factors, **params) if _is_inexact(out) else None
+        dot = (
+            bilinear.tangent(*factors, sizes=operands.sizes, **params) if _is_inexact(out) else None
+        )
         return [out], [_zero(out) if dot is None else dot]
     if not any(map(_is_inexact, epilogue.jaxpr.out_avals)):
         results = matmul_p.bind(*primals, epilogue=epilogue, **params)
@@ -36,8 +38,9 @@ def _fused_jvp(
     primals: Operands, tangents: Operands, epilogue: Epilogue, params: dict[str, Any]
 ) -> tuple[list[Any], list[Any]]:
     dtype = _working_dtype(primals.lhs, primals.rhs[0], epilogue, params)
+    plain = params | {"dtype": dtype, "sizes": primals.sizes}
     product_dots = [
-        bilinear.tangent(primals.lhs, rhs, tangents.lhs, rhs_dot, **params | {"dtype": dtype})
+        bilinear.tangent(primals.lhs, rhs, tangents.lhs, rhs_dot, **plain)
         for rhs, rhs_dot in zip(primals.rhs, tangents.rhs, strict=True)
     ]
     all_dots = [*product_dots, *(None if isinstance(x, ad.Zero) else x for x in tangents.extra)]
@@ -104,6 +107,7 @@ def transpose(
     if all(isinstance(x, ad.Zero) for x in cotangents):
         return [None] * len(flat)
     operands = Operands.of(flat, epilogue, params["blocks"])
+    params["sizes"] = operands.sizes
     are_linear_within = [_is_linear_within(x) for x in (operands.lhs, *operands.rhs)]
     if epilogue is None and not any(are_linear_within):
         pair = bilinear.transpose(cotangents[0], operands.lhs, operands.rhs[0], **params)
@@ -115,7 +119,7 @@ def transpose(
 
     def unfused(given: dict[int, Any]) -> list[Any]:
         arrays = [given.get(i, x) for i, x in enumerate(flat)]
-        lhs, rhs, extra = Operands.of(arrays, epilogue, params["blocks"])
+        lhs, rhs, extra, _ = Operands.of(arrays, epilogue, params["blocks"])
         dtype = _working_dtype(lhs, rhs[0], epilogue, params) if epilogue else params["dtype"]
         pairs = zip([lhs, *rhs], are_linear_within, strict=True)
         lhs, *rhs = (x.astype(np.float32) if is_linear else x for x, is_linear in pairs)

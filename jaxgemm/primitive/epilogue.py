@@ -42,6 +42,7 @@ class Operands(NamedTuple):
     lhs: Any
     rhs: list[Any]  # One for each product. Two are of one shape and dtype, and nothing is `Scaled`.
     extra: list[Any]  # The epilogue's own.
+    sizes: Any = None  # Of a ragged product's groups.
 
     @classmethod
     def of(cls, flat: Sequence[Any], epilogue: Epilogue | None, blocks: Blocks) -> "Operands":
@@ -50,7 +51,9 @@ class Operands(NamedTuple):
         for side, block in enumerate(blocks):
             if block is not None:
                 factors[side] = Scaled(factors[side], rest.pop(0), block)
-        return cls(factors[0], factors[1:], rest)
+        extras = len(epilogue.jaxpr.in_avals) - epilogue.products if epilogue else 0
+        sizes = rest.pop(0) if len(rest) > extras else None
+        return cls(factors[0], factors[1:], rest, sizes)
 
     @property
     def blocks(self) -> Blocks:
@@ -58,9 +61,10 @@ class Operands(NamedTuple):
 
     @property
     def factors(self) -> list[Any]:
-        """All but the epilogue's own, flat: lhs, each rhs, then the scales."""
+        """All but the epilogue's own, flat: lhs, each rhs, the scales, then the sizes."""
         operands = [self.lhs, *self.rhs]
-        return [*map(values_of, operands), *(x.scale for x in operands if isinstance(x, Scaled))]
+        scales = [x.scale for x in operands if isinstance(x, Scaled)]
+        return [*map(values_of, operands), *scales, *([] if self.sizes is None else [self.sizes])]
 
     @property
     def flat(self) -> list[Any]:

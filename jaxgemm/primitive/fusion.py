@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgemm.epilogue import Unfusable, translate
@@ -27,6 +28,7 @@ class Fused:
     inputs: tuple[Any, ...]  # Their types: the product's rank, and each of its extents or 1.
     dtypes: tuple[np.dtype, ...]  # Of the results.
     products: int
+    by_group: tuple[int, ...] = ()  # The inputs whose ragged axis has an entry for each group.
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,23 @@ def attempt(epilogue: Epilogue, accumulator: np.dtype) -> Fused | Unfused:
             return Unfused(f"it has {count} {what}, and a kernel takes at most {most}")
     dtypes = tuple(x.dtype for x in results)
     return Fused(functor, prepare, tuple(inputs), dtypes, epilogue.products)
+
+
+def for_each_group(fused: Fused, epilogue: Epilogue, operand: int, ragged_axis: int) -> Fused:
+    """The epilogue takes one group's entry of this operand. `prepare` will take them all."""
+    jaxpr, _ = jaxprs.trace(fused.prepare, epilogue.jaxpr.in_avals[epilogue.products :])
+    inputs = range(len(fused.inputs))
+    by_group = tuple(i for i in inputs if jaxprs.prune(jaxpr, [j == i for j in inputs])[1][operand])
+
+    def prepare(*values: jax.Array) -> list[jax.Array]:
+        def of_one(entry: jax.Array) -> list[jax.Array]:
+            return fused.prepare(*values[:operand], entry[None], *values[operand + 1 :])
+
+        out_axes = [ragged_axis if i in by_group else None for i in inputs]
+        arrays = enumerate(jax.vmap(of_one, out_axes=out_axes)(values[operand]))
+        return [jnp.squeeze(x, ragged_axis + 1) if i in by_group else x for i, x in arrays]
+
+    return replace(fused, prepare=prepare, by_group=by_group)
 
 
 def _taking(epilogue: Epilogue, accumulator: np.dtype) -> Epilogue:

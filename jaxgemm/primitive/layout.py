@@ -77,7 +77,7 @@ class _Task:
 
     @property
     def arrays(self) -> tuple[Labels, ...]:
-        return self.contraction.lhs, self.contraction.rhs, self.contraction.out
+        return self.contraction.arrays
 
     @property
     def may_swap(self) -> bool:

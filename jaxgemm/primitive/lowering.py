@@ -77,8 +77,8 @@ def _lower_on_cuda(
         _check_unfused(decision, decision.epilogue)
     buffers = Operands.of([*map(buffer_of, producers)], epilogue, blocks)
     in_place = bool(epilogue and epilogue.in_place) and calls.is_free_to_overwrite(ctx, buffers)
-    if any(blocks):
-        return calls.scaled(ctx, operands, decision, epilogue, blocks, in_place)
+    if any(blocks) or params["ragged"]:
+        return calls.prepared(ctx, operands, decision, epilogue, blocks, in_place)
     return calls.kernel(ctx, operands, decision, in_place)
 
 

@@ -1,5 +1,6 @@
 """What the primitive means, in plain JAX. It gives the result types, and is the XLA fallback."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm.primitive import arithmetic
-from jaxgemm.primitive.contraction import DimensionNumbers, Labels
+from jaxgemm.primitive import arithmetic, groups
+from jaxgemm.primitive.contraction import Contraction, DimensionNumbers, Labels
 from jaxgemm.primitive.epilogue import Blocks, Epilogue, Operands
 from jaxgemm.primitive.scaled import any_scaled
 from jaxgemm.settings import Options
@@ -17,11 +18,11 @@ from jaxgemm.settings import Options
 def reference(
     *flat: jax.Array, epilogue: Epilogue | None, blocks: Blocks, **params: Any
 ) -> list[jax.Array]:
-    lhs, rhs, extra = Operands.of(flat, epilogue, blocks)
+    operands = lhs, rhs, extra, sizes = Operands.of(flat, epilogue, blocks)
     if any_scaled(lhs, *rhs):
         dtype = arithmetic.meeting_dtype(lhs.dtype, rhs[0].dtype, params["precision"])
-        return _widened(dtype, Operands(lhs, rhs, extra), epilogue, params)
-    products = [_product(lhs, x, **params) for x in rhs]
+        return _widened(dtype, operands, epilogue, params)
+    products = [_product(lhs, x, sizes, **params) for x in rhs]
     return epilogue(*products, *extra) if epilogue else products
 
 
@@ -32,12 +33,12 @@ def reference_on_cpu(
 
     Nor does it gain anything by rounding a dequantized operand to 16 bits.
     """
-    operands = lhs, rhs, extra = Operands.of(flat, epilogue, blocks)
+    operands = lhs, rhs, *_ = Operands.of(flat, epilogue, blocks)
     if any_scaled(lhs, *rhs):
         dtype = arithmetic.meeting_dtype(lhs.dtype, rhs[0].dtype, params["precision"])
         return _widened(arithmetic.at_least_float32(dtype), operands, epilogue, params)
     factors = [x.astype(np.float32) if x.dtype == jnp.bfloat16 else x for x in (lhs, *rhs)]
-    return reference(*factors, *extra, epilogue=epilogue, blocks=blocks, **params)
+    return reference(*factors, *flat[len(factors) :], epilogue=epilogue, blocks=blocks, **params)
 
 
 def _widened(
@@ -45,11 +46,25 @@ def _widened(
 ) -> list[jax.Array]:
     lhs, rhs = (x.astype(dtype) for x in (operands.lhs, *operands.rhs))
     precision = arithmetic.fitting(params["precision"], dtype, dtype)
-    product = _product(lhs, rhs, **params | {"precision": precision})
+    product = _product(lhs, rhs, operands.sizes, **params | {"precision": precision})
     return epilogue(product, *operands.extra) if epilogue else [product]
 
 
 def _product(
+    lhs: jax.Array, rhs: jax.Array, sizes: Any, *, ragged: Contraction | None, **params: Any
+) -> jax.Array:
+    if ragged is None:
+        return _dense_product(lhs, rhs, **params)
+    of_one_group = partial(_dense_product, **params | {"out_sharding": None})
+    product = partial(groups.product, ragged, of_one_group)
+    if (sharding := params["out_sharding"]) is not None and sharding.mesh.explicit_axes:
+        product = jax.sharding.auto_axes(
+            product, axes=sharding.mesh.explicit_axes, out_sharding=sharding
+        )
+    return product(lhs, rhs, sizes)
+
+
+def _dense_product(
     lhs: jax.Array,
     rhs: jax.Array,
     *,

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgemm.primitive import arithmetic as arithmetics
-from jaxgemm.primitive import jaxprs
+from jaxgemm.primitive import groups, jaxprs
 from jaxgemm.primitive.arithmetic import BF16, F32, Arithmetic
-from jaxgemm.primitive.contraction import Contraction, Labels
+from jaxgemm.primitive.contraction import GROUP, RAGGED, Contraction, Labels
 from jaxgemm.primitive.epilogue import Epilogue, Operands
 from jaxgemm.primitive.scaled import Scaled, spread, values_of
 from jaxgemm.problem import WEIGHTS, Algorithm
@@ -44,7 +44,10 @@ class Scaling:
     def epilogue(
         self, types: Operands, epilogue: Epilogue | None, results: Sequence[Any]
     ) -> Epilogue | None:
-        """The epilogue that goes with `operands`. `results` are the types of the call's."""
+        """The epilogue that goes with `operands`. `results` are the types of the call's.
+
+        Of a scale that differs by group, it takes one group's.
+        """
         late = self._that_go(Way.EPILOGUE, types)
         if not late:
             return epilogue
@@ -52,7 +55,10 @@ class Scaling:
         def scaling_first(product: jax.Array, *rest: jax.Array) -> list[jax.Array]:
             for (x, labels), scale in zip(late, rest, strict=False):
                 factor = spread(scale.astype(F32), x.block, x.shape)
-                product *= _aligned(factor, labels, self.contraction.out).astype(product.dtype)
+                factor = _aligned(factor, labels, self.contraction.out).astype(product.dtype)
+                if self.contraction.is_ragged:  # Rows past the last group stay zero, at any scale.
+                    factor = jnp.where(product == 0, 1, factor)
+                product *= factor
             extra = rest[len(late) :]
             return epilogue(product, *extra) if epilogue else [product.astype(results[0].dtype)]
 
@@ -61,8 +67,15 @@ class Scaling:
         # A kernel has one device, where a scale's sharding could only clash with the product's.
         unsharded = product.sharding.update(spec=jax.P())
         scales = [x.scale.update(sharding=unsharded) for x, _ in late]
+        if (index := self.late_by_group(types)) is not None:
+            scales[index] = scales[index].update(shape=(1, *scales[index].shape[1:]))
         jaxpr, _ = jaxprs.trace(scaling_first, [product, *scales, *types.extra])
         return Epilogue(jaxpr, products=1, in_place=bool(epilogue and epilogue.in_place))
+
+    def late_by_group(self, types: Operands) -> int | None:
+        """Which of that epilogue's operands is a scale that differs by group, if any is."""
+        late = enumerate(self._that_go(Way.EPILOGUE, types))
+        return next((i for i, (x, labels) in late if GROUP in _varying(x, labels)), None)
 
     def operands(self, given: Operands) -> Operands:
         """In plain JAX, the same with only those operands `Scaled` that the kernel scales."""
@@ -70,13 +83,16 @@ class Scaling:
         for side, (way, dtype) in enumerate(zip(self.ways, self.arithmetic.dtypes, strict=True)):
             x, other = factors[side], 1 - side
             if way == Way.ONTO_OTHER:
-                scale = _aligned(x.spread_scale(), labels[side], labels[other])
-                moved = factors[other].astype(F32) * scale
+                scale, own = x.spread_scale(), labels[side]
+                if GROUP in _varying(x, own):
+                    rows = factors[other].shape[labels[other].index(RAGGED)]
+                    scale, own = groups.by_row(scale, given.sizes, rows), (RAGGED, *own[1:])
+                moved = factors[other].astype(F32) * _aligned(scale, own, labels[other])
                 factors[other] = moved.astype(self.arithmetic.dtypes[other])
             if way != Way.KERNEL:
                 factors[side] = x.astype(dtype) if way == Way.DEQUANTIZE else values_of(x)
         late = [x.scale for x, _ in self._that_go(Way.EPILOGUE, given)]
-        return Operands(factors[0], factors[1:], [*late, *given.extra])
+        return Operands(factors[0], factors[1:], [*late, *given.extra], given.sizes)
 
     def _that_go(self, way: Way, operands: Operands) -> list[tuple[Scaled, Labels]]:
         sides = (operands.lhs, self.contraction.lhs), (operands.rhs[0], self.contraction.rhs)
@@ -107,7 +123,8 @@ def _all(
         _choices(lhs, contraction.lhs, rhs, contraction.rhs, contraction.out, wide),
         _choices(rhs, contraction.rhs, lhs, contraction.lhs, contraction.out, wide),
     )
-    depth = math.prod(lhs.shape[axis] for axis in _summed(contraction.lhs, contraction.out))
+    kept = (*contraction.out, GROUP)
+    depth = math.prod(lhs.shape[axis] for axis in _summed(contraction.lhs, kept))
     for (lhs_way, lhs_dtype), (rhs_way, rhs_dtype) in itertools.product(*choices):
         ways = lhs_way, rhs_way
         # Scales are small, so float16 would lose much of an operand that is multiplied by them.
@@ -127,7 +144,7 @@ def _all(
         if is_narrow and Way.KERNEL in ways:
             arithmetic = replace(arithmetic, algorithm=Algorithm.PROMOTED)
         if all(
-            _is_possible(way, x, _summed(labels, contraction.out), dtype, is_narrow)
+            _is_possible(way, x, _summed(labels, kept), dtype, is_narrow)
             for way, (x, labels), dtype in zip(ways, sides, arithmetic.dtypes, strict=True)
         ):
             yield Scaling(contraction, ways, arithmetic)
@@ -137,13 +154,17 @@ def _choices(
     x: Any, labels: Labels, other: Any, other_labels: Labels, out: Labels, wide: np.dtype
 ) -> list[tuple[Way, np.dtype]]:
     """Each way for an operand, with the dtype that it then has."""
+    if GROUP in out:  # A ragged sum takes neither scales nor narrow operands.
+        return [(Way.DEQUANTIZE if isinstance(x, Scaled) else Way.NONE, wide)]
     dtypes = [x.dtype, wide] if x.dtype.itemsize == 1 else [x.dtype]
     if not isinstance(x, Scaled):
         return [(Way.NONE, dtype) for dtype in dtypes]
-    varying = {label for label, extent in zip(labels, x.scale.shape, strict=True) if extent > 1}
-    if varying <= set(out):
-        return [(Way.EPILOGUE, dtype) for dtype in dtypes]
-    can_move = varying <= set(other_labels) and other.dtype in arithmetics.HALVES
+    varying = _varying(x, labels)
+    if varying <= {*out, GROUP}:
+        # Only a kernel can give an epilogue each group's scale, and it may not be fusable.
+        otherwise = [(Way.DEQUANTIZE, wide)] if GROUP in varying else []
+        return [*((Way.EPILOGUE, dtype) for dtype in dtypes), *otherwise]
+    can_move = varying <= {*other_labels, GROUP} and other.dtype in arithmetics.HALVES
     moved = [(Way.ONTO_OTHER, x.dtype)] if can_move else []
     return [(Way.KERNEL, x.dtype), *moved, (Way.DEQUANTIZE, wide)]
 
@@ -156,6 +177,10 @@ def _is_possible(way: Way, x: Any, summed: Sequence[int], dtype: np.dtype, is_na
         is_single = sum(x.shape[axis] > 1 for axis in summed) == 1
         return is_deep and is_single and (is_narrow or dtype.name in WEIGHTS)
     return way != Way.ONTO_OTHER or dtype.name in WEIGHTS
+
+
+def _varying(x: Scaled, labels: Labels) -> set[int]:
+    return {label for label, extent in zip(labels, x.scale.shape, strict=True) if extent > 1}
 
 
 def _sum_dtype(lhs: Any, rhs: Any) -> np.dtype:

@@ -114,8 +114,10 @@ def _preparations(lowered: lowering.Lowered, use: UseKernel) -> Iterator[str]:
 
 
 def _signature(lowered: lowering.Lowered) -> str:
-    lhs, rhs, extra = lowered.operands
+    lhs, rhs, extra, sizes = lowered.operands
     factors = f"{_types([lhs])} @ {_types(rhs) if len(rhs) == 1 else f'({_types(rhs)})'}"
+    if sizes is not None:
+        factors += f" in {sizes.size} groups"
     operands = f"{factors} with {_types(extra)}" if extra else factors
     return f"{operands} -> {_types(lowered.results)}"
 

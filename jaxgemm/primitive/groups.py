@@ -1,0 +1,66 @@
+"""What the sizes of a ragged product mean, in plain JAX.
+
+`lax.ragged_dot` cannot serve. It multiplies masked rows by every group's matrix, so that one NaN
+reaches all groups, and it lets negative sizes make groups overlap.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgemm.primitive.contraction import GROUP, RAGGED, Contraction, Labels
+
+
+def product(
+    contraction: Contraction,
+    dense: Callable[[jax.Array, jax.Array], jax.Array],
+    lhs: jax.Array,
+    rhs: jax.Array,
+    sizes: jax.Array,
+) -> jax.Array:
+    """A loop over the groups, in which `dense` multiplies all rows for each."""
+    rows = dict(zip(contraction.lhs + contraction.rhs, lhs.shape + rhs.shape, strict=True))[RAGGED]
+    ends = _ends(sizes, rows)
+    bounds = jnp.roll(ends, 1).at[:1].set(0), ends
+
+    if GROUP in contraction.out:
+
+        def sum_of(bounds: Any) -> jax.Array:
+            pairs = (lhs, contraction.lhs), (rhs, contraction.rhs)
+            return dense(*(_within(bounds, labels, x, jnp.zeros_like(x)) for x, labels in pairs))
+
+        return lax.map(sum_of, bounds)
+
+    def times(matrix: jax.Array) -> jax.Array:
+        return dense(matrix, rhs) if GROUP in contraction.lhs else dense(lhs, matrix)
+
+    def fill(out: jax.Array, group: Any) -> tuple[jax.Array, None]:
+        matrix, bounds = group
+        return _within(bounds, contraction.out, times(matrix), out), None
+
+    stack = lhs if GROUP in contraction.lhs else rhs
+    zeros = jnp.zeros_like(times(jnp.zeros_like(stack, shape=stack.shape[1:])))  # For its type.
+    return lax.scan(fill, zeros, (stack, bounds))[0]
+
+
+def by_row(stack: jax.Array, sizes: jax.Array, rows: int) -> jax.Array:
+    """Each row's entry of a stack that has one for each group. Rows past the last take its."""
+    indices = jnp.arange(rows, dtype=np.int32)
+    group = jnp.sum(_ends(sizes, rows)[:-1] <= indices[:, None], axis=1, dtype=np.int32)
+    return stack[group]
+
+
+def _ends(sizes: jax.Array, rows: int) -> jax.Array:
+    """The row after each group. The sums stop at `rows`, so they cannot overflow."""
+    limit = jnp.asarray(rows, np.int32)
+    return lax.associative_scan(lambda x, y: x + jnp.minimum(y, limit - x), sizes.clip(0, limit))
+
+
+def _within(bounds: Any, labels: Labels, inside: jax.Array, outside: jax.Array) -> jax.Array:
+    start, end = bounds
+    row = lax.broadcasted_iota(np.int32, inside.shape, labels.index(RAGGED))
+    return lax.select((start <= row) & (row < end), inside, outside)
