@@ -5,6 +5,7 @@ from typing import Any
 
 KIB = 1024
 MIB = 1024 * KIB
+_SM_REGISTERS = 65536
 
 TENSOR_FAMILIES = ("sm80", "sm90")
 FAMILIES = (*TENSOR_FAMILIES, "simt")
@@ -39,6 +40,10 @@ class Target:
     def shared_bytes_each(self, blocks: int) -> int:
         """The most for each of several blocks on an SM. The driver takes 1 KiB for each."""
         return (self.shared_bytes + KIB) // blocks - KIB
+
+    def fitting_blocks(self, registers: int, shared_bytes: int) -> int:
+        """How many blocks an SM holds, if each needs this much for all of its threads."""
+        return min(_SM_REGISTERS // registers, (self.shared_bytes + KIB) // (shared_bytes + KIB))
 
     @property
     def families(self) -> tuple[str, ...]:

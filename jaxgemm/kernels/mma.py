@@ -13,7 +13,6 @@ from jaxgemm.runtime.launch import Argument, Launch
 from jaxgemm.target import KIB, Target
 
 SHARE_OF_HOPPER_PEAK = 0.62  # What mma.sync reaches there.
-_REGISTERS_PER_SM = 65536
 _FRAGMENT_COLUMNS = 16
 _CLIPPED_LINES = 8
 _PIECE_BYTES = 2 * KIB
@@ -56,8 +55,7 @@ class MmaConfig(TensorConfig):
         """As many as a thread may need."""
 
     def blocks_per_sm(self, target: Target) -> int:
-        counts = range(1, _REGISTERS_PER_SM // (self.registers * self.threads) + 1)
-        return sum(self.shared_bytes <= target.shared_bytes_each(blocks) for blocks in counts)
+        return target.fitting_blocks(self.registers * self.threads, self.shared_bytes)
 
     def refusal(self, target: Target) -> str | None:
         if self.shared_bytes > target.shared_bytes:

@@ -12,7 +12,6 @@ from jaxgemm.runtime.launch import Launch
 from jaxgemm.target import Target
 
 _ALGORITHMS = (Algorithm.FMA, Algorithm.HIGHEST, Algorithm.FASTEST)
-_REGISTERS_PER_SM = 65536
 _FLOAT_BYTES = 4
 _PATCH_ROWS, _PATCH_COLUMNS = 16, 32  # The least that a warp computes: see block/warp_fma.cuh.
 
@@ -42,9 +41,7 @@ class SimtConfig(Config):
         return max(2 * (stage + (1 + products) * LINE_BYTES), strips)
 
     def blocks_per_sm(self, target: Target) -> int:
-        counts = range(1, _REGISTERS_PER_SM // (self.registers * self.threads) + 1)
-        needed = self.shared_bytes(products=2)
-        return sum(needed <= target.shared_bytes_each(blocks) for blocks in counts)
+        return target.fitting_blocks(self.registers * self.threads, self.shared_bytes(products=2))
 
     def problem_refusal(self, problem: Problem) -> str | None:
         if problem.a.dtype != np.float32 or problem.b.dtype != np.float32:

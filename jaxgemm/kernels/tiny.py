@@ -27,7 +27,6 @@ _EXACT_ENOUGH = (
     Algorithm.FMA,
     Algorithm.HIGHEST,
 )
-_SM_REGISTERS = 64 * KIB
 _SM_THREADS = 1536  # The fewest that any GPU has.
 _OTHER_REGISTERS = 48  # Beside those for sums and operands.
 _FUSED_REGISTERS = 24
@@ -151,8 +150,8 @@ def _design(problem: Problem, threads: int, tile_bytes: int, sliced: bool) -> Bo
 
 
 def _fitting_blocks(target: Target, threads: int, shared_bytes: int, registers: int) -> int:
-    by_memory = (target.shared_bytes + KIB) // (shared_bytes + KIB)
-    return max(min(by_memory, _SM_THREADS // threads, _SM_REGISTERS // (threads * registers)), 1)
+    fitting = target.fitting_blocks(threads * registers, shared_bytes)
+    return max(min(fitting, _SM_THREADS // threads), 1)
 
 
 def _sides(box: Box) -> str:
