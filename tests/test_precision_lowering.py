@@ -219,6 +219,16 @@ def test_blocks_merge_with_a_batch_only_if_they_are_whole(rows, block_rows):
     assert (problem.m, problem.scales[0] and problem.scales[0].block_rows) == (3 * rows, block_rows)
 
 
+def test_who_applies_a_scale_does_not_depend_on_the_rows_if_bits_must_not():
+    with jg.options(batch_invariant=True):
+        one, many = (uses(jg.matmul, weights(m, 480, block=(1, 48)), spec(480, 64)) for m in (1, 8))
+        (merged,) = uses(
+            jg.matmul, weights(3, 200, 512, dtype=E4M3, block=(128, 128)), FP8_BLOCKS[1]
+        )
+    assert one[0].scaling.ways == many[0].scaling.ways
+    assert "no strides describe its scales" in merged.reason
+
+
 def test_gated_weights_are_never_expanded():
     found = uses(jax.value_and_grad(lambda *xs: jg.gated_matmul(*xs).sum()), X, COLUMNS, COLUMNS)
     assert [use.arrangement.operands[1].dtype for use in found] == [jnp.int8] * 4

@@ -104,14 +104,17 @@ def candidates(
 ) -> list[Scaling]:
     """For two operand types, of which one at least is `Scaled`. XLA writes least for the first."""
     found = [*_all(lhs, rhs, contraction, params["precision"], target)]
-    # If the choice depended on M, so would the bits of a row.
-    sizes = (1, 2) if params["options"].batch_invariant else (_size(lhs), _size(rhs))
 
-    def rewritten(scaling: Scaling) -> int:
+    def rewritten(scaling: Scaling, sizes: tuple[int, int]) -> int:
         sides = zip((lhs, rhs), scaling.arithmetic.dtypes, sizes, strict=True)
         return sum(size for x, dtype, size in sides if x.dtype != dtype)
 
-    return sorted(found, key=rewritten)
+    if not params["options"].batch_invariant:
+        return sorted(found, key=lambda x: rewritten(x, (_size(lhs), _size(rhs))))
+    # If the choice depended on M, so would the bits of a row. Only a lone row's scale can move onto
+    # rhs, and whether a second choice is needed depends on how the rows merge with a batch.
+    steady = (x for x in found if x.ways[0] != Way.ONTO_OTHER)
+    return sorted(steady, key=lambda x: rewritten(x, (1, 2)))[:1]
 
 
 def _all(
