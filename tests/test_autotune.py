@@ -12,6 +12,7 @@ import pytest
 import jaxgemm as jg
 from jaxgemm import target as targets
 from jaxgemm.select import trial, tuned
+from jaxgemm.transform.autotune import _tune
 from jaxgemm.transform.explain import lower_dry
 from tests.support import integers, spec
 
@@ -67,6 +68,20 @@ def test_a_fused_problem_is_checked_against_the_config_in_use():
     assert is_right(program)
     assert not is_right(functools.partial(program, error=1))
     assert not is_right(lambda *flat: [program(*flat)[0], ~program(*flat)[1]])
+
+
+def test_a_float64_preset_is_tried_on_float64(monkeypatch):
+    def fastest(problem, target, configs, report):
+        drawn.extend(x.dtype for x in trial._random(problem, trial._normal))
+        return configs[0], 1.0, 1.0
+
+    drawn, matrix = [], spec(3, 3, dtype=jnp.float32)
+    monkeypatch.setattr(trial, "fastest", fastest)
+    monkeypatch.setattr(tuned, "save", lambda *_: None)
+    with jg.options(target="h100"):
+        ((*_, use),) = lower_dry(lambda x: jg.matmul(x, x, precision="F64_F64_F64"), (matrix,), {})
+    _tune("key", use, "label")
+    assert drawn == [np.float64] * 2
 
 
 @pytest.mark.gpu

@@ -63,7 +63,8 @@ def _tune(key: str, use: UseKernel, label: str) -> bool:
     current = choose(*situation) or use.config
     likely = [config for config, _ in itertools.islice(ranked(*situation), _CANDIDATES)]
     configs = list(dict.fromkeys([current, *likely]))
-    with jax.set_mesh(None), jax.default_device(None):  # As in the threads that compile.
+    # As in the threads that compile. A preset can ask for float64 outside 64-bit mode.
+    with jax.set_mesh(None), jax.default_device(None), jax.enable_x64(problem.bits == 64):
         winner, us, before_us = trial.fastest(problem, use.target, configs, report)
     report(f"{before_us:.1f} us before, {us:.1f} us now")
     tuned.save(use.target, key, winner)
