@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jaxgemm.kernels import arguments
 from jaxgemm.kernels.arguments import cuda_bool, cuda_type
 from jaxgemm.kernels.config import Buffers
-from jaxgemm.problem import LINE_BYTES, Functor, Input, Matrix, Problem
+from jaxgemm.problem import LINE_BYTES, Functor, Input, Matrix, Problem, Ragged
 from jaxgemm.runtime.launch import Argument, Integer, Pointer
 
 IDENTITY = Functor("using Function = Identity;\n", instructions=0)
@@ -85,6 +85,7 @@ def _along(problem: Problem, x: Input) -> str:
     if x.column_stride == 0:
         return "Along::kSame"
     is_even = math.gcd(problem.n, x.row_stride, *x.batch_strides) % 2 == 0
+    is_even &= not problem.is_ragged(Ragged.COLUMNS)  # A group may start at an odd column.
     return "Along::kPairs" if x.column_stride == 1 and is_even else "Along::kStride"
 
 
