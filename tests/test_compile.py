@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from jax import lax
 
 import jaxgemm
 from bench.gemm import Gemm
+from bench.groups import Against, groups
 from bench.layers import LAYERS
 from jaxgemm import target as targets
 from jaxgemm.kernels import direct, plan, sm80, sm90
@@ -89,6 +91,25 @@ def test_the_kernel_chosen_for_a_fused_layer(layer, card):
     with jaxgemm.options(target=card):
         (lowered,) = lower_dry(gemm.with_jaxgemm(), gemm.operands, {})
     assert_compiles_well(lowered.decision.plan.gemm)
+
+
+RAGGED_ROWS = [row for row in groups()["ragged"].rows if row.against != Against.TORCH]
+
+
+@pytest.mark.parametrize(
+    ("row", "card"),
+    [
+        *((x, "h100") for x in thinned(RAGGED_ROWS, 4)),
+        *((x, "rtx4090") for x in thinned(RAGGED_ROWS[::-1], 15)),
+    ],
+    ids=str,
+)
+def test_the_kernels_chosen_for_a_ragged_product(row, card):
+    with jaxgemm.options(target=card, family=row.family, fallback="error"):
+        (lowered,) = lower_dry(row.gemm.with_jaxgemm(), row.gemm.operands, {})
+    assert sum(lowered.decision.plan.scratch_bytes) < (row.scratch_bar or math.inf)
+    for launch in lowered.decision.plan.launches:
+        assert_compiles_well(launch)
 
 
 F32, BF16, E4M3 = jnp.float32, jnp.bfloat16, jnp.float8_e4m3fn
