@@ -1,4 +1,4 @@
-"""docs/epilogues.md and docs/quantized.md say what is so."""
+"""docs/epilogues.md, docs/quantized.md and docs/ragged.md say what is so."""
 
 import re
 
@@ -21,6 +21,11 @@ def run_examples(page):
 def test_the_quantized_examples_run():
     names = run_examples((ROOT / "docs" / "quantized.md").read_text(encoding="utf-8"))
     assert names["dx"].shape == names["x"].shape
+
+
+def test_the_ragged_examples_run():
+    names = run_examples((ROOT / "docs" / "ragged.md").read_text(encoding="utf-8"))
+    assert names["dw"].shape == names["w"].shape and not names["dw"][1].any()
 
 
 def test_the_examples_run(capsys):

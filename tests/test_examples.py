@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxgemm
-from examples import mlp, router
+from examples import mlp, moe, router
 from jaxgemm.runtime import nvrtc
 from jaxgemm.runtime.launch import Integer, Launch, Pointer
 from tests.block_api.runners import needs_nvcc, run_on_emulator
@@ -47,6 +47,21 @@ def test_the_mlp_fails_on_bad_curves(monkeypatch, ours, twin, message):
     monkeypatch.setattr(mlp, "train", flat_curve)
     with pytest.raises(SystemExit, match=message):
         mlp.main()
+
+
+def test_the_mixture_of_experts_trains(capsys):
+    moe.main(tokens=128, features=16, hidden=32, experts=4, steps=60)
+    losses = [float(line.split()[1]) for line in capsys.readouterr().out.splitlines()[2:]]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_every_product_of_the_experts_has_a_kernel():
+    weights = jax.eval_shape(lambda: moe.initial_weights(np.random.default_rng(0), 64, 128, 8))
+    x = jax.ShapeDtypeStruct((256, 64), "bfloat16")
+    with jaxgemm.options(target="h100"):
+        report = jaxgemm.explain(jax.value_and_grad(moe.loss, (0, 1)), weights, x, x)
+    ragged = [record for record in report if "in 8 groups" in record.signature]
+    assert [(record.reason, record.unfused) for record in ragged] == [(None, None)] * 6
 
 
 def test_the_router_compiles_with_nvrtc():

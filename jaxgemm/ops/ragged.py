@@ -59,7 +59,7 @@ def ragged_dot(
       rhs: An array or a `Quantized` of shape `(G, K, N)`.
       group_sizes: Integers of shape `(G,)`. A negative size counts as 0, and the groups end where
         the rows do.
-      group_offset: If set, the call is left to `lax.ragged_dot`, which does not implement it.
+      group_offset: Must be None. JAX does not implement it either.
       reduction_order: If set, the call is left to `lax.ragged_dot`, which takes it from JAX 0.12.
       transpose_b: Whether `rhs` is given as `(G, N, K)`. Costs no copy.
 
@@ -68,15 +68,17 @@ def ragged_dot(
     """
     keywords = Keywords(False, transpose_b, precision, preferred_element_type, out_sharding, config)
     is_plain = epilogue is None and not jax.tree.leaves(epilogue_args)
-    if group_offset is not None or reduction_order is not None:
-        given = {"group_offset": group_offset, "reduction_order": reduction_order}
-        name = next(name for name, value in given.items() if value is not None)
+    if group_offset is not None:
+        raise NotImplementedError(
+            "ragged_dot does not implement group_offset, and neither does JAX. Slice `lhs` to "
+            "start at the first group."
+        )
+    if reduction_order is not None:
         if not is_plain or isinstance(lhs, Quantized) or isinstance(rhs, Quantized):
-            raise NotImplementedError(f"ragged_dot takes no epilogue or Quantized with a {name}")
+            raise NotImplementedError("a reduction_order rules out an epilogue and a Quantized")
         if settings.current().target or jax.default_backend() == "gpu":
-            check_fallback(settings.current(), f"it has a {name}")
-        unsupported = {name: value for name, value in given.items() if value is not None}
-        return _by_jax(lhs, rhs, group_sizes, keywords, **unsupported)
+            check_fallback(settings.current(), "it has a reduction_order")
+        return _by_jax(lhs, rhs, group_sizes, keywords, reduction_order=reduction_order)
 
     if isinstance(group_sizes, np.ndarray) and group_sizes.dtype in (np.int64, np.uint64):
         group_sizes = _as_int32(group_sizes)  # JAX would let them wrap.

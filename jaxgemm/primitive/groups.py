@@ -55,9 +55,9 @@ def by_row(stack: jax.Array, sizes: jax.Array, rows: int) -> jax.Array:
 
 
 def _ends(sizes: jax.Array, rows: int) -> jax.Array:
-    """The row after each group. The sums stop at `rows`, so they cannot overflow."""
-    limit = jnp.asarray(rows, np.int32)
-    return lax.associative_scan(lambda x, y: x + jnp.minimum(y, limit - x), sizes.clip(0, limit))
+    """The row after each group. The sums may wrap, but only after one has reached `rows`."""
+    sums = lax.cumsum(sizes.clip(0, rows).astype(np.uint32))
+    return lax.cummax(jnp.minimum(sums, jnp.asarray(rows, np.uint32))).astype(np.int32)
 
 
 def _within(bounds: Any, labels: Labels, inside: jax.Array, outside: jax.Array) -> jax.Array:
