@@ -4,6 +4,8 @@ The names in `__all__` are the whole public interface. Every submodule is privat
 """
 
 from jaxgemm.headers import include_dir
+from jaxgemm.ops.dot_general import dot_general
+from jaxgemm.ops.einsum import einsum
 from jaxgemm.ops.gated import gated_matmul
 from jaxgemm.ops.gemm import gemm
 from jaxgemm.ops.matmul import matmul
@@ -16,6 +18,8 @@ from jaxgemm.transform.explain import explain
 __all__ = [
     "Quantized",
     "autotune",
+    "dot_general",
+    "einsum",
     "explain",
     "gated_matmul",
     "gemm",
