@@ -244,5 +244,5 @@ def test_scales_under_shardings(fake_compiler):  # noqa: F811
 
     resharding = functools.partial(jg.matmul, out_sharding=jax.P("y", "x"))
     assert "jaxgemm_launch" in lowered(resharding, (1, 1))
-    assert "jaxgemm_launch" not in lowered(resharding, (2, 2))
+    assert "jaxgemm_launch" in lowered(resharding, (2, 2))
     assert "jaxgemm_launch" in lowered(jax.shard_map(jg.matmul, out_specs=jax.P(None, "y")), (2, 2))

@@ -1,6 +1,7 @@
 """Several devices: values and types on the CPU, and where the kernels run on CUDA."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -163,16 +164,6 @@ def product(a, b):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_several_devices_outside_shard_map_go_to_xla(kind):
-    args = sharded_specs(make_mesh(kind))
-    with jg.options(target="h100", fallback="error"):
-        (record,) = jg.explain(product, *args)
-        assert "4 devices" in record.reason
-        with pytest.raises(NotImplementedError, match="shard_map"):
-            lower_for_cuda(product, *args)
-
-
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_mesh_of_one_device_runs_kernels(kind):
     with jg.options(target="h100"), jax.set_mesh(mesh := make_mesh(kind, (1, 1))):
         (record,) = jg.explain(product, *sharded_specs(mesh))
@@ -190,3 +181,43 @@ def test_shard_map_runs_kernels_on_local_shapes():
     assert text.count(f"custom_call @{TARGET}") == 3
     assert [bool(record.kernel) for record in report] == [True] * 3
     assert all("128x128x128" in str(record) for record in report)
+
+
+def test_explain_gives_a_shards_kernel_under_explicit_axes():
+    def layer(a, b):
+        return jg.matmul(a.T, b, out_sharding=P(), epilogue=jnp.tanh)
+
+    mesh = make_mesh(AxisType.Explicit)
+    a, b = sharded_specs(mesh)
+    with jg.options(target="h100", fallback="error"), jax.set_mesh(mesh):
+        (alone,), (summed,) = jg.explain(product, a, b), jg.explain(layer, a, a)
+    assert alone.kernel and "128x128x128" in str(alone) and "4 devices" in str(alone)
+    assert "128x128x128 TN" in str(summed) and "summed over x" in str(summed)
+    assert summed.unfused == "it follows a sum over devices"
+
+
+def test_explain_gives_the_whole_products_kernel_under_automatic_axes():
+    with jg.options(target="h100", fallback="error"):
+        (record,) = jg.explain(product, *sharded_specs(make_mesh(AxisType.Auto)))
+    assert record.kernel and "256x256x128" in str(record) and "4 devices, by XLA" in str(record)
+
+
+def test_automatic_axes_inside_a_shard_map_go_to_xla():
+    specs = {"in_specs": (P("x"), P()), "out_specs": P("x"), "axis_names": {"x"}}
+    with jg.options(target="h100"), jax.set_mesh(mesh := make_mesh(AxisType.Auto)):
+        (record,) = jg.explain(jax.shard_map(product, **specs), *sharded_specs(mesh))
+    assert "automatic axes inside a shard_map" in record.reason
+
+
+def test_the_persistent_cache_can_tell_partitioned_programs_apart():
+    """It may ignore the callback's address, which is all that would differ."""
+
+    def text(**keywords):
+        fn = functools.partial(jg.matmul, transpose_b=True, **keywords)
+        with jg.options(target="h100"):
+            lowered = lower_for_cuda(fn, *sharded_specs(make_mesh(AxisType.Auto)))
+        return re.sub(r'backend_config = "\d+"', "", lowered.as_text())
+
+    scaled = [text(epilogue=lambda acc, by=by: by * jax.nn.relu(acc)) for by in (2, 2, 3)]
+    assert "CustomSPMDPartitioning" in scaled[0]
+    assert scaled[0] == scaled[1] != scaled[2]

@@ -3,19 +3,24 @@
 It runs in a process of its own, so that an abort fails a test and nothing else.
 """
 
+import functools
 import json
 import re
 from importlib import metadata
+from itertools import product
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
+from jax import P, lax
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jaxgemm as jg
 from jaxgemm.runtime import attributes, cache
 from tests import tiny_kernel
+from tests.sharded import collectives, explicit, with_gradients
 from tests.support import FAKE_CUBIN, run_python, spec
 
 pytestmark = pytest.mark.skipif(
@@ -123,6 +128,103 @@ def compile_all():
             with mock.patch.object(attributes, "describe", return_value=damaged):
                 outcomes[name] = outcome(tiny_kernel.as_function(launch), tiny_kernel.SPEC)
     print(json.dumps(outcomes))
+
+
+def block(x, gate, up, down, bias):
+    hidden = jg.gated_matmul(x, gate.T, up.T)
+    return jg.matmul(hidden, down, epilogue=lambda acc: acc + bias, out_sharding=explicit(P("x")))
+
+
+def block_by_jax(x, gate, up, down, bias):
+    hidden = jax.nn.silu(x @ gate.T) * (x @ up.T)
+    return jnp.matmul(hidden, down, out_sharding=explicit(P("x"))) + bias
+
+
+def scattered(matmul):
+    return lambda a, b: constrained(matmul(a, b, out_sharding=explicit(P("x", "y"))), P("x", "y"))
+
+
+def constrained(x, partition):
+    return x if explicit(partition) else lax.with_sharding_constraint(x, partition)
+
+
+def int4_groups(values, scale):
+    return jg.Quantized(values, scale, block=(128, 1))
+
+
+def arrays(*entries):
+    return [
+        (spec(*shape, dtype=dtype[0] if dtype else "bfloat16"), p) for shape, p, *dtype in entries
+    ]
+
+
+KINDS = AxisType.Auto, AxisType.Explicit
+BLOCK = arrays(((1024, 256), P("x")), *[((768, 256), P("y"))] * 3, ((256,), P()))
+SPLIT_K = arrays(((1024, 512), P("x", "y")), ((512, 768), P("y")))
+ROWS_AND_COLUMNS = arrays(((1024, 512), P("x")), ((768, 512), P("y")), ((1024, 768), P("x", "y")))
+EXPERTS = arrays(((1024, 256), P("x")), ((8, 256, 384), P("y")), ((8,), P(), "int32"))
+INT4 = arrays(
+    ((16, 4096), P()), ((4096, 1024), P(None, "y"), "int4"), ((32, 1024), P(None, "y"), "float32")
+)
+# Our function and JAX's, their arguments, and how many custom calls there should be.
+PARTITIONED = {
+    "block": (with_gradients(block), with_gradients(block_by_jax), BLOCK, 9),
+    "scattered": (scattered(jg.matmul), scattered(jnp.matmul), SPLIT_K, 1),
+    "in place": (
+        lambda a, b, c: jg.gemm(a, b.T, c),
+        lambda a, b, c: a @ b.T + c,
+        ROWS_AND_COLUMNS,
+        1,
+    ),
+    "int4": (
+        lambda x, *w: jg.matmul(x, int4_groups(*w)),
+        lambda x, *w: x @ int4_groups(*w).dequantize(x.dtype),
+        INT4,
+        1,
+    ),
+    "experts": (
+        lambda *args: jg.ragged_dot(*args, out_sharding=explicit(P("x"))),
+        lambda *args: lax.ragged_dot(*args, out_sharding=explicit(P("x"))),
+        EXPERTS,
+        1,
+    ),
+}
+
+
+def compile_partitioned():
+    """Prints the optimised HLO of ours and of JAX's, for eight GPUs and both kinds of axes."""
+    from jax.experimental import topologies
+
+    jax.devices()
+    topology = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x8")
+    outcomes = {}
+    with mock.patch.object(cache, "cubin", return_value=FAKE_CUBIN), jg.options(fallback="error"):
+        for kind, (name, (*functions, entries, _)) in product(KINDS, PARTITIONED.items()):
+            mesh = Mesh(np.reshape(topology.devices, (2, 4)), ("x", "y"), axis_types=(kind, kind))
+            args = [x.update(sharding=NamedSharding(mesh, partition)) for x, partition in entries]
+            jit = functools.partial(jax.jit, donate_argnums=2 if name == "in place" else ())
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                lowered = [jit(fn).lower(*args) for fn in functions]
+            # Only the passes that place collectives and copies matter, not Triton's kernels.
+            flags = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+            outcomes[f"{name}, {kind.name}"] = [x.compile(flags).as_text() for x in lowered]
+    print(json.dumps(outcomes))
+
+
+def test_each_gpu_runs_kernels_with_no_more_collectives_than_jax():
+    script = f"from {__name__} import compile_partitioned; compile_partitioned()"
+    outcomes = json.loads(run_python(script, JAX_PLATFORMS="cpu").splitlines()[-1])
+
+    for kind, (name, (*_, calls)) in product(KINDS, PARTITIONED.items()):
+        ours, theirs = outcomes[f"{name}, {kind.name}"]
+        assert ours.count(f'target="{attributes.TARGET}"') == calls, (name, kind, ours)
+        assert "jaxgemm_sm90" in ours and not re.search(r" dot\(|cublas", ours), (name, kind)
+        used, needed = collectives(ours), collectives(theirs)
+        assert used.total() <= needed.total(), (name, kind, used, needed)
+        assert not used["all-gather"], (name, kind, used)
+        if name in ("in place", "int4"):
+            assert not re.findall(r" (transpose|copy|convert|fusion)\(", ours), (name, kind, ours)
+            assert ("output_to_operand_aliasing" in ours) == (name == "in place")
 
 
 def test_xla_accepts_sound_calls_and_refuses_damaged_ones():

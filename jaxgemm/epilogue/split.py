@@ -40,8 +40,8 @@ def split(results: Sequence[Array], product: Array) -> list[Node]:
     roots = [View.reshaped(result, View.aligned(product).long_axes) for result in results]
     nodes: dict[View, Node] = {}
     shared: dict[Node, Node] = {}
-    for view in postorder(roots, _sources):
-        node = _expression(view, [nodes[source] for source in _sources(view)])
+    for view in postorder(roots, sources_of):
+        node = _expression(view, [nodes[source] for source in sources_of(view)])
         nodes[view] = shared.setdefault(node, node)
     return [nodes[root] for root in roots]
 
@@ -81,7 +81,7 @@ def _has_expression(step: Step) -> bool:
     return only_rearranges(step) or primitives.has_translation(step)
 
 
-def _as_literal(array: Array) -> Literal | None:
+def as_literal(array: Array) -> Literal | None:
     """The value of all its elements, if it is a scalar constant, perhaps broadcast or cast."""
     dtype, step = array.aval.dtype, array.step
     if not (jnp.issubdtype(dtype, jnp.number) or dtype == BOOL):
@@ -90,16 +90,16 @@ def _as_literal(array: Array) -> Literal | None:
         is_known = array.constant is not None and not isinstance(array.constant, jax.core.Tracer)
         return literal(array.constant, dtype) if is_known and array.aval.size == 1 else None
     if only_rearranges(step):
-        return _as_literal(step.inputs[0])
-    if step.name == "convert_element_type" and (source := _as_literal(step.inputs[0])):
+        return as_literal(step.inputs[0])
+    if step.name == "convert_element_type" and (source := as_literal(step.inputs[0])):
         cast = primitives.convert(source, dtype)
         return cast if isinstance(cast, Literal) else None
     return None
 
 
-def _sources(view: View) -> list[View]:
+def sources_of(view: View) -> list[View]:
     step = view.array.step
-    if step is None or _as_literal(view.array):
+    if step is None or as_literal(view.array):
         return []
     if only_rearranges(step):
         return [look_through(step, view)]
@@ -115,7 +115,7 @@ def _expression(view: View, sources: list[Node]) -> Node:
 
 def _leaf(view: View) -> Literal | Element:
     array, dtype = view.array, view.array.aval.dtype
-    if value := _as_literal(array):
+    if value := as_literal(array):
         return value
     if array.from_product and view != View.aligned(array):
         raise Unfusable("`transpose` is not elementwise")

@@ -42,12 +42,12 @@ def translate(jaxpr: ClosedJaxpr, products: int) -> Translation:
 
     def prepare(*values: Any) -> list[jax.Array]:
         given = dict(zip(operands, values, strict=True))
-        return _inputs([x.origin for x in inputs], given, shape)
+        return inputs_from([x.origin for x in inputs], given, shape)
 
     return Translation(source.write(expressions, names), prepare)
 
 
-def _inputs(
+def inputs_from(
     origins: Sequence[Hashable], operands: dict[Array, Any], shape: tuple[int, ...]
 ) -> list[jax.Array]:
     arrays = [origin.array for origin in origins if isinstance(origin, View)]

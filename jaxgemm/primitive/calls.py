@@ -28,7 +28,7 @@ def empty(
     zeros = rule(ctx.replace(avals_in=[], avals_out=avals))
     if epilogue is None:
         return zeros
-    return _apply(ctx, epilogue, [*zeros, *extra])
+    return apply(ctx, epilogue, [*zeros, *extra])
 
 
 def prepared(
@@ -74,7 +74,7 @@ def _unfused(
         avals = [ctx.avals_in[i] for i in taken]
         product_ctx = ctx.replace(avals_in=avals, avals_out=[epilogue.product])
         products += _emit(product_ctx, [operands[i] for i in taken], use)
-    return _apply(ctx, epilogue, [*products, *operands[shared.stop :]])
+    return apply(ctx, epilogue, [*products, *operands[shared.stop :]])
 
 
 def _fused(
@@ -102,7 +102,7 @@ def _reshaped(value: Any, shape: tuple[int, ...]) -> Any:
     return value if value.type == wanted else stablehlo.reshape(wanted, value)
 
 
-def _apply(
+def apply(
     ctx: mlir.LoweringRuleContext, epilogue: Epilogue, inputs: Sequence[Any]
 ) -> Sequence[Any]:
     """Leaves the epilogue to XLA."""

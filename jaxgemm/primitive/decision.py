@@ -43,6 +43,8 @@ class UseKernel:
     function: Epilogue | None  # The epilogue, with any scales that it applies first.
     # If that is unfused, the plan computes one unrounded product, and runs once for each.
     epilogue: Fused | Unfused | None
+    sharding: str | None = None  # For `explain`: how the matmul is spread over devices.
+    is_provisional: bool = False  # Whether this is for the whole, as its shards are not yet known.
 
     @property
     def side_orders(self) -> tuple[Sequence[int], ...]:
@@ -71,8 +73,6 @@ def decide(ctx: mlir.LoweringRuleContext, orders: Operands, params: dict[str, An
     types = Operands.of(avals, params["epilogue"], params["blocks"])
     if any(x.size == 0 for x in types.factors):
         return UseZeros()
-    if reason := _partitioned(ctx):
-        return UseXla(reason)
 
     options: Options = params["options"]
     target = _find_target(ctx, options)
@@ -209,19 +209,6 @@ def _with_scales(
                 return None
     in_order = scales[::-1] if arrangement.swapped else scales
     return replace(arrangement, problem=replace(arrangement.problem, scales=tuple(in_order)))
-
-
-def _partitioned(ctx: mlir.LoweringRuleContext) -> str | None:
-    """XLA would gather whole operands onto every device for a custom call."""
-    context: Any = ctx.module_context.axis_context
-    if isinstance(context, mlir.ShardingContext):
-        devices = context.num_devices
-    else:
-        shape = context.mesh.shape
-        devices = math.prod(shape[axis] for axis in shape if axis not in context.manual_axes)
-    if devices > 1:
-        return f"XLA partitions it over {devices} devices; under shard_map it would not"
-    return None
 
 
 def _find_target(ctx: mlir.LoweringRuleContext, options: Options) -> Target:

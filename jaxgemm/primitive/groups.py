@@ -24,7 +24,7 @@ def product(
 ) -> jax.Array:
     """A loop over the groups, in which `dense` multiplies all rows for each."""
     rows = dict(zip(contraction.lhs + contraction.rhs, lhs.shape + rhs.shape, strict=True))[RAGGED]
-    ends = _ends(sizes, rows)
+    ends = ends_of(sizes, rows)
     bounds = jnp.roll(ends, 1).at[:1].set(0), ends
 
     if GROUP in contraction.out:
@@ -50,11 +50,11 @@ def product(
 def by_row(stack: jax.Array, sizes: jax.Array, rows: int) -> jax.Array:
     """Each row's entry of a stack that has one for each group. Rows past the last take its."""
     indices = jnp.arange(rows, dtype=np.int32)
-    group = jnp.sum(_ends(sizes, rows)[:-1] <= indices[:, None], axis=1, dtype=np.int32)
+    group = jnp.sum(ends_of(sizes, rows)[:-1] <= indices[:, None], axis=1, dtype=np.int32)
     return stack[group]
 
 
-def _ends(sizes: jax.Array, rows: int) -> jax.Array:
+def ends_of(sizes: jax.Array, rows: int) -> jax.Array:
     """The row after each group. The sums may wrap, but only after one has reached `rows`."""
     sums = lax.cumsum(sizes.clip(0, rows).astype(np.uint32))
     return lax.cummax(jnp.minimum(sums, jnp.asarray(rows, np.uint32))).astype(np.int32)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from jax.extend.core import no_effects
 from jax.interpreters import mlir
 
-from jaxgemm.primitive import calls
+from jaxgemm.primitive import calls, partitioning
 from jaxgemm.primitive.decision import Decision, UseKernel, UseXla, UseZeros, decide
 from jaxgemm.primitive.epilogue import Epilogue, Operands
 from jaxgemm.primitive.fusion import Unfused
+from jaxgemm.primitive.partitioning import Partitioned
 from jaxgemm.primitive.platforms import lower_by_platform
 from jaxgemm.primitive.producers import axis_order, buffer_of
 from jaxgemm.primitive.reference import check_fallback, reference, reference_on_cpu
@@ -64,7 +65,17 @@ def _lower_on_cuda(
     """If the operands are a function's arguments, `producers` are the values it is called on."""
     epilogue: Epilogue | None = params["epilogue"]
     blocks = params["blocks"]
-    decision = decide(ctx, Operands.of([*map(axis_order, producers)], epilogue, blocks), params)
+    orders = Operands.of([*map(axis_order, producers)], epilogue, blocks)
+    buffers = Operands.of([*map(buffer_of, producers)], epilogue, blocks)
+    in_place = bool(epilogue and epilogue.in_place) and calls.is_free_to_overwrite(ctx, buffers)
+    is_spread = partitioning.device_count(ctx) > 1
+    # A config is for a shard.
+    decision = decide(ctx, orders, params | {"config": None} if is_spread else params)
+    if is_spread and isinstance(decision, UseKernel):
+        if not (reason := partitioning.obstacle(ctx, decision)):
+            return _lower_spread(Partitioned(ctx, decision, orders, in_place, params), operands)
+        decision = UseXla(reason)
+
     if _observe(ctx, params, decision):
         return _lower_to_xla(ctx, *operands, **params)
     if isinstance(decision, UseZeros):
@@ -72,14 +83,24 @@ def _lower_on_cuda(
     if isinstance(decision, UseXla):
         check_fallback(params["options"], decision.reason)
         return _lower_to_xla(ctx, *operands, **params)
-
-    if isinstance(decision.epilogue, Unfused):
-        _check_unfused(decision, decision.epilogue)
-    buffers = Operands.of([*map(buffer_of, producers)], epilogue, blocks)
-    in_place = bool(epilogue and epilogue.in_place) and calls.is_free_to_overwrite(ctx, buffers)
+    _check_fused(decision)
     if any(blocks) or params["ragged"]:
         return calls.prepared(ctx, operands, decision, epilogue, blocks, in_place)
     return calls.kernel(ctx, operands, decision, in_place)
+
+
+def _lower_spread(matmul: Partitioned, operands: Sequence[Any]) -> Any:
+    ctx, params, observed = matmul.ctx, matmul.params, _observed.get()
+    if observed is None:
+        _check_fused(matmul.use)
+        return matmul.lower(operands)
+    if not partitioning.is_explicit(ctx):
+        _observe(ctx, params, matmul.noted(matmul.use))
+        return _lower_to_xla(ctx, *operands, **params)
+    with dry_run() as shards:
+        results = matmul.lower(operands)
+    observed += [x._replace(decision=matmul.noted(x.decision)) for x in shards]
+    return results
 
 
 def _observe(ctx: mlir.LoweringRuleContext, params: dict[str, Any], decision: Decision) -> bool:
@@ -90,8 +111,9 @@ def _observe(ctx: mlir.LoweringRuleContext, params: dict[str, Any], decision: De
     return observed is not None
 
 
-def _check_unfused(use: UseKernel, unfused: Unfused) -> None:
-    if use.options.fallback == "error" and not unfused.is_best:
+def _check_fused(use: UseKernel) -> None:
+    unfused = use.epilogue
+    if isinstance(unfused, Unfused) and use.options.fallback == "error" and not unfused.is_best:
         raise NotImplementedError(
             f"jaxgemm would leave this matmul's epilogue to XLA, because {unfused.reason}. "
             'Change the epilogue, or lift fallback="error" around it.'

@@ -5,11 +5,14 @@ from typing import Any
 from jax.extend.mlir import ir
 
 _DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
+_CONSTRAINT = "sdy.sharding_constraint"  # Under explicit mesh axes, one follows every operation.
 
 
 def axis_order(operand: Any) -> list[int]:
     """How an operand is stored for free: `w.T` is `w` itself, if the call takes it column-major."""
     producer, name, shape = operand.owner, _producer_name(operand), _shape(operand)
+    if name == _CONSTRAINT:
+        return axis_order(producer.operands[0])
     if name == "stablehlo.transpose":
         permutation = list(ir.DenseI64ArrayAttr(producer.attributes["permutation"]))
         return [permutation.index(axis) for axis in axis_order(producer.operands[0])]
@@ -28,7 +31,7 @@ def axis_order(operand: Any) -> list[int]:
 
 def buffer_of(operand: Any) -> Any:
     """The value that this one only rearranges."""
-    while _producer_name(operand) in ("stablehlo.transpose", "stablehlo.reshape"):
+    while _producer_name(operand) in ("stablehlo.transpose", "stablehlo.reshape", _CONSTRAINT):
         operand = operand.owner.operands[0]
     return operand
 

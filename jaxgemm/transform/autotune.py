@@ -41,7 +41,7 @@ def autotune(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     uses = {
         tuning_key(*_situation(use)): use
         for *_, use in lower_dry(fn, args, kwargs)
-        if isinstance(use, UseKernel)
+        if isinstance(use, UseKernel) and not use.is_provisional
     }
     for number, (key, use) in enumerate(uses.items(), start=1):
         if _tune(key, use, f"[{number}/{len(uses)}] {use.arrangement.problem}"):

@@ -87,6 +87,8 @@ def _record(lowered: lowering.Lowered) -> Record:
         f"kernels  {', '.join(launch.entry for launch in use.plan.launches)}",
         f"config   {use.config}",
     ]
+    if use.sharding:
+        details.append(f"sharding {use.sharding}")
     prepared = "; ".join(_preparations(lowered, use)) or None
     if prepared:
         details.append(f"operands XLA first {prepared}")

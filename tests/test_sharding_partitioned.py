@@ -1,0 +1,264 @@
+"""Matmuls that JAX spreads over devices: values and collectives, by the way that CUDA takes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.sharding import AxisType, NamedSharding
+
+import jaxgemm as jg
+from tests.sharded import collectives, compiled, explicit, partitioned_as_on_cuda, with_gradients
+from tests.support import assert_identical, dequantized, integers, on_cpu, quantized  # noqa: F401
+
+AUTO, EXPLICIT, MIXED = (
+    (AxisType.Auto,) * 2,
+    (AxisType.Explicit,) * 2,
+    (AxisType.Auto, AxisType.Explicit),
+)
+KINDS = pytest.mark.parametrize("kinds", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+
+
+def mesh_of(kinds, shape=(2, 2)):
+    return jax.make_mesh(shape, ("x", "y"), kinds, devices=jax.devices("cpu")[: np.prod(shape)])
+
+
+def place(arrays, specs):
+    return [jax.device_put(x, spec) for x, spec in zip(arrays, specs, strict=True)]
+
+
+def operands(shapes, specs):
+    return place([integers(shape, seed=seed) for seed, shape in enumerate(shapes)], specs)
+
+
+def check(ours, theirs, *args, shards, **jit_options):
+    """The same results with no more collectives. `shards` are shapes that a device multiplies."""
+    with partitioned_as_on_cuda() as seen, jg.options(fallback="error"):
+        actual = compiled(ours, *args, **jit_options)
+    expected = compiled(theirs, *args, **jit_options)
+    assert_identical(actual(*args), expected(*args))
+    assert shards in seen
+    used, needed = collectives(actual.as_text()), collectives(expected.as_text())
+    assert used.total() <= needed.total(), (used, needed)
+    assert used["all-gather"] <= needed["all-gather"], (used, needed)
+    return used
+
+
+MATRICES = (8, 12), (12, 16)
+# The operands' and the result's shardings, and the shards' shapes.
+LAYOUTS = {
+    "data": (P(("x", "y")), P(), P(("x", "y")), ((2, 12), (12, 16))),
+    "columns": (P("x"), P(None, "y"), P("x", "y"), ((4, 12), (12, 8))),
+    "k": (P("x", "y"), P("y"), P("x"), ((4, 6), (6, 16))),
+    "k, scattered": (P("x", "y"), P("y"), P("x", "y"), ((4, 6), (6, 16))),
+    "sharded weights": (P("x"), P("x", "y"), P("x", "y"), ((4, 12), (12, 8))),
+}
+
+
+@pytest.mark.parametrize(
+    ("kinds", "layout"),
+    [
+        *((kinds, x) for kinds in (AUTO, EXPLICIT) for x in LAYOUTS),
+        (MIXED, "k"),
+        (MIXED, "columns"),
+    ],
+)
+def test_layouts_and_their_gradients(kinds, layout):
+    *specs, out, shards = LAYOUTS[layout]
+    with jax.set_mesh(mesh_of(kinds)):
+        ours, theirs = (
+            with_gradients(functools.partial(f, out_sharding=explicit(out)))
+            for f in (jg.matmul, jnp.matmul)
+        )
+        args = operands(MATRICES, specs)
+        check(ours, theirs, *args, shards=shards, out_shardings=(out, tuple(specs)))
+
+
+def test_shardings_that_come_only_from_the_arguments():
+    """JAX then shows lowering no mesh, and the two operands need not have the same."""
+    specs = (
+        NamedSharding(mesh_of(AUTO, (4, 1)), P(None, "x")),
+        NamedSharding(mesh_of(AUTO), P(("x", "y"))),
+    )
+    check(jg.matmul, jnp.matmul, *operands(MATRICES, specs), shards=((8, 3), (3, 16)))
+
+
+def causal(acc, bias, residual):
+    rows, columns = (lax.broadcasted_iota(np.int32, acc.shape, axis) for axis in (0, 1))
+    hidden = jnp.where(columns <= rows + 4, jax.nn.relu(acc + bias), 0.5)
+    return hidden + 2 * residual, (acc > 1)[None]
+
+
+@KINDS
+@pytest.mark.parametrize("layout", ["columns", "k", "k, scattered"])
+def test_an_epilogue_follows_the_sum_and_knows_its_place(kinds, layout):
+    *specs, out, shards = LAYOUTS[layout]
+    with jax.set_mesh(mesh_of(kinds)):
+        args = operands([*MATRICES, (16,), (8, 16)], [*specs, P(), out])
+        keywords = {"out_sharding": explicit(out)}
+        check(
+            lambda a, b, *rest: jg.matmul(a, b, epilogue=causal, epilogue_args=rest, **keywords),
+            lambda a, b, *rest: causal(jnp.matmul(a, b, **keywords), *rest),
+            *args,
+            shards=shards,
+        )
+
+
+@KINDS
+def test_an_epilogue_that_mixes_elements_sees_the_whole_product(kinds):
+    def centred(acc):
+        return acc - acc.max(axis=0, keepdims=True)
+
+    with jax.set_mesh(mesh_of(kinds)), partitioned_as_on_cuda() as seen:
+        a, b = operands(MATRICES, LAYOUTS["columns"][:2])
+        out = compiled(functools.partial(jg.matmul, epilogue=centred), a, b)(a, b)
+    np.testing.assert_array_equal(out, centred(np.asarray(a) @ np.asarray(b)))
+    assert seen == [LAYOUTS["columns"][3]]
+
+
+@KINDS
+def test_a_tensor_parallel_block(kinds):
+    def ours(x, gate, up, down):
+        hidden = jg.gated_matmul(x, gate.T, up.T, activation=jax.nn.relu)
+        return jg.gemm(hidden, down, x, alpha=0.5, out_sharding=explicit(P("x")))
+
+    def theirs(x, gate, up, down):
+        hidden = jax.nn.relu(x @ gate.T) * (x @ up.T)
+        return 0.5 * jnp.matmul(hidden, down, out_sharding=explicit(P("x"))) + x
+
+    with jax.set_mesh(mesh_of(kinds)):
+        args = operands([(2, 3, 4), *[(8, 4)] * 3], [P("x"), *[P("y")] * 3])
+        check(*map(with_gradients, (ours, theirs)), *args, shards=((1, 3, 4), (4, 4)))
+
+
+@KINDS
+def test_a_batch_of_experts(kinds):
+    with jax.set_mesh(mesh_of(kinds)):
+        args = operands([(4, 6, 8), (4, 8, 2)], [P("x", "y"), P("x")])
+        ours, theirs = (with_gradients(jax.vmap(f)) for f in (jg.matmul, jnp.matmul))
+        check(ours, theirs, *args, shards=((2, 3, 8), (2, 8, 2)))
+
+
+def unevenly(x, spec):
+    """No argument can be sharded so. XLA's padding is then NaN: the logarithm is of a 0 there."""
+    spread = lax.with_sharding_constraint(x + 3, spec)
+    return jnp.round(jnp.exp(jnp.log(spread))) * (spread / spread) - 3
+
+
+@pytest.mark.parametrize(
+    ("specs", "shards"),
+    [
+        ((P("x", "y"), P("y")), ((4, 16), (16, 5))),
+        ((P(None, ("y", "x")), P(("y", "x"))), ((7, 8), (8, 5))),
+    ],
+)
+def test_axes_that_the_devices_do_not_divide(specs, shards):
+    def program(matmul, a, b):
+        return matmul(*map(unevenly, (a, b), specs))
+
+    with jax.set_mesh(mesh_of(AUTO)):
+        args = operands([(7, 31), (31, 5)], [P(), P()])
+        check(
+            *(functools.partial(program, f) for f in (jg.matmul, jnp.matmul)), *args, shards=shards
+        )
+
+
+@pytest.mark.parametrize(
+    ("kinds", "depth", "block", "scale_spec"),
+    [
+        (AUTO, 512, (128, 1), P("y", "x")),  # Whole blocks on each device.
+        (EXPLICIT, 512, (128, 1), P("y", "x")),
+        (AUTO, 384, (128, 4), P()),  # A block straddles two devices, along K and along N.
+        (EXPLICIT, 384, (128, 4), P()),
+        (AUTO, 200, (128, 1), P("y")),  # The scales divide, but not where the values do.
+        (AUTO, 199, (128, 1), P()),
+        (AUTO, 7, (1, 1), P()),
+    ],
+)
+def test_block_scales_under_a_sharded_k(kinds, depth, block, scale_spec):
+    a, w = integers((4, depth)), quantized((depth, 12), block=block)
+    constrain = lax.with_sharding_constraint if kinds == AUTO else jax.reshard
+
+    def program(a, values, scale):
+        w = jg.Quantized(constrain(values, P("y", "x")), scale, block=block)
+        return jg.matmul(constrain(a, P(None, "y")), w, out_sharding=explicit(P(None, "x")))
+
+    with jax.set_mesh(mesh_of(kinds)), partitioned_as_on_cuda() as seen:
+        args = place([a, w.values, w.scale], [P(), P(), scale_spec])
+        executable = compiled(program, *args)
+        np.testing.assert_array_equal(executable(*args), a @ dequantized(w))
+    half = -(-depth // 2)
+    assert seen == [((4, half), (half, 6))]
+    if depth != 200:
+        assert collectives(executable.as_text()) == {"all-reduce": 1}
+
+
+# Groups that are empty, that straddle devices, and that end before the rows do.
+SIZES = np.int32([5, 0, 6, 3])
+RAGGED = {
+    "rows": (P(("x", "y")), P(), P(("x", "y")), ((4, 6), (4, 6, 8))),
+    "k and columns": (P(None, "x"), P(None, "x", "y"), P(None, "y"), ((16, 3), (4, 3, 4))),
+    "experts": (P(), P(("x", "y")), P(), ((16, 6), (1, 6, 8))),
+    "rows and experts": (P("x"), P("y"), P("x"), ((8, 6), (2, 6, 8))),
+}
+
+
+@pytest.mark.parametrize("layout", RAGGED)
+def test_ragged_products_and_their_gradients(layout):
+    *specs, out, shards = RAGGED[layout]
+    with jax.set_mesh(mesh_of(AUTO)):
+        args = *operands([(16, 6), (4, 6, 8)], specs), SIZES
+        ours, theirs = (with_gradients(f, 2) for f in (jg.ragged_dot, lax.ragged_dot))
+        check(ours, theirs, *args, shards=shards, out_shardings=(out, tuple(specs)))
+
+
+@KINDS
+def test_quantized_experts_with_an_epilogue(kinds):
+    *specs, out, shards = RAGGED["rows and experts"]
+    lhs, rhs = quantized((16, 6), block=(3, 6)), quantized((4, 6, 8), scale=(4, 1, 8))
+
+    def program(lhs, rhs):
+        return jg.ragged_dot(
+            lhs, rhs, SIZES, None, np.float32, out_sharding=explicit(out), epilogue=lambda x: x + 1
+        )
+
+    with jax.set_mesh(mesh_of(kinds)), partitioned_as_on_cuda() as seen:
+        args = place([lhs, rhs], [jg.Quantized(specs[0], P(), block=lhs.block), specs[1]])
+        actual = compiled(program, *args)(*args)
+    expected = lax.ragged_dot(*(np.float32(dequantized(x)) for x in (lhs, rhs)), SIZES) + 1
+    np.testing.assert_array_equal(actual, expected)
+    assert seen == [shards]
+
+
+@pytest.mark.parametrize("layout", ["columns", "k"])
+def test_explicit_axes_inside_a_shard_map(layout):
+    *specs, out, shards = LAYOUTS[layout]
+
+    def program(matmul, a, b):
+        def local(a, b):
+            return matmul(a, b, out_sharding=P(None, *out[1:]))
+
+        return jax.shard_map(local, in_specs=(P("x"), P()), out_specs=P("x"), axis_names={"x"})(
+            a, b
+        )
+
+    def fused(a, b, **keywords):
+        return jg.matmul(a, b, epilogue=lambda acc: jax.nn.relu(acc + 1), **keywords)
+
+    def plain(a, b, **keywords):
+        return jax.nn.relu(jnp.matmul(a, b, **keywords) + 1)
+
+    with jax.set_mesh(mesh_of(EXPLICIT)):
+        ours, theirs = (with_gradients(functools.partial(program, f)) for f in (fused, plain))
+        check(ours, theirs, *operands(MATRICES, specs), shards=shards)
+
+
+@KINDS
+def test_a_sum_over_devices_is_not_batch_invariant(kinds):
+    with jax.set_mesh(mesh_of(kinds)), partitioned_as_on_cuda(), jg.options(batch_invariant=True):
+        matmul = functools.partial(jg.matmul, out_sharding=explicit(P("x")))
+        compiled(matmul, *operands(MATRICES, [P("x"), P()]))
+        with pytest.raises(Exception, match="order of a sum over several devices"):
+            compiled(matmul, *operands(MATRICES, LAYOUTS["k"][:2]))
