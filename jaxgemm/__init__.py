@@ -12,11 +12,13 @@ from jaxgemm.ops.matmul import matmul
 from jaxgemm.ops.quantized import Quantized, quantize
 from jaxgemm.ops.ragged import ragged_dot
 from jaxgemm.settings import options
+from jaxgemm.transform.accelerate import accelerate
 from jaxgemm.transform.autotune import autotune
 from jaxgemm.transform.explain import explain
 
 __all__ = [
     "Quantized",
+    "accelerate",
     "autotune",
     "dot_general",
     "einsum",

@@ -1,7 +1,8 @@
 """`jaxgemm.explain`."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jaxgemm.primitive.decision import UseKernel
 from jaxgemm.primitive.fusion import Unfused
 from jaxgemm.primitive.scaled import Scaled
 from jaxgemm.primitive.scaling import Way
+from jaxgemm.transform.accelerate import notes
 
 _SIDES = ("left", "right")
 
@@ -29,6 +31,8 @@ class Record:
     unfused: str | None = None  # Why XLA applies the epilogue to the kernel's product, if it does.
     prepared: str | None = None  # What XLA does to the operands first, if anything.
     _details: tuple[str, ...] = field(default=(), repr=False)
+    rewritten: str | None = None  # What `accelerate` folded and fused into the kernel.
+    _dot: str | None = field(default=None, repr=False)  # Its types, if `accelerate` saw it.
 
     def __str__(self) -> str:
         details = self._details or (f"XLA, because {self.reason}",)
@@ -37,7 +41,8 @@ class Record:
 
 class Report(tuple[Record, ...]):
     def __repr__(self) -> str:
-        return "\n".join(map(str, self)) or "no jaxgemm matmuls"
+        table = _table([x for x in self if x._dot])
+        return "\n".join([*table, *(str(x) for x in self if not x._dot)]) or "no jaxgemm matmuls"
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -53,8 +58,14 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
       `unfused` says why. If XLA first converts or dequantizes an operand, `prepared` says so. A
       matmul whose result is unused has no record, and one in a loop, or in a jitted function that
       is called repeatedly, has a single one.
+
+      Under `accelerate`, each of JAX's dots has a record too, and these print as a table.
+      `rewritten` says what was folded and fused into the kernel.
     """
-    return Report(map(_record, lower_dry(fn, args, kwargs)))
+    with notes.collected() as seen:
+        lowered = lower_dry(fn, args, kwargs)
+    records = [*_accelerated(seen, lowered)]
+    return Report([*records, *map(_record, lowered)])
 
 
 def lower_dry(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[lowering.Lowered]:
@@ -101,6 +112,41 @@ def _record(lowered: lowering.Lowered) -> Record:
     return Record(
         signature, gemm.entry, use.config, gemm.source, None, unfused, prepared, tuple(details)
     )
+
+
+def _accelerated(seen: list[notes.Note], lowered: list[lowering.Lowered]) -> Iterator[Record]:
+    """A record for each note. Takes the matmuls that they became out of `lowered`."""
+    dots = [_dot([x.operands.lhs, *x.operands.rhs], x.results) for x in lowered]
+    for note in seen:
+        dot = _dot(note.factors, note.results)
+        if note.reason:
+            yield Record(dot, reason=note.reason, _dot=dot)
+        elif dot in dots:
+            record = _record(lowered.pop(index := dots.index(dot)))
+            del dots[index]
+            details = record._details
+            if details and note.rewritten:
+                details += (f"rewrite  {note.rewritten}",)
+            yield replace(record, rewritten=note.rewritten, _details=details, _dot=dot)
+
+
+def _table(records: list[Record]) -> list[str]:
+    """A line for each kind of dot, so that a model's layers share theirs."""
+
+    def cells(x: Record) -> tuple[str, ...]:
+        remarks = [x.reason or x.rewritten, x.prepared and f"XLA first {x.prepared}"]
+        return x._dot or "", x.kernel or "XLA", "; ".join(filter(None, remarks))
+
+    rows = [(str(count), *row) for row, count in Counter(map(cells, records)).items()]
+    rows = [("count", "dot", "runs on", "how, or why"), *rows] if rows else []
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _dot(factors: Any, results: Any) -> str:
+    lhs, *rhs = factors
+    right = _types(rhs) if len(rhs) == 1 else f"({_types(rhs)})"
+    return f"{_type(lhs)} @ {right} -> {_types(results)}"
 
 
 def _preparations(lowered: lowering.Lowered, use: UseKernel) -> Iterator[str]:

@@ -1,0 +1,62 @@
+"""`jaxgemm.accelerate`.
+
+`call` keeps a traced function as it is until JAX has transformed it and lowers it. `rewrite` then
+flattens it into a `graph`, finds its `dots`, asks `routing` which of them to take and `fusing` what
+to do in their epilogues, and runs the result.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from jaxgemm import settings
+from jaxgemm.transform.accelerate import call
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
+    """The same function, with its `dot_general`s and `ragged_dot`s on jaxgemm's kernels.
+
+    Transposes are folded into the products, and the elementwise work that follows one is fused
+    into its kernel where that saves memory traffic. What XLA does better is left to XLA, and so is
+    everything on a device that has no kernels. Results have the same types, and the same values up
+    to rounding. `explain` prints what became of each dot, and why.
+
+    It composes with every JAX transformation. The best place is between the two in
+    `jax.jit(jax.grad(loss))`, from where it sees the forward and the backward pass together.
+
+    Args:
+      fn: A function that `jax.jit` could trace. Its arguments and results are pytrees, whose leaves
+        other than JAX arrays are passed on as they are.
+    """
+    if not callable(fn):
+        raise TypeError(f"accelerate takes a function, not this {type(fn).__name__}")
+
+    @functools.wraps(fn, updated=())
+    def accelerated(*args: P.args, **kwargs: P.kwargs) -> R:
+        return call.staged(_without_updates(fn), settings.current())(*args, **kwargs)
+
+    return accelerated
+
+
+def _without_updates(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` gets copies of its arguments, so what it assigns to their attributes would be lost."""
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        before = dict(jax.tree.leaves_with_path((args, kwargs)))
+        results = fn(*args, **kwargs)
+        for path, leaf in jax.tree.leaves_with_path((args, kwargs)):
+            is_updated = isinstance(leaf, jax.Array) and before.get(path) is not leaf
+            if is_updated and any(isinstance(key, jax.tree_util.GetAttrKey) for key in path):
+                raise ValueError(
+                    f"accelerate needs a pure function, but this one updates its argument "
+                    f"{jax.tree_util.keystr(path[1:])}. Return the new state instead, as with "
+                    "`nnx.split` and `nnx.merge`, or accelerate only the part that updates nothing."
+                )
+        return results
+
+    return checked

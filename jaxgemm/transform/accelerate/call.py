@@ -1,0 +1,110 @@
+"""The primitive that marks a function for rewriting.
+
+It is an ordinary call, so `grad`, `vmap` and `checkpoint` transform the original function, with its
+custom rules, and mark what comes of that. Only lowering, or an eager call, rewrites anything.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import mlir
+
+from jaxgemm import target as targets
+from jaxgemm.primitive import jaxprs
+from jaxgemm.settings import Options
+from jaxgemm.transform.accelerate import call_rules, rewrite
+
+call_p = core.Primitive("jaxgemm_accelerate")
+
+
+def staged(fn: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    """`fn` as one call. Leaves of its arguments and results that are not arrays go around that."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given, rebuild_arguments = _arrays_of((args, kwargs))
+        rebuild_results: Any = None
+
+        def flat(*arrays: Any) -> list[Any]:
+            nonlocal rebuild_results
+            args, kwargs = rebuild_arguments(arrays)
+            results, rebuild_results = _arrays_of(fn(*args, **kwargs))
+            return results
+
+        jaxpr, closure = jaxprs.trace(flat, given)
+        operands = [*given, *closure]
+        results = call_p.bind(*operands, call_jaxpr=jaxpr, options=options)
+        # JAX sees that a returned operand needs no saving only if it is the same object.
+        passed: dict[Any, Any] = dict(zip(jaxpr.jaxpr.invars, operands, strict=True))
+        pairs = zip(jaxpr.jaxpr.outvars, results, strict=True)
+        return rebuild_results([passed.get(x, y) if type(x) is core.Var else y for x, y in pairs])
+
+    return call
+
+
+def _arrays_of(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The arrays in a pytree, and a function that puts others in their places."""
+    leaves, structure = jax.tree.flatten(tree)
+    places = [i for i, x in enumerate(leaves) if isinstance(x, jax.Array)]
+
+    def rebuild(arrays: Sequence[Any]) -> Any:
+        new = dict(zip(places, arrays, strict=True))
+        return jax.tree.unflatten(structure, [new.get(i, x) for i, x in enumerate(leaves)])
+
+    return [leaves[i] for i in places], rebuild
+
+
+def _run_eagerly(*operands: Any, call_jaxpr: Any, options: Options) -> list[Any]:
+    platform = "cuda" if jax.default_backend() == "gpu" else jax.default_backend()
+    device = _device(options, [platform], jax.devices()[0].client)
+    return rewrite.run(call_jaxpr, operands, options, device, _marked, is_eager=True)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call_jaxpr: Any, options: Options) -> Any:
+    module = ctx.module_context
+    device = _device(options, ctx.platforms or module.platforms, module.backend)
+
+    def rewritten(*values: Any) -> list[Any]:
+        return rewrite.run(call_jaxpr, values, options, device, _marked, is_eager=False)
+
+    return mlir.lower_fun(rewritten)(ctx, *operands)
+
+
+def _device(options: Options, platforms: Sequence[str], backend: Any) -> targets.Target | str:
+    """The GPU to rewrite for, or why there is none."""
+    if options.target is not None:
+        card = targets.named(options.target)
+    elif "cuda" not in platforms:
+        return f"the platform is {'/'.join(platforms)}, not CUDA"
+    elif backend is not None and backend.platform == "gpu":
+        card = targets.of_device((backend.local_devices() or backend.devices())[0])
+    else:
+        return targets.named("h100")  # Lowering each product finds the real one, or raises.
+    if not (options.family or card.default_family):
+        return f"no kernel family is meant for {card.name} ({card.arch})"
+    return card
+
+
+@functools.lru_cache(
+    maxsize=256
+)  # An eager call compiles an inner jit again unless it is the same.
+def _marked(jaxpr: Any, options: Options) -> Any:
+    """A jaxpr of the same kind that only calls this one.
+
+    It is built by hand, since tracing it would need the mesh and the axes of its caller.
+    """
+    is_closed = isinstance(jaxpr, core.ClosedJaxpr)
+    callee = jaxpr if is_closed else core.ClosedJaxpr(jaxpr, ())
+    body = callee.jaxpr
+    results = [core.Var(x.aval) for x in body.outvars]
+    params = {"call_jaxpr": callee, "options": options}
+    equation = core.new_jaxpr_eqn(list(body.invars), results, call_p, params, body.effects)
+    caller = core.Jaxpr((), body.invars, results, [equation], body.effects, body.debug_info)
+    return core.ClosedJaxpr(caller, ()) if is_closed else caller
+
+
+call_rules.register(call_p, staged)
+call_p.def_impl(_run_eagerly)
+mlir.register_lowering(call_p, _lower, cacheable=False)

@@ -1,0 +1,81 @@
+"""The transformation rules of a primitive that calls a jaxpr. JAX supplies them from 0.11."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.dtypes import float0
+from jax.extend import core
+from jax.interpreters import ad, batching, partial_eval
+
+from jaxgemm.settings import Options
+
+# Makes a function of pytrees into one call of the primitive.
+Stage = Callable[[Callable[..., Any], Options], Callable[..., Any]]
+
+
+def register(primitive: core.Primitive, stage: Stage) -> None:
+    if hasattr(core, "register_call_primitive_rules"):
+        core.register_call_primitive_rules(primitive)
+        return
+    model = core.primitives.closed_call_p
+    primitive.multiple_results = True
+    primitive.def_effectful_abstract_eval(model.abstract_eval)
+    for rules in (partial_eval.dce_rules, partial_eval.partial_eval_jaxpr_custom_rules):
+        rules[primitive] = rules[model]
+    ad.primitive_jvps[primitive] = functools.partial(_jvp, stage)
+    ad.primitive_transposes[primitive] = functools.partial(_transpose, stage)
+    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, stage)
+
+
+def _jvp(
+    stage: Stage, primals: Sequence[Any], tangents: Sequence[Any], call_jaxpr: Any, options: Options
+) -> tuple[list[Any], list[Any]]:
+    """Two calls, so that reverse mode finds the linear one apart from the other."""
+    dots = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
+
+    def linearized(*operands: Any) -> Any:
+        return jax.linearize(_of_some(call_jaxpr, operands), {i: operands[i] for i in dots})
+
+    results, linear = stage(linearized, options)(*primals)
+    pairs = zip(results, stage(lambda f, x: f(x), options)(linear, dots), strict=True)
+    return results, [
+        ad.Zero(jax.typeof(x).to_tangent_aval()) if dot.dtype == float0 else dot for x, dot in pairs
+    ]
+
+
+def _transpose(
+    stage: Stage, cotangents: Sequence[Any], *operands: Any, call_jaxpr: Any, options: Options
+) -> list[Any]:
+    linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+    given = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
+
+    def function(moving: dict[int, Any]) -> dict[int, Any]:
+        results = _of_some(call_jaxpr, operands)(moving)
+        return {i: results[i] for i in given}
+
+    (gradients,) = stage(lambda x: jax.linear_transpose(function, linear)(x), options)(given)
+    return [gradients.get(i) for i in range(len(operands))]
+
+
+def _batch(
+    stage: Stage,
+    axis_data: Any,
+    operands: Sequence[Any],
+    axes: Sequence[int | None],
+    call_jaxpr: Any,
+    options: Options,
+) -> tuple[list[Any], list[int | None]]:
+    function = core.jaxpr_as_fun(call_jaxpr)
+    if all(axis is None for axis in axes) and not call_jaxpr.effects:
+        return stage(function, options)(*operands), [None] * len(call_jaxpr.out_avals)
+    names = {"axis_name": axis_data.name, "spmd_axis_name": axis_data.spmd_name}
+    mapped = jax.vmap(function, tuple(axes), axis_size=axis_data.size, **names)
+    return stage(mapped, options)(*operands), [0] * len(call_jaxpr.out_avals)
+
+
+def _of_some(jaxpr: Any, operands: Sequence[Any]) -> Callable[[dict[int, Any]], list[Any]]:
+    """The jaxpr as a function of only those operands that it is given, by their places."""
+    function = core.jaxpr_as_fun(jaxpr)
+    return lambda given: function(*(given.get(i, x) for i, x in enumerate(operands)))

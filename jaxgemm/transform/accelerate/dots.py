@@ -1,0 +1,194 @@
+"""JAX's dots as jaxgemm's products, with the transposes and the casts around them folded in."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgemm.epilogue.dataflow import Array, Step
+from jaxgemm.ops.product import Product
+from jaxgemm.primitive import arithmetic
+from jaxgemm.primitive.contraction import GROUP, RAGGED, Contraction, Labels
+from jaxgemm.settings import Options
+from jaxgemm.target import Target
+from jaxgemm.transform.accelerate.graph import Graph
+
+# Newer versions of JAX add parameters, which a dot that jaxgemm takes leaves unset.
+_UNDERSTOOD = frozenset(
+    {
+        "dimension_numbers",
+        "out_sharding",
+        "precision",
+        "preferred_element_type",
+        "ragged_dot_dimension_numbers",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Dot:
+    step: Step
+    contraction: Contraction
+    lhs: Array
+    rhs: Array
+    out: Array
+    sizes: Array | None = None  # Of the groups, if it is ragged.
+    folded: tuple[str, ...] = ()
+
+    @property
+    def operands(self) -> list[Array]:
+        return [self.lhs, self.rhs, *([self.sizes] if self.sizes else [])]
+
+    @property
+    def precision(self) -> Any:
+        return self.step.params["precision"]
+
+    def axes(self, lhs: bool, rhs: bool, out: bool) -> list[int]:
+        """The labels that just these arrays have, in order, but for those of size 1."""
+        arrays = self.contraction.arrays
+        return [
+            label
+            for label in arrays[2 if out else 0]
+            if tuple(label in x for x in arrays) == (lhs, rhs, out) and self.size(label) > 1
+        ]
+
+    def size(self, *labels: int) -> int:
+        shapes = self.lhs.aval.shape + self.rhs.aval.shape + self.out.aval.shape
+        sizes = dict(zip(sum(self.contraction.arrays, ()), shapes, strict=True))
+        return math.prod(sizes[label] for label in labels)
+
+    @property
+    def batch_axes(self) -> list[int]:
+        return self.axes(True, True, True)
+
+    @property
+    def row_axes(self) -> list[int]:
+        return self.axes(True, False, True)
+
+    @property
+    def column_axes(self) -> list[int]:
+        return self.axes(False, True, True)
+
+    @property
+    def depth(self) -> int:
+        return self.size(*self.axes(True, True, False))
+
+    def arithmetic(self, card: Target, dtype: Any = None) -> arithmetic.Arithmetic | str:
+        """How a kernel would compute it, for a result of this dtype or its own, or why none can."""
+        dtypes = self.lhs.aval.dtype, self.rhs.aval.dtype, dtype or self.out.aval.dtype
+        return arithmetic.of(*dtypes, self.precision, self.depth, card)
+
+    def swapped(self) -> "Dot":
+        lhs, rhs, out = self.contraction.arrays
+        return replace(self, contraction=Contraction(rhs, lhs, out), lhs=self.rhs, rhs=self.lhs)
+
+    def product(self, values: dict[Array, Any], options: Options) -> Product:
+        out = self.out.aval
+        params = {
+            "precision": self.precision,
+            "dtype": out.dtype,
+            "weak_type": out.weak_type,
+            "out_sharding": out.sharding if out.sharding.mesh.explicit_axes else None,
+            "config": None,
+            "options": options,
+        }
+        lhs, rhs, *sizes = (jnp.asarray(values[x]) for x in self.operands)
+        return Product(self.contraction, lhs, rhs, params, *(x.astype(jnp.int32) for x in sizes))
+
+
+def describe(step: Step) -> Dot | str:
+    """Or why it is not a product of jaxgemm's."""
+    for name, value in step.params.items():
+        if name not in _UNDERSTOOD and value is not None:
+            return f"it has a {name}"
+    lhs, rhs, *sizes = step.inputs
+    if step.name == "dot_general":
+        numbers, order = step.params["dimension_numbers"], range(step.outputs[0].aval.ndim)
+        contraction = Contraction.of(lhs.aval.ndim, rhs.aval.ndim, numbers, tuple(order))
+        return Dot(step, contraction, lhs, rhs, step.outputs[0])
+    ragged = _ragged(step.params["ragged_dot_dimension_numbers"], *(x.aval for x in step.inputs))
+    if ragged is None:
+        return "no kernel takes a ragged dot with these axes"
+    return Dot(step, ragged, lhs, rhs, step.outputs[0], *sizes)
+
+
+def _ragged(numbers: lax.RaggedDotDimensionNumbers, lhs: Any, rhs: Any, sizes: Any) -> Any:
+    """The contraction of `lax.ragged_dot` or of its gradients, in any layout."""
+    (lhs_summed, rhs_summed), (batch, _) = numbers.dot_dimension_numbers
+    if batch or (lhs.ndim, sizes.ndim, len(lhs_summed)) != (2, 1, 1):
+        return None
+
+    def matrix(label: int, axis: int, other: int) -> Labels:
+        return (label, other) if axis == 0 else (other, label)
+
+    m, n, k = range(3)
+    (ragged,), groups = numbers.lhs_ragged_dimensions, list(numbers.rhs_group_dimensions)
+    if ragged not in lhs_summed and groups == [0] and rhs.ndim == 3:
+        stack = (GROUP, *matrix(k, rhs_summed[0] - 1, n))
+        return Contraction(matrix(RAGGED, ragged, k), stack, (RAGGED, n))
+    if ragged in lhs_summed and not groups and rhs.ndim == 2:
+        pair = matrix(RAGGED, ragged, m), matrix(RAGGED, rhs_summed[0], n)
+        return Contraction(*pair, (GROUP, m, n))
+    return None
+
+
+def fold(dot: Dot, graph: Graph, card: Target) -> Dot:
+    dot = _fold_operand(_fold_operand(dot, "left").swapped(), "right").swapped()
+    if (narrow := _fold_casts(dot, card)) is not dot:
+        dot = _fold_operand(_fold_operand(narrow, "left").swapped(), "right").swapped()
+    return _fold_result(dot, graph)
+
+
+def _fold_operand(dot: Dot, side: str) -> Dot:
+    """Reads lhs from before its transposes."""
+    while (step := dot.lhs.step) and step.name == "transpose":
+        order = step.params["permutation"]
+        labels = tuple(dot.contraction.lhs[order.index(i)] for i in range(len(order)))
+        if GROUP in labels[1:]:
+            break
+        dot = replace(dot, contraction=replace(dot.contraction, lhs=labels), lhs=step.inputs[0])
+        dot = _noting(dot, f"{side} transpose")
+    return dot
+
+
+def _fold_casts(dot: Dot, card: Target) -> Dot:
+    """Reads operands from before a cast that only widens them, if a kernel takes them so."""
+    lhs, rhs = map(_before_widening, (dot.lhs, dot.rhs))
+    for pair in ((lhs, rhs), (dot.lhs, rhs), (lhs, dot.rhs)):
+        narrow = replace(dot, lhs=pair[0], rhs=pair[1])
+        found, dtypes = narrow.arithmetic(card), tuple(x.aval.dtype for x in pair)
+        # Products of 8-bit operands are summed in another way than those of wider ones.
+        is_alike = not isinstance(found, str) and any(x in arithmetic.HALVES for x in dtypes)
+        if pair != (dot.lhs, dot.rhs) and is_alike and getattr(found, "dtypes", None) == dtypes:
+            return _noting(narrow, "widening cast")
+    return dot
+
+
+def _before_widening(array: Array) -> Array:
+    if array.step and array.step.name == "convert_element_type":
+        (source,) = array.step.inputs
+        dtypes = array.aval.dtype, source.aval.dtype
+        is_real = all(jnp.issubdtype(x, jnp.floating) or x.name[:3] == "int" for x in dtypes)
+        if is_real and dtypes[0] != dtypes[1] and arithmetic.holds(*dtypes):
+            return source
+    return array
+
+
+def _fold_result(dot: Dot, graph: Graph) -> Dot:
+    """Writes the result as the transposes after it would, as long as it stays a whole matrix."""
+    best, moved = dot, dot
+    while (step := graph.sole_user(moved.out)) and step.name == "transpose":
+        labels = tuple(moved.contraction.out[i] for i in step.params["permutation"])
+        moved = replace(dot, contraction=replace(dot.contraction, out=labels), out=step.outputs[0])
+        batch, rows, columns = dot.batch_axes, dot.row_axes, dot.column_axes
+        order = [x for x in labels if x in batch + rows + columns]
+        is_whole = order in (batch + rows + columns, batch + columns + rows)
+        if is_whole and (not dot.sizes or labels[0] == GROUP):
+            best = _noting(moved, "result transpose")
+    return best
+
+
+def _noting(dot: Dot, what: str) -> Dot:
+    return dot if what in dot.folded else replace(dot, folded=(*dot.folded, what))

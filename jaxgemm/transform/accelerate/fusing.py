@@ -1,0 +1,115 @@
+"""Which arrays of a region a kernel writes: those that leave the least memory traffic in all.
+
+The kernel computes them from the products. XLA computes whatever else is needed from them, inside
+the steps that need it. So GELU's kernel writes its result and its argument, and none of the five
+arrays that its derivative keeps, and a logit is not widened to float32 before its softmax.
+"""
+
+import math
+from collections.abc import Collection, Iterable
+
+from jaxgemm.epilogue.dataflow import Array
+from jaxgemm.transform.accelerate.dots import Dot
+from jaxgemm.transform.accelerate.graph import nbytes
+from jaxgemm.transform.accelerate.region import MOST_LARGE_INPUTS, Region
+from jaxgemm.transform.accelerate.terms import Term
+
+# A gated layer's result and both its products. The tensor cores wait while more are stored.
+_MOST_RESULTS = 3
+# An input that repeats after fewer rows or columns than a tile has is first broadcast in memory.
+_TILE = 128
+
+Reads = frozenset[Array | Term]  # Members, and other arrays.
+
+
+def choose(region: Region, dot: Dot) -> list[Array]:
+    """The products themselves, unless another choice saves bytes."""
+    traffic = _Traffic(region, dot)
+    best = region.products
+    for count in range(min(len(traffic.whole), _MOST_RESULTS) + 1):
+        results = list(dict.fromkeys([*traffic.whole[:count], *region.products]))
+        for product in region.products:
+            # In its place: itself, nothing, or something later that the other users can start from.
+            others = [x for x in results if x is not product]
+            later = ([*others, x] for x in region.members if x not in results)
+            results = min([results, others, *later], key=traffic.of)
+        best = min(best, results, key=traffic.of)
+    return [x for x in region.members if x in best]
+
+
+class _Traffic:
+    def __init__(self, region: Region, dot: Dot) -> None:
+        self.region, self.dot = region, dot
+        program = region.program
+        needed = [x for x in region.members if program.is_needed_whole(x)]
+        returned = [x for x in region.members if program.is_returned(x) and x not in needed]
+        # Many returned arrays are a derivative's residuals, which XLA need not store as they are.
+        are_few = len(needed) + len(returned) <= _MOST_RESULTS
+        self.whole = [x for x in region.members if x in needed or (are_few and x in returned)]
+        self.passes = [[x] for x in returned if not are_few]
+        self.passes += [
+            arrays
+            for step, arrays in region.outside_users.items()
+            if not all(x in self.whole for x in arrays)
+        ]
+        self.from_products = self._reads(region.products)
+
+    def of(self, results: Collection[Array]) -> float:
+        """The bytes that the kernel and XLA move, or infinity if the choice is impossible."""
+        inputs = [x for x in _union(self.from_products, results) if isinstance(x, Term)]
+        large = sum(self._is_large(x) for x in inputs)
+        if not 0 < len(results) <= _MOST_RESULTS or large > MOST_LARGE_INPUTS:
+            return math.inf
+        reads = self._reads([*results, *self.region.products])
+        unwritten = [x for x in self.whole if x not in results]
+        by_xla = [x for arrays in (unwritten, *self.passes) for x in _union(reads, arrays)]
+        if any(isinstance(x, Array) and x not in results for x in by_xla):
+            return math.inf
+        written = sum(map(nbytes, [*results, *unwritten]))
+        return written + sum(map(self._as_input, inputs)) + sum(map(_as_operand, by_xla))
+
+    def _reads(self, stored: Collection[Array]) -> dict[Array, Reads]:
+        """What it takes to compute each member, if these are in memory."""
+        reads: dict[Array, Reads] = {}
+        for x, parents in self.region.parents.items():
+            is_stored = x in stored
+            reads[x] = (
+                frozenset([x]) if is_stored else _union(reads, parents) | self.region.reads[x]
+            )
+        return reads
+
+    def _as_input(self, term: Term) -> int:
+        """Unlike XLA, a kernel cannot read an array that was never stored."""
+        if not self._is_large(term):
+            return _as_operand(term)
+        size = self.dot.out.aval.size * term.array.aval.dtype.itemsize
+        if not term.is_large:
+            return 2 * size
+        array, program = term.array, self.region.program
+        return (
+            3 * size if self.region.is_private(array) and not program.is_in_memory(array) else size
+        )
+
+    def _is_large(self, term: Term) -> bool:
+        """Whether the kernel reads as many elements as the product has."""
+        dot, shape = self.dot, self.dot.out.aval.shape
+        extents = dict(zip(dot.contraction.out, term.extents(shape), strict=True))
+
+        def is_spanned(axes: list[int]) -> bool:
+            spans = [extents[x] > 1 for x in axes]
+            return all(spans) or (any(spans) and dot.size(axes[-1]) < _TILE)
+
+        has_batches = all(extents[x] > 1 for x in dot.batch_axes)
+        is_matrix = bool(dot.row_axes and dot.column_axes)
+        spans_all = has_batches and is_spanned(dot.row_axes) and is_spanned(dot.column_axes)
+        return is_matrix and spans_all
+
+
+def _as_operand(x: Array | Term) -> int:
+    if isinstance(x, Array):
+        return nbytes(x)
+    return 0 if x.is_iota else nbytes(x.array)
+
+
+def _union(reads: dict[Array, Reads], arrays: Iterable[Array]) -> Reads:
+    return frozenset().union(*(reads[x] for x in arrays))

@@ -1,0 +1,91 @@
+"""A jaxpr as one flat graph, much as XLA will see it: calls inlined, duplicates merged."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend import core, source_info_util
+
+from jaxgemm.epilogue.dataflow import Array, Step
+from jaxgemm.epilogue.walk import postorder
+from jaxgemm.transform.accelerate import kinds
+
+
+class Graph:
+    def __init__(self, jaxpr: Any, keeps_jits: bool) -> None:
+        """With `keeps_jits`, one that holds a dot stays a step, and so runs compiled."""
+        self._keeps_jits = keeps_jits
+        self._seen: dict[Hashable, Any] = {}
+        self.steps: list[Step] = []
+        self.arguments = [Array(aval) for aval in jaxpr.in_avals]
+        self.results = self._inline(jaxpr, self.arguments, source_info_util.new_name_stack())
+        self.prune()
+
+    def prune(self) -> None:
+        """Drops the steps that nothing needs, and finds the users of each array anew."""
+        roots = [x.step for x in self.results if x.step]
+        roots += [step for step in self.steps if step.equation.effects]
+        live = set(postorder(roots, sources))
+        self.steps = [step for step in self.steps if step in live]
+        self.position = {step: i for i, step in enumerate(self.steps)}
+        self.returned = set(self.results)
+        self.users: dict[Array, list[Step]] = defaultdict(list)
+        for step in self.steps:
+            for x in dict.fromkeys(step.inputs):
+                self.users[x].append(step)
+
+    def sole_user(self, array: Array) -> Step | None:
+        users = self.users[array]
+        return users[0] if len(users) == 1 and array not in self.returned else None
+
+    def _inline(self, jaxpr: Any, arguments: Sequence[Array], scope: Any) -> list[Array]:
+        consts = getattr(jaxpr, "consts", ())
+        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+        arrays = dict(zip(jaxpr.invars, arguments, strict=True))
+        for variable, const in zip(jaxpr.constvars, consts, strict=True):
+            arrays[variable] = Array(variable.aval, constant=const)
+
+        def read(atom: Any) -> Array:
+            return self._literal(atom) if isinstance(atom, core.Literal) else arrays[atom]
+
+        for equation in jaxpr.eqns:
+            inputs, info = [*map(read, equation.invars)], equation.source_info
+            names = scope + info.name_stack
+            if (callee := self._callee(equation)) is not None:
+                outputs = self._inline(callee, inputs, names)
+            else:
+                named = equation.replace(source_info=info.replace(name_stack=names))
+                outputs = self._add(Step(named, inputs))
+            arrays.update(zip(equation.outvars, outputs, strict=True))
+        return [*map(read, jaxpr.outvars)]
+
+    def _callee(self, equation: core.JaxprEqn) -> Any:
+        if not kinds.only_calls(equation):
+            return None
+        (callee,) = core.jaxprs_in_params(equation.params)
+        if self._keeps_jits and equation.primitive.name == "jit" and kinds.holds_dot(callee):
+            return None
+        return next(x for x in equation.params.values() if hasattr(x, "eqns"))
+
+    def _literal(self, atom: Any) -> Array:
+        key = (atom.aval, np.asarray(atom.val).tobytes()) if atom.aval.ndim == 0 else id(atom.val)
+        return self._seen.setdefault(key, Array(atom.aval, constant=atom.val))
+
+    def _add(self, step: Step) -> list[Array]:
+        """XLA would merge equal dots, but not the different kernels that they might become."""
+        if kinds.is_dot(step) or kinds.is_elementwise(step) or kinds.only_moves(step):
+            key = (step.name, *step.params.items(), *step.inputs)
+            if (earlier := self._seen.setdefault(key, step)) is not step:
+                return earlier.outputs
+        step.outputs = [Array(x.aval, step) for x in step.equation.outvars]
+        self.steps.append(step)
+        return step.outputs
+
+
+def sources(step: Step) -> list[Step]:
+    return [x.step for x in step.inputs if x.step]
+
+
+def nbytes(array: Array) -> int:
+    return array.aval.size * array.aval.dtype.itemsize

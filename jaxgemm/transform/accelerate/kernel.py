@@ -1,0 +1,98 @@
+"""One call of jaxgemm's primitive, in the place of one or two dots and the steps after them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgemm.epilogue.dataflow import Array
+from jaxgemm.epilogue.walk import postorder
+from jaxgemm.ops.fused import accumulator_dtype, fuse
+from jaxgemm.primitive import fusion, jaxprs
+from jaxgemm.primitive.core import bind
+from jaxgemm.primitive.epilogue import Epilogue
+from jaxgemm.settings import Options
+from jaxgemm.transform.accelerate.dots import Dot
+from jaxgemm.transform.accelerate.region import Region
+from jaxgemm.transform.accelerate.terms import Term
+
+
+@dataclass(eq=False)
+class Kernel:
+    dots: Sequence[Dot]  # Two have the same lhs.
+    results: Sequence[Array]
+    steps: Sequence[Term] = ()  # What the epilogue computes, in order.
+    leaves: Sequence[Term] = ()  # What it reads.
+    declined: str | None = field(default=None)  # Why it has no epilogue, if one was considered.
+
+    @classmethod
+    def plain(cls, dot: Dot, declined: str | None = None) -> "Kernel":
+        return cls([dot], [dot.out], declined=declined)
+
+    @classmethod
+    def fused(cls, dots: Sequence[Dot], region: Region, results: Sequence[Array]) -> "Kernel":
+        order = postorder([*map(Term.whole, results)], region.inputs)
+        others = [x for x in order if x.array not in region.products and not x.is_literal]
+        steps = [x for x in others if region.inputs(x)]
+        return cls(dots, results, steps, [x for x in others if x not in steps])
+
+    @property
+    def inputs(self) -> list[Array]:
+        operands = [x for dot in self.dots for x in dot.operands]
+        return [*operands, *(x.array for x in self.leaves if not x.is_iota)]
+
+    @property
+    def accumulator(self) -> np.dtype:
+        return accumulator_dtype(self.dots[0].lhs.aval.dtype, self.dots[0].rhs.aval.dtype)
+
+    def refusal(self) -> str | None:
+        """Why no kernel would take the epilogue."""
+        shape = self.dots[0].out.aval.shape
+        products = [jax.ShapeDtypeStruct(shape, self.accumulator)] * len(self.dots)
+        leaves = [jax.ShapeDtypeStruct(x.extents(shape), x.array.aval.dtype) for x in self.leaves]
+        jaxpr, _ = jaxprs.trace(self._epilogue, [*products, *leaves])
+        found = fusion.attempt(Epilogue(jaxpr, len(products), False), self.accumulator)
+        return found.reason if isinstance(found, fusion.Unfused) else None
+
+    def run(self, values: dict[Array, Any], options: Options) -> list[Any]:
+        products = [dot.product(values, options) for dot in self.dots]
+        if not self.steps:
+            ((contraction, lhs, rhs, params, sizes),) = products
+            return [bind(contraction, lhs, rhs, sizes, **params)]
+        shape = self.dots[0].out.aval.shape
+        leaves = [x.aligned(values.get(x.array), shape) for x in self.leaves]
+        results = fuse(products, self._epilogue, leaves, tuple(x.aval.dtype for x in self.results))
+        return [y.reshape(x.aval.shape) for x, y in zip(self.results, results, strict=True)]
+
+    def _epilogue(self, *inputs: Any) -> list[Any]:
+        """The original steps, all in the product's shape, which makes their reshapes vanish."""
+        accumulators, leaves = inputs[: len(self.dots)], inputs[len(self.dots) :]
+        values = {x: _like(y, inputs[0]) for x, y in zip(self.leaves, leaves, strict=True)}
+        for dot, accumulator in zip(self.dots, accumulators, strict=True):
+            values[Term.whole(dot.out)] = accumulator.astype(dot.out.aval.dtype)
+
+        def read(x: Term) -> Any:
+            if x.is_literal:
+                return _like(np.asarray(x.array.constant, x.array.aval.dtype), inputs[0])
+            return values[x]
+
+        for term in self.steps:
+            assert term.array.step
+            equation = term.array.step.equation
+            # A cast may name a sharding, which is that of the shape that it had.
+            params = {k: None if k == "sharding" else v for k, v in equation.params.items()}
+            values[term] = equation.primitive.bind(*map(read, term.inputs()), **params)
+        return [values[Term.whole(x)] for x in self.results]
+
+
+def _like(x: Any, product: Any) -> Any:
+    """Broadcast over the product's axes and devices. The kernel reads it as it was."""
+    aval = jax.typeof(product)
+    if missing := aval.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying:
+        x = lax.pcast(x, tuple(missing), to="varying")
+    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    return jnp.broadcast_to(x, aval.shape, out_sharding=sharding)

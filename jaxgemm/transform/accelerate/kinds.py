@@ -1,0 +1,128 @@
+"""What kind of thing a step of a program is, to jaxgemm and to XLA."""
+
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxgemm.epilogue.dataflow import Step
+from jaxgemm.epilogue.operations import OPERATIONS
+from jaxgemm.epilogue.primitives import COMPOSITES
+
+_DOTS = frozenset({"dot_general", "ragged_dot_general"})
+# Calls whose only point was a rule for a transformation. All of those have been applied.
+_WRAPPERS = frozenset(
+    {
+        "closed_call",
+        "custom_jvp_call",
+        "custom_vjp_call",
+        "custom_vmap_call",
+        "eval_jaxpr",
+        "jaxgemm_accelerate",
+    }
+)
+# The primitives whose jaxprs are ordinary programs, unlike that of a Pallas kernel.
+_NESTING = _WRAPPERS | {"cond", "jit", "remat2", "scan", "shard_map", "while"}
+_IDENTITIES = frozenset({"copy", "name", "stop_gradient"})
+_MOVES = _IDENTITIES | {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
+# XLA fuses these, like elementwise steps, with the steps before and after them.
+_INDEXING = frozenset(
+    {"concatenate", "dynamic_slice", "gather", "iota", "pad", "rev", "slice", "split", "stack"}
+)
+# And these with the steps before them.
+_GATHERING = ("argm", "dynamic_update_slice", "reduce_", "scatter")
+_COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
+
+
+def is_dot(step: Step) -> bool:
+    return step.name in _DOTS
+
+
+def is_elementwise(step: Step) -> bool:
+    return step.name in OPERATIONS or step.name in COMPOSITES
+
+
+def only_moves(step: Step) -> bool:
+    return step.name in _MOVES
+
+
+def is_alias(step: Step) -> bool:
+    """Whether its result is its operand, with the elements in the same order."""
+    if step.name == "broadcast_in_dim":
+        return keeps_order(step) and step.inputs[0].aval.size == step.outputs[0].aval.size
+    if step.name == "reshape":
+        return step.params["dimensions"] is None
+    return step.name in _IDENTITIES or step.name == "squeeze"
+
+
+def keeps_order(broadcast: Step) -> bool:
+    axes = list(broadcast.params["broadcast_dimensions"])
+    return axes == sorted(axes)
+
+
+def is_lazy(step: Step | None) -> bool:
+    """Whether XLA can compute its result inside a user, and never write it to memory."""
+    if step is None:
+        return False
+    is_random = step.name == "random_bits"
+    return is_elementwise(step) or only_moves(step) or step.name in _INDEXING or is_random
+
+
+def reads_lazily(step: Step) -> bool:
+    """Whether XLA can compute its operands inside it."""
+    return is_lazy(step) or step.name.startswith(_GATHERING)
+
+
+def seeks_ties(step: Step) -> bool:
+    """Whether it compares two computed floats, as the derivative of `max` does with its result.
+
+    That works only if both were rounded alike, so such a step reads arrays that are in memory.
+    """
+    return step.name in _COMPARISONS and all(
+        jax.dtypes.issubdtype(x.aval.dtype, jax.numpy.floating) and not _is_constant(x.step, x)
+        for x in step.inputs
+    )
+
+
+def _is_constant(step: Step | None, array: Any) -> bool:
+    if step is None:
+        return array.constant is not None
+    is_copy = only_moves(step) or step.name in ("convert_element_type", "pvary")
+    return is_copy and _is_constant(step.inputs[0].step, step.inputs[0])
+
+
+def only_calls(equation: core.JaxprEqn) -> bool:
+    """Whether its jaxpr can take its place."""
+    name, params = equation.primitive.name, equation.params
+    if is_annotated(equation):
+        return False
+    if name == "remat2":  # Otherwise a barrier keeps XLA from undoing it.
+        return not (params["differentiated"] and any(jax.tree.leaves(params["prevent_cse"])))
+    if name == "jit":
+        shardings = (*params["in_shardings"], *params["out_shardings"])
+        layouts = (*params["in_layouts"], *params["out_layouts"])
+        return not (
+            any(isinstance(x, jax.sharding.Sharding) for x in shardings)
+            or any(x is not None for x in layouts)
+            or any(params["donated_invars"])
+            or params["compiler_options_kvs"]
+            or getattr(params["inline"], "name", "") in ("XLA_LATE", "XLA_EARLY")
+        )
+    return name in _WRAPPERS
+
+
+def is_annotated(equation: core.JaxprEqn) -> bool:
+    """Whether `compute_on` or `set_xla_metadata` tells XLA something about it."""
+    return bool(equation.ctx.compute_type or equation.ctx.xla_metadata)
+
+
+def nests(equation: core.JaxprEqn) -> bool:
+    return equation.primitive.name in _NESTING and not is_annotated(equation)
+
+
+def holds_dot(jaxpr: Any) -> bool:
+    return any(
+        equation.primitive.name in _DOTS
+        or (nests(equation) and any(map(holds_dot, core.jaxprs_in_params(equation.params))))
+        for equation in jaxpr.eqns
+    )

@@ -1,0 +1,84 @@
+"""The kernels for the dots of a graph."""
+
+from collections.abc import Iterator, Sequence
+
+from jaxgemm.epilogue.walk import postorder
+from jaxgemm.primitive.arithmetic import F32, HALVES
+from jaxgemm.primitive.contraction import GROUP
+from jaxgemm.settings import Options
+from jaxgemm.target import Target
+from jaxgemm.transform.accelerate import fusing
+from jaxgemm.transform.accelerate.dots import Dot
+from jaxgemm.transform.accelerate.graph import Graph
+from jaxgemm.transform.accelerate.kernel import Kernel
+from jaxgemm.transform.accelerate.region import Program, Region
+
+
+def plan(graph: Graph, dots: Sequence[Dot], card: Target, options: Options) -> list[Kernel]:
+    """`dots` are in the program's order. What they folded is taken out of the graph."""
+    for dot in dots:
+        dot.step.inputs, dot.step.outputs, dot.out.step = dot.operands, [dot.out], dot.step
+    graph.prune()
+    if options.batch_invariant:  # What is fused depends on sizes, and changes what is rounded.
+        return [*map(Kernel.plain, dots)]
+
+    program, kernels = Program(graph), []
+    waiting = {dot.step: dot for dot in dots}
+    while waiting:
+        dot = waiting.pop(next(iter(waiting)))
+        siblings = [waiting[y] for x in (dot.lhs, dot.rhs) for y in graph.users[x] if y in waiting]
+        gated = (_gated(pair, program, card) for other in siblings for pair in _pairs(dot, other))
+        kernel = next(filter(None, gated), None) or _single(dot, program, card)
+        for taken in kernel.dots:
+            waiting.pop(taken.step, None)
+        program.written.update(kernel.results)
+        kernels.append(kernel)
+    return kernels
+
+
+def _single(dot: Dot, program: Program, card: Target) -> Kernel:
+    region = Region(program, [dot.out])
+    if len(region.members) == 1:
+        return Kernel.plain(dot)
+    results = fusing.choose(region, dot)
+    if results == region.products:
+        return Kernel.plain(dot, "fusing would save no bytes")
+    kernel = Kernel.fused([dot], region, results)
+    reason = _refusal(kernel, card)
+    return Kernel.plain(dot, reason) if reason else kernel
+
+
+def _pairs(one: Dot, other: Dot) -> Iterator[tuple[Dot, Dot]]:
+    """The two as one kernel can multiply them: by one lhs, into results that are row-major."""
+    for first, second in ((one, other), (one.swapped(), other.swapped())):
+        shared = [(x.lhs, x.sizes, x.contraction, x.precision) for x in (first, second)]
+        types = [(x.rhs.aval, x.out.aval) for x in (first, second)]
+        dtypes = {first.lhs.aval.dtype, first.rhs.aval.dtype}
+        last = [x for x in first.contraction.out if first.size(x) > 1][-1:]
+        is_alike = shared[0] == shared[1] and types[0] == types[1]
+        is_plain = len(dtypes) == 1 and dtypes <= {*HALVES, F32}
+        if is_alike and is_plain and last and last == first.column_axes[-1:]:
+            yield first, second
+
+
+def _gated(pair: tuple[Dot, Dot], program: Program, card: Target) -> Kernel | None:
+    """One kernel for both, if they meet in an array that it should write."""
+    first, second = pair
+    if program.waits_for(second.rhs) >= program.graph.position[first.step]:
+        return None
+    region = Region(program, [first.out, second.out])
+    results = fusing.choose(region, first)
+    ancestors = (postorder([x], region.parents.__getitem__) for x in results)
+    if not any(first.out in x and second.out in x for x in ancestors):
+        return None
+    kernel = Kernel.fused(pair, region, results)
+    return None if _refusal(kernel, card) else kernel
+
+
+def _refusal(kernel: Kernel, card: Target) -> str | None:
+    dot = kernel.dots[0]
+    if GROUP in dot.contraction.out:
+        return "a sum over ragged groups takes no epilogue"
+    if dot.arithmetic(card, kernel.accumulator) != dot.arithmetic(card):
+        return "its unrounded product would take another kernel"
+    return kernel.refusal()

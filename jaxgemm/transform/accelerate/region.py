@@ -1,0 +1,167 @@
+"""The elementwise steps that follow a product, what they read, and who needs their results."""
+
+import heapq
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from jaxgemm.epilogue.dataflow import Array, Step
+from jaxgemm.epilogue.walk import postorder
+from jaxgemm.transform.accelerate import kinds, terms
+from jaxgemm.transform.accelerate.graph import Graph, nbytes
+from jaxgemm.transform.accelerate.terms import Term
+
+# On Hopper, so many inputs as large as the result come through shared memory. More are slow.
+MOST_LARGE_INPUTS = 2
+
+
+class Program:
+    """A graph, and what the choices so far have put in memory."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.written: set[Array] = set()  # By epilogues.
+        # For each step, the position of the last one it waits for that cannot be moved forward.
+        self._waits_for: dict[Step, int] = {}
+        for position, step in enumerate(graph.steps):
+            is_fixed = kinds.is_dot(step) or step.equation.effects or kinds.nests(step.equation)
+            latest = max(map(self.waits_for, step.inputs), default=-1)
+            self._waits_for[step] = position if is_fixed else latest
+
+    def waits_for(self, array: Array) -> int:
+        return self._waits_for[array.step] if array.step else -1
+
+    def aliases(self, array: Array) -> list[Array]:
+        """The array and its reshapes."""
+        users = self.graph.users
+        return postorder([array], lambda x: [y.outputs[0] for y in users[x] if kinds.is_alias(y)])
+
+    def users(self, array: Array) -> list[Step]:
+        steps = (step for x in self.aliases(array) for step in self.graph.users[x])
+        return [step for step in steps if not kinds.is_alias(step)]
+
+    def is_returned(self, array: Array) -> bool:
+        return not self.graph.returned.isdisjoint(self.aliases(array))
+
+    def is_needed_whole(self, array: Array) -> bool:
+        """Whether a user needs it in memory."""
+        users = self.users(array)
+        return any(not kinds.reads_lazily(step) or kinds.seeks_ties(step) for step in users)
+
+    def is_in_memory(self, array: Array) -> bool:
+        if not kinds.is_lazy(array.step) or array in self.written:
+            return True
+        return self.is_needed_whole(array) or self.is_returned(array)
+
+
+class Region:
+    """All that one kernel for these products could compute.
+
+    Other operands of its steps wait for no later dot. So the kernel stays where the first product
+    was, no two kernels wait for each other, and no step is in two regions.
+    """
+
+    def __init__(self, program: Program, products: Sequence[Array]) -> None:
+        self.program, self.products = program, list(products)
+        self.members = dict.fromkeys(products)  # In the program's order.
+        self._recomputed: dict[Term, frozenset[Term] | None] = {}
+        self._grow()
+
+    def _grow(self) -> None:
+        graph, first = self.program.graph, self.products[0]
+        assert first.step
+        start = graph.position[first.step]
+        waiting = sorted({graph.position[y] for x in self.products for y in self.program.users(x)})
+        while waiting:
+            step = graph.steps[heapq.heappop(waiting)]
+            if not terms.is_fusable(step) or (out := step.outputs[0]) in self.members:
+                continue
+            if _is_like(out, first) and all(
+                x.array in self.members or self.program.waits_for(x.array) < start
+                for x in Term.whole(out).inputs()
+            ):
+                self.members[out] = None
+                for user in self.program.users(out):
+                    heapq.heappush(waiting, graph.position[user])
+
+    @cached_property
+    def parents(self) -> dict[Array, list[Array]]:
+        """The members that each is computed from."""
+        return {
+            x: [y.array for y in self.inputs(Term.whole(x)) if y.array in self.members]
+            for x in self.members
+        }
+
+    @cached_property
+    def reads(self) -> dict[Array, frozenset[Term]]:
+        """What else each member's step reads from memory."""
+        return {
+            x: self.leaves(y for y in self.inputs(Term.whole(x)) if y.array not in self.members)
+            for x in self.members
+        }
+
+    @cached_property
+    def outside_users(self) -> dict[Step, list[Array]]:
+        """The steps that use members without being one, and which."""
+        found: dict[Step, list[Array]] = {}
+        for x in self.members:
+            for step in self.program.users(x):
+                if not (step.outputs and step.outputs[0] in self.members):
+                    found.setdefault(step, []).append(x)
+        return found
+
+    def is_private(self, array: Array) -> bool:
+        """Whether no step would need it if an epilogue did without it."""
+        users = self.program.users(array)
+        return len(users) == 1 or all(x.outputs and x.outputs[0] in self.members for x in users)
+
+    def inputs(self, term: Term) -> list[Term]:
+        """What the epilogue computes it from. Nothing, if it reads it."""
+        if term.array in self.members:
+            return [] if term.array in self.products else term.inputs()
+        for x in postorder([term], self._undecided_inputs):
+            if x not in self._recomputed:
+                self._recomputed[x] = self._worth_recomputing(x)
+        return [] if self._recomputed[term] is None else term.inputs()
+
+    def leaves(self, roots: Iterable[Term]) -> frozenset[Term]:
+        """What the epilogue reads for these terms, which depend on no member."""
+        found: set[Term] = set()
+        for term in roots:
+            self.inputs(term)
+            recomputed = self._recomputed[term]
+            found |= {term} if recomputed is None else recomputed
+        return frozenset(x for x in found if not x.is_literal)
+
+    def _undecided_inputs(self, term: Term) -> list[Term]:
+        return term.inputs() if term not in self._recomputed and self._can_recompute(term) else []
+
+    def _can_recompute(self, term: Term) -> bool:
+        """Of what is smaller than the product, only a cast: the rest would be repeated work."""
+        step = term.array.step
+        if step is None or not terms.is_fusable(step) or self.program.is_in_memory(term.array):
+            return False
+        is_spread = any(x.is_iota for x in term.inputs())
+        return term.is_large or is_spread or step.name == "convert_element_type"
+
+    def _worth_recomputing(self, term: Term) -> frozenset[Term] | None:
+        """What it is made of, if reading that costs no more than having XLA store it would.
+
+        This is how a backward pass gets an activation's derivative from the one saved array.
+        """
+        if not self._can_recompute(term):
+            return None
+        leaves = self.leaves(term.inputs())
+        large = [x.array for x in leaves if x.is_large]
+        passes = 3 if self.is_private(term.array) else 1  # XLA would read as much, write and read.
+        is_cheap = sum(map(nbytes, large)) <= passes * nbytes(term.array)
+        is_at_hand = len(large) <= MOST_LARGE_INPUTS and all(map(self.program.is_in_memory, large))
+        return leaves if is_cheap and is_at_hand else None
+
+
+def _is_like(array: Array, product: Array) -> bool:
+    """Whether it has an element for each of the product's, on the same device."""
+    x, y = array.aval, product.aval
+    if x.size != y.size or x.weak_type or x.manual_axis_type != y.manual_axis_type:
+        return False
+    is_sharded = any(x.sharding.spec.partitions) or any(y.sharding.spec.partitions)
+    return not is_sharded or (x.shape, x.sharding) == (y.shape, y.sharding)

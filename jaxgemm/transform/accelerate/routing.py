@@ -1,0 +1,132 @@
+"""Which dots are left to XLA. Each rule gives its reason, or None."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxgemm.epilogue.dataflow import Array, Step
+from jaxgemm.epilogue.walk import postorder
+from jaxgemm.primitive.arithmetic import F64
+from jaxgemm.settings import Options
+from jaxgemm.target import Target
+from jaxgemm.transform.accelerate import dots, kinds
+from jaxgemm.transform.accelerate.dots import Dot
+from jaxgemm.transform.accelerate.graph import Graph, nbytes
+
+# A tile is at least this long on each side, so a batch of shorter matrices leaves it mostly empty.
+_SHORTEST_BATCHED = 16
+# Up to so many rows, a product takes as long as reading its other operand does.
+_FEW_ROWS = 256
+# Storing a smaller operand costs less than choosing between XLA's kernel and ours can gain.
+_LARGE_BYTES = 2**20
+
+
+def route(step: Step, graph: Graph, device: Target | str, options: Options) -> Dot | str:
+    """The product that takes the place of this step, or why none does."""
+    if isinstance(device, str):
+        return device
+    if kinds.is_annotated(step.equation):
+        return "it has metadata for XLA, or is computed elsewhere"
+    dot = dots.describe(step)
+    if isinstance(dot, str):
+        return dot
+    if reason := _has_no_kernel(dot, device):
+        return reason
+    dot = dots.fold(dot, graph, device)
+    # XLA multiplies all rows by each group's matrix. And a choice by size would not be invariant.
+    if dot.sizes or options.batch_invariant:
+        return dot
+    return (
+        _is_no_matrix_product(dot)
+        or _has_awkward_batches(dot)
+        or _loses_a_fusion(dot, graph, device, "left")
+        or _loses_a_fusion(dot.swapped(), graph, device, "right")
+        or dot
+    )
+
+
+def _has_no_kernel(dot: Dot, card: Target) -> str | None:
+    avals = [x.aval for x in (*dot.operands, dot.out)]
+    if any(jax.export.is_symbolic_dim(size) for x in avals for size in x.shape):
+        return "its shapes are symbolic"
+    if any(x.size == 0 for x in avals):
+        return "an axis is empty"
+    if any(x.sharding.spec.unreduced or x.sharding.spec.reduced for x in avals):
+        return "its sum over devices is deferred"
+    found = dot.arithmetic(card)
+    if isinstance(found, str):
+        return found
+    return "kernels cover only tiny float64 products" if F64 in found.dtypes else None
+
+
+def _is_no_matrix_product(dot: Dot) -> str | None:
+    """XLA makes these multiplications and sums, which it fuses with all that surrounds them."""
+    if dot.depth == 1:
+        return "it is an outer product, which XLA fuses as a multiplication"
+    if not dot.row_axes and not dot.column_axes:
+        return "it is a product of vectors, which XLA fuses as a sum"
+    return None
+
+
+def _has_awkward_batches(dot: Dot) -> str | None:
+    batch = dot.batch_axes
+    if not batch:
+        return None
+    if min(dot.size(*dot.row_axes), dot.size(*dot.column_axes), dot.depth) < _SHORTEST_BATCHED:
+        return "its matrices are too small to fill a tile"
+    leading = (next(x for x in labels if dot.size(x) > 1) for labels in dot.contraction.arrays)
+    if len(batch) > 1 or any(label != batch[0] for label in leading):
+        return "its batch axes, like attention's, need the layouts that XLA is free to choose"
+    return None
+
+
+def _loses_a_fusion(dot: Dot, graph: Graph, card: Target, side: str) -> str | None:
+    """XLA's own dot can compute lhs as it goes. A kernel needs it in memory."""
+    size = nbytes(dot.lhs)
+    if size < _LARGE_BYTES or size < nbytes(dot.rhs) + nbytes(dot.out):
+        return None
+    has_few_columns = dot.size(*dot.column_axes) <= _FEW_ROWS
+    found = dot.arithmetic(card)
+    if has_few_columns and not isinstance(found, str) and found.dtypes[0] != dot.lhs.aval.dtype:
+        return f"XLA converts its {side} operand without storing it"
+    operand = _before_aliases(dot.lhs)
+    step = operand.step
+    if step is None or not kinds.is_lazy(step) or _is_a_pointer(step):
+        return None
+    sources = _sources_in_memory(operand)
+    if 8 * sum(map(nbytes, sources)) <= size:
+        return f"its {side} operand is generated, and XLA may never store it"
+    # The epilogue of an earlier product stores it at no cost. So does a sum over it, as in a norm.
+    is_stored_anyway = any(x.step for x in sources if x.aval.size >= operand.aval.size // 8)
+    if has_few_columns and not is_stored_anyway and operand not in graph.returned:
+        return f"XLA fuses the {step.name} that makes its {side} operand"
+    return None
+
+
+def _before_aliases(array: Array) -> Array:
+    while array.step and kinds.is_alias(array.step):
+        array = array.step.inputs[0]
+    return array
+
+
+def _is_a_pointer(step: Step) -> bool:
+    """Whether it slices a stack in memory along the first axis. A kernel reads that in place."""
+    if step.name not in ("dynamic_slice", "slice", "split"):
+        return False
+    stack, part = step.inputs[0], step.outputs[0]
+    is_whole = stack.aval.shape[1:] == part.aval.shape[1:] and not step.params.get("strides")
+    return is_whole and not kinds.is_lazy(_before_aliases(stack).step)
+
+
+def _sources_in_memory(array: Array) -> list[Array]:
+    """What XLA would read to compute it. Random bits are as costly as what is stored."""
+
+    def inputs(x: Array) -> list[Array]:
+        is_large = x.aval.size >= array.aval.size // 8 and x.step and x.step.name != "random_bits"
+        return x.step.inputs if x.step and is_large and kinds.is_lazy(x.step) else []
+
+    ends = [x for x in postorder([array], inputs) if not inputs(x)]
+    return [x for x in ends if jnp.issubdtype(x.aval.dtype, jnp.generic) and not _is_iota(x)]
+
+
+def _is_iota(array: Array) -> bool:
+    return array.step is not None and array.step.name == "iota"
