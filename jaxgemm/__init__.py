@@ -15,6 +15,7 @@ from jaxgemm.settings import options
 from jaxgemm.transform.accelerate import accelerate
 from jaxgemm.transform.autotune import autotune
 from jaxgemm.transform.explain import explain
+from jaxgemm.transform.remat import matmuls_saveable
 
 __all__ = [
     "Quantized",
@@ -27,6 +28,7 @@ __all__ = [
     "gemm",
     "include_dir",
     "matmul",
+    "matmuls_saveable",
     "options",
     "quantize",
     "ragged_dot",

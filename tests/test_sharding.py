@@ -202,11 +202,12 @@ def test_explain_gives_the_whole_products_kernel_under_automatic_axes():
     assert record.kernel and "256x256x128" in str(record) and "4 devices, by XLA" in str(record)
 
 
-def test_automatic_axes_inside_a_shard_map_go_to_xla():
+def test_two_automatic_axes_inside_a_shard_map_go_to_xla():
     specs = {"in_specs": (P("x"), P()), "out_specs": P("x"), "axis_names": {"x"}}
-    with jg.options(target="h100"), jax.set_mesh(mesh := make_mesh(AxisType.Auto)):
+    mesh = jax.sharding.AbstractMesh((2, 2, 2), ("x", "y", "z"), (AxisType.Auto,) * 3)
+    with jg.options(target="h100"), jax.sharding.use_abstract_mesh(mesh):
         (record,) = jg.explain(jax.shard_map(product, **specs), *sharded_specs(mesh))
-    assert "automatic axes inside a shard_map" in record.reason
+    assert "more than one axis to XLA" in record.reason
 
 
 def test_the_persistent_cache_can_tell_partitioned_programs_apart():

@@ -232,13 +232,14 @@ def test_quantized_experts_with_an_epilogue(kinds):
     assert seen == [shards]
 
 
-@pytest.mark.parametrize("layout", ["columns", "k"])
-def test_explicit_axes_inside_a_shard_map(layout):
+@KINDS
+@pytest.mark.parametrize("layout", ["columns", "k", "k, scattered"])
+def test_inside_a_partly_manual_shard_map(kinds, layout):
     *specs, out, shards = LAYOUTS[layout]
 
     def program(matmul, a, b):
         def local(a, b):
-            return matmul(a, b, out_sharding=P(None, *out[1:]))
+            return matmul(a, b, out_sharding=explicit(P(None, *out[1:])))
 
         return jax.shard_map(local, in_specs=(P("x"), P()), out_specs=P("x"), axis_names={"x"})(
             a, b
@@ -250,9 +251,15 @@ def test_explicit_axes_inside_a_shard_map(layout):
     def plain(a, b, **keywords):
         return jax.nn.relu(jnp.matmul(a, b, **keywords) + 1)
 
-    with jax.set_mesh(mesh_of(EXPLICIT)):
+    with jax.set_mesh(mesh_of(kinds)):
         ours, theirs = (with_gradients(functools.partial(program, f)) for f in (fused, plain))
-        check(ours, theirs, *operands(MATRICES, specs), shards=shards)
+        check(
+            ours,
+            theirs,
+            *operands(MATRICES, specs),
+            shards=shards,
+            out_shardings=(out, tuple(specs)),
+        )
 
 
 @KINDS

@@ -137,7 +137,7 @@ def block(x, gate, up, down, bias):
 
 def block_by_jax(x, gate, up, down, bias):
     hidden = jax.nn.silu(x @ gate.T) * (x @ up.T)
-    return jnp.matmul(hidden, down, out_sharding=explicit(P("x"))) + bias
+    return (jnp.matmul(hidden, down, out_sharding=explicit(P("x"))) + bias).astype(x.dtype)
 
 
 def scattered(matmul):
@@ -159,7 +159,7 @@ def arrays(*entries):
 
 
 KINDS = AxisType.Auto, AxisType.Explicit
-BLOCK = arrays(((1024, 256), P("x")), *[((768, 256), P("y"))] * 3, ((256,), P()))
+BLOCK = arrays(((1024, 256), P("x")), *[((768, 256), P("y"))] * 3, ((256,), P(), "float32"))
 SPLIT_K = arrays(((1024, 512), P("x", "y")), ((512, 768), P("y")))
 ROWS_AND_COLUMNS = arrays(((1024, 512), P("x")), ((768, 512), P("y")), ((1024, 768), P("x", "y")))
 EXPERTS = arrays(((1024, 256), P("x")), ((8, 256, 384), P("y")), ((8,), P(), "int32"))
@@ -168,7 +168,7 @@ INT4 = arrays(
 )
 # Our function and JAX's, their arguments, and how many custom calls there should be.
 PARTITIONED = {
-    "block": (with_gradients(block), with_gradients(block_by_jax), BLOCK, 9),
+    "block": (with_gradients(block), with_gradients(block_by_jax), BLOCK, 8),
     "scattered": (scattered(jg.matmul), scattered(jnp.matmul), SPLIT_K, 1),
     "in place": (
         lambda a, b, c: jg.gemm(a, b.T, c),
@@ -203,7 +203,7 @@ def compile_partitioned():
             mesh = Mesh(np.reshape(topology.devices, (2, 4)), ("x", "y"), axis_types=(kind, kind))
             args = [x.update(sharding=NamedSharding(mesh, partition)) for x, partition in entries]
             jit = functools.partial(jax.jit, donate_argnums=2 if name == "in place" else ())
-            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            with jax.set_mesh(mesh):
                 lowered = [jit(fn).lower(*args) for fn in functions]
             # Only the passes that place collectives and copies matter, not Triton's kernels.
             flags = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}

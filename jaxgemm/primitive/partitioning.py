@@ -14,7 +14,7 @@ import jax
 from jax.interpreters import mlir
 
 from jaxgemm.epilogue.pointwise import Pointwise
-from jaxgemm.primitive import automatic, calls, splits
+from jaxgemm.primitive import automatic, calls, meshes, splits
 from jaxgemm.primitive.contraction import Labels
 from jaxgemm.primitive.core import contraction_of
 from jaxgemm.primitive.decision import Decision, UseKernel
@@ -49,13 +49,10 @@ def obstacle(ctx: mlir.LoweringRuleContext, use: UseKernel) -> str | None:
         return f'{spread}, and exported without fallback="error"' if is_refused else None
     if is_exported:
         return f"{spread} by automatic axes, whose kernels cannot be exported"
-    if not isinstance(ctx.module_context.axis_context, mlir.ShardingContext):
-        return f"{spread} by automatic axes inside a shard_map"
     if not jax.config.jax_use_shardy_partitioner:
         return f"{spread} by automatic axes, and Shardy is turned off"
-    if automatic.devices_of(ctx) is None:
-        return f"{spread} by automatic axes, and JAX has fewer"
-    return None
+    reader = meshes.reader_for(ctx)
+    return f"{spread} by automatic axes, and {reader}" if isinstance(reader, str) else None
 
 
 def _mesh(ctx: mlir.LoweringRuleContext) -> Any:
@@ -88,8 +85,14 @@ class Partitioned:
         self, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], function: Pointwise | None
     ) -> Sequence[Any]:
         rule = mlir.lower_fun(partial(self._compute, function, ctx.avals_out))
-        ctx = ctx if is_explicit(ctx) else automatic.with_devices(ctx)
-        return rule(ctx.replace(), *operands)
+        ctx = ctx if is_explicit(ctx) else self._reader.supplied_to(ctx)
+        return rule(ctx.replace(), *operands)  # A copy, as an epilogue may yet pass tokens on.
+
+    @property
+    def _reader(self) -> meshes.Reader:
+        reader = meshes.reader_for(self.ctx)
+        assert not isinstance(reader, str)
+        return reader
 
     def _compute(
         self, function: Pointwise | None, results: Sequence[Any], *flat: jax.Array
@@ -103,9 +106,8 @@ class Partitioned:
         if is_explicit(self.ctx):
             values = _mapped(whole, self.split(), _mesh(self.ctx), stored)
         else:
-            devices = automatic.devices_of(self.ctx) or ()
             dtypes = [x.dtype for x in results]
-            values = automatic.call(whole, dtypes, devices, self._name(whole), *stored)
+            values = automatic.call(whole, dtypes, self._reader, self._name(whole), *stored)
         return [*map(_as_type, values, results)]
 
     def _whole(self, function: Pointwise | None, inputs: Sequence[Any]) -> Whole:

@@ -110,7 +110,7 @@ class Shard:
         whole = self.whole
         operands, _ = self._with_own_groups(self._operands(stored))
         if whole.function is None:
-            return self._products(operands, whole.params["dtype"])
+            return self._products(operands, whole.contraction.out, whole.params["dtype"])
         return bind_fused(
             whole.contraction, operands, whole.function, in_place=whole.in_place, **whole.params
         )
@@ -118,20 +118,25 @@ class Shard:
     def _with_sum(self, operands: Operands) -> list[jax.Array]:
         whole, split = self.whole, self.split
         operands, rows = self._with_own_groups(operands)
-        terms = self._products(operands, _dtype_of_terms(whole))
+        out = whole.contraction.out
+        if not whole.contraction.is_ragged:  # A sum is scattered along its slowest axis.
+            out = tuple(sorted(out, key=lambda label: label != split.scattered))
+        terms = self._products(operands, out, _dtype_of_terms(whole))
         if rows is not None:
-            axis = whole.contraction.out.index(RAGGED)
+            axis = out.index(RAGGED)
             terms = [_cleared(jnp.roll(x, rows[0], axis), axis, *rows) for x in terms]
         if split.scattered is None:
             sums = lax.psum(terms, split.summed)
         else:
-            axis = whole.contraction.out.index(split.scattered)
+            axis = out.index(split.scattered)
             sums = lax.psum_scatter(terms, split.summed, scatter_dimension=axis, tiled=True)
-        products = [x.astype(whole.params["dtype"]) for x in sums]
+        order = [*map(out.index, whole.contraction.out)]
+        products = [x.transpose(order).astype(whole.params["dtype"]) for x in sums]
         return whole.function(*products, *operands.extra) if whole.function else products
 
-    def _products(self, operands: Operands, dtype: np.dtype) -> list[jax.Array]:
-        contraction, params = self.whole.contraction, self.whole.params | {"dtype": dtype}
+    def _products(self, operands: Operands, out: Labels, dtype: np.dtype) -> list[jax.Array]:
+        contraction = replace(self.whole.contraction, out=out)
+        params = self.whole.params | {"dtype": dtype}
         return [bind(contraction, operands.lhs, x, operands.sizes, **params) for x in operands.rhs]
 
     def _operands(self, stored: Sequence[jax.Array]) -> Operands:

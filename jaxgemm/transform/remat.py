@@ -1,0 +1,14 @@
+"""`jaxgemm.matmuls_saveable`."""
+
+from typing import Any
+
+from jaxgemm.primitive.core import matmul_p
+
+
+def matmuls_saveable(primitive: Any, /, *_: Any, **__: Any) -> bool:
+    """A policy for `jax.checkpoint` that saves the results of jaxgemm's operations.
+
+    JAX's `dots_saveable` does not see them, so the backward pass would compute them again. To save
+    XLA's dots as well, join the two with `jax.checkpoint_policies.save_from_both_policies`.
+    """
+    return primitive is matmul_p
