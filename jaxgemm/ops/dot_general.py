@@ -128,15 +128,12 @@ def _with_lax(
 
 def _in_order(lhs: Any, rhs: Any, dimension_numbers: Any, keywords: Keywords, order: Any) -> Any:
     check_reduction_order()
-    operands = [as_operand(x, "dot_general") for x in (lhs, rhs)]
-    if any_scaled(*operands):
-        operands = [x.astype(plain_types(*operands, keywords)[0].dtype) for x in operands]
-    return lax.dot_general(
-        operands[0],
-        operands[1],
-        dimension_numbers,
-        **_for_lax(keywords) | {"reduction_order": order},
-    )
+    lhs, rhs = as_operand(lhs, "dot_general"), as_operand(rhs, "dot_general")
+    if any_scaled(lhs, rhs):
+        dtype = plain_types(lhs, rhs, keywords)[0].dtype
+        lhs, rhs = lhs.astype(dtype), rhs.astype(dtype)
+    ordered = _for_lax(keywords) | {"reduction_order": order}
+    return lax.dot_general(lhs, rhs, dimension_numbers, **ordered)
 
 
 def _for_lax(keywords: Keywords) -> dict[str, Any]:
