@@ -1,0 +1,1 @@
+"""Whole models, with and without `jaxgemm.accelerate`."""

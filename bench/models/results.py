@@ -1,0 +1,73 @@
+"""What is measured of a model, and how it is shown."""
+
+from dataclasses import dataclass, field
+
+MEMORY_BAR = 1.1
+_PROFILE_ROWS = 25
+
+
+@dataclass
+class Side:
+    xla_dots: int
+    peak_bytes: int  # Of the arguments, the results and the temporaries.
+    wall_us: float | None = None
+    gpu_us: float | None = None  # None if the profiler missed kernels.
+    kernels: list[tuple[str, int, float]] = field(default_factory=list)  # Name, count, total µs.
+
+
+@dataclass
+class Result:
+    name: str
+    bar: float
+    sides: list[Side] = field(default_factory=list)  # Plain, then accelerated.
+    loss_difference: float | None = None
+    worst_difference: float | None = None  # Relative, in the Euclidean norm.
+    worst_array: str | None = None
+    failure: str | None = None
+
+
+def summary(result: Result) -> str:
+    lines = [result.name]
+    if result.sides:
+        lines += _comparison(result, *result.sides)
+    if result.loss_difference is not None:
+        lines.append(f"loss         differs by {result.loss_difference:.1e}")
+    if result.worst_difference is not None:
+        lines.append(f"worst array  differs by {result.worst_difference:.1e}: {result.worst_array}")
+    if result.failure:
+        lines.append(f"FAILED: {result.failure}")
+    return "\n  ".join(lines)
+
+
+def profile(result: Result) -> str:
+    lines: list[str] = []
+    for name, side in zip(("plain", "accelerated"), result.sides, strict=False):
+        launches = sum(count for _, count, _ in side.kernels)
+        total = sum(us for _, _, us in side.kernels)
+        lines += [f"  {name}: {launches} launches in {total:,.1f} µs", "          µs  count"]
+        costliest = side.kernels[:_PROFILE_ROWS]
+        lines += [f"  {us:10.1f}  {count:5}  {kernel:.120}" for kernel, count, us in costliest]
+    return "\n".join(lines)
+
+
+def _comparison(result: Result, plain: Side, ours: Side) -> list[str]:
+    lines = []
+    times = {"GPU time ": (plain.gpu_us, ours.gpu_us), "wall time": (plain.wall_us, ours.wall_us)}
+    for name, (before, after) in times.items():
+        if before and after:
+            ratio = before / after
+            verdict = "" if lines else _verdict(ratio > result.bar, result.bar)
+            lines.append(f"{name}    {before:,.1f} -> {after:,.1f} µs, ratio {ratio:.3f}{verdict}")
+    if lines and not (plain.gpu_us and ours.gpu_us):
+        lines.append("GPU time     unknown, as the profiler missed kernels")
+    growth = ours.peak_bytes / plain.peak_bytes
+    return [
+        *lines,
+        f"peak memory  {plain.peak_bytes / 2**20:,.0f} -> {ours.peak_bytes / 2**20:,.0f} MiB, "
+        f"{growth:.3f} times{_verdict(growth <= MEMORY_BAR, MEMORY_BAR)}",
+        f"dots         {plain.xla_dots - ours.xla_dots} of {plain.xla_dots} on jaxgemm's kernels",
+    ]
+
+
+def _verdict(is_met: bool, bar: float) -> str:
+    return f" (bar {bar:g}: {'met' if is_met else 'MISSED'})"
