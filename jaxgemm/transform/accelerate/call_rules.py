@@ -21,7 +21,9 @@ def register(primitive: core.Primitive, stage: Stage) -> None:
         return
     model = core.primitives.closed_call_p
     primitive.multiple_results = True
-    primitive.def_effectful_abstract_eval(model.abstract_eval)
+    primitive.def_effectful_abstract_eval(
+        lambda *avals, call_jaxpr, options: model.abstract_eval(*avals, call_jaxpr=call_jaxpr)
+    )
     for rules in (partial_eval.dce_rules, partial_eval.partial_eval_jaxpr_custom_rules):
         rules[primitive] = rules[model]
     ad.primitive_jvps[primitive] = functools.partial(_jvp, stage)

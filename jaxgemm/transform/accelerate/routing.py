@@ -18,6 +18,8 @@ _SHORTEST_BATCHED = 16
 _FEW_ROWS = 256
 # Storing a smaller operand costs less than choosing between XLA's kernel and ours can gain.
 _LARGE_BYTES = 2**20
+# An operand that is made from so many times fewer bytes is a broadcast, a mask or a one-hot array.
+_GENERATED = 16
 
 
 def route(step: Step, graph: Graph, device: Target | str, options: Options) -> Dot | str:
@@ -93,11 +95,11 @@ def _loses_a_fusion(dot: Dot, graph: Graph, card: Target, side: str) -> str | No
     if step is None or not kinds.is_lazy(step) or _is_a_pointer(step):
         return None
     sources = _sources_in_memory(operand)
-    if 8 * sum(map(nbytes, sources)) <= size:
+    if _GENERATED * sum(map(nbytes, sources)) <= size:
         return f"its {side} operand is generated, and XLA may never store it"
-    # The epilogue of an earlier product stores it at no cost. So does a sum over it, as in a norm.
-    is_stored_anyway = any(x.step for x in sources if x.aval.size >= operand.aval.size // 8)
-    if has_few_columns and not is_stored_anyway and operand not in graph.returned:
+    # Unlike a weight, an activation is stored at little cost by the epilogue or the norm before it.
+    is_activation = any(x.step and jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in sources)
+    if has_few_columns and not is_activation and operand not in graph.returned:
         return f"XLA fuses the {step.name} that makes its {side} operand"
     return None
 
@@ -120,13 +122,8 @@ def _is_a_pointer(step: Step) -> bool:
 def _sources_in_memory(array: Array) -> list[Array]:
     """What XLA would read to compute it. Random bits are as costly as what is stored."""
 
-    def inputs(x: Array) -> list[Array]:
-        is_large = x.aval.size >= array.aval.size // 8 and x.step and x.step.name != "random_bits"
-        return x.step.inputs if x.step and is_large and kinds.is_lazy(x.step) else []
+    def is_computed(x: Array) -> bool:
+        return x.step is not None and kinds.is_lazy(x.step) and x.step.name != "random_bits"
 
-    ends = [x for x in postorder([array], inputs) if not inputs(x)]
-    return [x for x in ends if jnp.issubdtype(x.aval.dtype, jnp.generic) and not _is_iota(x)]
-
-
-def _is_iota(array: Array) -> bool:
-    return array.step is not None and array.step.name == "iota"
+    arrays = postorder([array], lambda x: x.sources if is_computed(x) else ())
+    return [x for x in arrays if not is_computed(x)]
