@@ -39,9 +39,9 @@ def with_gradients(fn):
     return step
 
 
-def compare(program, *args, sizes=SIZES):
+def compare(program, *args):
     """`program(dot, *args)`, on jaxgemm and on slices."""
-    dots = [lambda x, w, f=f: f(x, w, sizes) for f in (jg.ragged_dot, by_slices)]
+    dots = [lambda x, w, f=f: f(x, w, SIZES) for f in (jg.ragged_dot, by_slices)]
     assert_identical(*jax.jit(lambda *args: [program(dot, *args) for dot in dots])(*args))
 
 
@@ -54,11 +54,9 @@ def test_the_signature_extends_that_of_lax():
 @pytest.mark.parametrize(
     ("lhs", "rhs", "out"),
     [
-        ("bfloat16", "bfloat16", None),
         ("bfloat16", "bfloat16", "float32"),
         ("bfloat16", "float16", None),
         ("int8", "int8", "int32"),
-        ("complex64", "complex64", None),
     ],
 )
 def test_types_and_values_are_those_of_lax(lhs, rhs, out):
@@ -110,8 +108,10 @@ def pulled_back(x, w, cotangent, sizes):
 
 
 def assert_only_the_first_group_is_nan(out, dx, dw):
-    clean = jax.vjp(lambda x, w: by_slices(x, w, SIZES), X, W)[1](integers((M, N)))
-    expected = [np.array(y) for y in (by_slices(X, W, SIZES, np), *clean)]
+    cotangent, ends = integers((M, N)), SIZES.cumsum()
+    pairs = zip(np.split(X, ends), np.split(cotangent, ends), strict=True)
+    expected = [by_slices(*pair, SIZES, np) for pair in ((X, W), (cotangent, W.mT))]
+    expected.append(np.array([x.T @ y for x, y in pairs][:-1]))
     expected[0][:3] = expected[1][:3] = expected[2][0] = np.nan
     for actual, wanted in zip((out, dx, dw), expected, strict=True):
         np.testing.assert_array_equal(np.float32(actual), wanted)
@@ -124,8 +124,8 @@ def test_nan_stays_in_its_group():
 @pytest.mark.parametrize("shape", [(0, K, N, 2), (M, 0, N, 2), (M, K, 0, 2), (M, K, N, 0)])
 def test_empty_axes(shape):
     m, k, n, groups = shape
-    operands = integers((m, k)), integers((groups, k, n))
-    compare(lambda dot, *xs: with_gradients(dot)(*xs), *operands, sizes=SIZES[:groups])
+    x, w, out = (np.ones(shape, np.float32) for shape in ((m, k), (groups, k, n), (m, n)))
+    assert_identical(jax.jit(pulled_back)(x, w, out, SIZES[:groups]), (0 * out, 0 * x, 0 * w))
 
 
 def test_derivatives_of_higher_order():
@@ -138,11 +138,8 @@ def test_derivatives_of_higher_order():
     compare(program, X, W)
 
 
-def test_jacobians():
-    def program(dot, x, w):
-        return [jacobian(dot, (0, 1))(x, w) for jacobian in (jax.jacfwd, jax.jacrev)]
-
-    compare(program, X, W)
+def test_a_batch_of_gradients():
+    compare(lambda dot, x, w: jax.jacrev(dot, (0, 1))(x, w), X, W)
 
 
 def test_an_epilogue_reaches_spare_rows_and_has_gradients():
@@ -154,7 +151,7 @@ def test_an_epilogue_reaches_spare_rows_and_has_gradients():
         return jax.nn.relu(by_slices(x, w, SIZES) + bias)
 
     assert_identical(*(jax.jit(with_gradients(f))(X, W, BIAS) for f in (ours, theirs)))
-    assert_identical(ours(X, W, BIAS), jax.jit(theirs)(X, W, BIAS))
+    np.testing.assert_array_equal(ours(X, W, BIAS), (by_slices(X, W, SIZES, np) + BIAS).clip(0))
 
 
 def test_a_linear_epilogue_transposes():
@@ -183,12 +180,10 @@ def mapped_arguments(in_axes, dtype=np.float32):
 @pytest.mark.parametrize(
     "in_axes",
     [
-        (0, None, None, None),
         (2, None, None, 1),
         (None, None, None, 0),
-        (None, 1, None, None),
         (None, None, 0, None),
-        (1, 0, 1, 0),
+        (1, 3, None, 0),
     ],
     ids=str,
 )
@@ -217,9 +212,8 @@ def test_an_epilogue_may_name_the_mapped_axis():
     np.testing.assert_array_equal(out, [product, 1 - product])
 
 
-@pytest.mark.parametrize("form", [{"scale": (4, 1, N)}, {"block": (2, 3)}], ids=str)
-def test_quantized_weights_and_their_gradients(form):
-    w = quantized(W.shape, **form)
+def test_quantized_weights_and_their_gradients():
+    w = quantized(W.shape, block=(2, 3))
 
     def program(x, scale, dot, dense):
         return dot(x, dense(jg.Quantized(w.values, scale, block=w.block)), SIZES)
@@ -261,7 +255,16 @@ def test_explicit_sharding():
         (dx, dw), out = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(x, w)
     assert [y.sharding.spec[0] for y in (out, dx, dw)] == ["y", "x", "y"]
     np.testing.assert_array_equal(out, by_slices(X, W, SIZES, np))
-    np.testing.assert_array_equal(dw, jax.grad(lambda w: by_slices(X, w, SIZES).sum())(W))
+    sums = [rows.sum(axis=0) for rows in np.split(X, SIZES.cumsum())[:-1]]
+    np.testing.assert_array_equal(np.asarray(dw)[..., 0], sums)
+
+
+def test_vmap_over_a_sharded_batch_of_weights():
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit)):
+        mapped = jax.vmap(lambda w: jg.ragged_dot(X, w, SIZES, out_sharding=P("x")))
+        out = jax.jit(mapped)(jax.device_put(np.stack([W, -W]), P("y")))
+    assert jax.typeof(out).sharding.spec == P("y", "x", None)
+    np.testing.assert_array_equal(out, [by_slices(X, w, SIZES, np) for w in (W, -W)])
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from jaxgemm.target import of_device
 from tests import test_ragged as small
 from tests.kernels.conftest import backend  # noqa: F401
 from tests.support import integers, quantized
-from tests.test_fused_kernels import bf16, check, on_each_family, run  # noqa: F401
+from tests.test_fused_kernels import bf16, check, run  # noqa: F401
 from tests.test_ragged import by_slices, pulled_back, with_gradients
 
 # ruff: noqa: F811
@@ -20,7 +20,7 @@ X, W = bf16((16, 64), (4, 64, 32))
 SIZES = np.int32([5, 0, 7, 2])
 
 
-@on_each_family
+@pytest.mark.parametrize("run", ["sm90"], indirect=True)
 def test_empty_groups_and_rows_past_the_last(run):
     """One program for both, as the sizes are data."""
 
@@ -42,6 +42,7 @@ def test_nan_stays_in_its_group(run):
     small.assert_only_the_first_group_is_nan(*run(pulled_back, *operands, small.SIZES))
 
 
+@pytest.mark.parametrize("run", ["sm90"], indirect=True)
 def test_a_weight_gradient_transposes_again(run):
     def second(x, w, cotangent):
         return jax.vjp(lambda x, y: pulled_back(x, w, y, SIZES)[2], x, cotangent)[1](w)

@@ -80,7 +80,17 @@ def _in_a_loop(
         return matmul_p.bind(*operands, epilogue=epilogue, **params)
 
     moved = {i: jnp.moveaxis(flat[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
-    return lax.map(step, moved)
+    if (mesh_axis := axis_data.explicit_mesh_axis) is None:
+        return lax.map(step, moved)
+    # A loop cannot run along a sharded axis.
+    results = lax.map(step, {i: _sharded_in_front(x, None) for i, x in moved.items()})
+    return [_sharded_in_front(x, mesh_axis) for x in results]
+
+
+def _sharded_in_front(x: Any, mesh_axis: Any) -> Any:
+    sharding = jax.typeof(x).sharding
+    partitions = (mesh_axis, *sharding.spec.partitions[1:])
+    return jax.reshard(x, sharding.update(spec=sharding.spec.update(partitions=partitions)))
 
 
 def _ndim(x: Any, axis: Axis) -> int:

@@ -55,9 +55,9 @@ def _product(
 ) -> jax.Array:
     if ragged is None:
         return _dense_product(lhs, rhs, **params)
-    of_one_group = partial(_dense_product, **params | {"out_sharding": None})
-    product = partial(groups.product, ragged, of_one_group)
-    if (sharding := params["out_sharding"]) is not None and sharding.mesh.explicit_axes:
+    sharding = params.pop("out_sharding")
+    product = partial(groups.product, ragged, partial(_dense_product, out_sharding=None, **params))
+    if sharding is not None and sharding.mesh.explicit_axes:
         product = jax.sharding.auto_axes(
             product, axes=sharding.mesh.explicit_axes, out_sharding=sharding
         )
