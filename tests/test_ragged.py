@@ -19,6 +19,15 @@ SIZES = np.int32([3, 0, 5, 2])
 LARGEST = np.iinfo(np.int32).max
 
 
+@pytest.fixture(autouse=True)
+def quick_compiles():
+    """XLA would spend most of these tests' time optimizing the fallback's loops."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 def by_slices(x, w, sizes, xp=jnp):
     """For sizes that are known while tracing."""
     parts, start = [], 0

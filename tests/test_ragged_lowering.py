@@ -97,7 +97,7 @@ def test_what_no_kernel_covers_raises_if_asked_to():
     operands = (spec(*x.shape, dtype=np.complex64) for x in (LHS, RHS))
     with pytest.raises(NotImplementedError, match="complex64"):
         lower_for_cuda(jg.ragged_dot, *operands, GROUPS)
-    with pytest.raises(NotImplementedError, match="because it has a reduction_order"):
+    with pytest.raises(NotImplementedError, match="because reduction_order is set"):
         jg.ragged_dot(X, W, SIZES, reduction_order=object())
 
 

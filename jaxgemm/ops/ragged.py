@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxgemm import settings
 from jaxgemm.ops.arrays import as_array
+from jaxgemm.ops.dot_general import check_reduction_order
 from jaxgemm.ops.fused import Dtypes, with_epilogue
 from jaxgemm.ops.product import (
     INLINE,
@@ -26,7 +26,6 @@ from jaxgemm.ops.product import (
 from jaxgemm.ops.quantized import Quantized
 from jaxgemm.primitive.contraction import GROUP, RAGGED, Contraction
 from jaxgemm.primitive.core import bind
-from jaxgemm.primitive.reference import check_fallback
 
 _N, _K = range(2)
 _LARGEST_SIZE = np.iinfo(np.int32).max
@@ -76,8 +75,7 @@ def ragged_dot(
     if reduction_order is not None:
         if not is_plain or isinstance(lhs, Quantized) or isinstance(rhs, Quantized):
             raise NotImplementedError("a reduction_order rules out an epilogue and a Quantized")
-        if settings.current().target or jax.default_backend() == "gpu":
-            check_fallback(settings.current(), "it has a reduction_order")
+        check_reduction_order()
         return _by_jax(lhs, rhs, group_sizes, keywords, reduction_order=reduction_order)
 
     if isinstance(group_sizes, np.ndarray) and group_sizes.dtype in (np.int64, np.uint64):
