@@ -49,7 +49,7 @@ def arrange(
         a,
         b,
         matrices[OUT],
-        Fusion(fused.functor, inputs, fused.dtypes) if fused else None,
+        Fusion(fused.functor, inputs, fused.dtypes, fused.products) if fused else None,
         groups=Groups(sizes[GROUP], Ragged.DEPTH if stack == OUT else Ragged.ROWS),
     )
     by_axis = tuple(tuple(map(arrays[i].index, orders[i])) for i in MATRICES)
