@@ -33,9 +33,8 @@ def registers(problem: Problem, tile: tuple[int, int, int], warpgroups: int) -> 
     """What a thread holds beside its accumulators, in a tile of this M, N and depth."""
     rows, columns, depth = tile
     strips = rows // warpgroups // WGMMA_ROWS
-    a_scales, b_scales = problem.scales
-    for_scales = scales.registers(a_scales, rows, depth, 2 * strips)
-    for_scales += scales.registers(b_scales, columns, depth, columns // 4)
+    for_scales = scales.registers(problem, 0, rows, depth, 2 * strips)
+    for_scales += scales.registers(problem, 1, columns, depth, columns // 4)
     fragments = strips * depth * problem.bits // 64
     held = {
         Consumer.PLAIN: 0,

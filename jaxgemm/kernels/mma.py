@@ -89,12 +89,11 @@ class MmaConfig(TensorConfig):
         ]
 
     def _scale_registers(self, problem: Problem) -> int:
-        (a, b), depth = problem.scales, self.depth(problem)
+        depth = self.depth(problem)
         own_rows = self.tile_m // self.warps_m // 8
         own_columns = self.tile_n // self.warps_n // (8 if problem.has_weights else 4)
-        return scales.registers(a, self.tile_m, depth, own_rows) + scales.registers(
-            b, self.tile_n, depth, own_columns
-        )
+        for_a = scales.registers(problem, 0, self.tile_m, depth, own_rows)
+        return for_a + scales.registers(problem, 1, self.tile_n, depth, own_columns)
 
     def _compose(
         self,

@@ -4,15 +4,16 @@ import math
 
 from jaxgemm.kernels.arguments import cuda_bool, cuda_type, divisor
 from jaxgemm.kernels.config import Buffers
-from jaxgemm.problem import Problem, Scales
+from jaxgemm.problem import Problem, Ragged, Scales
 from jaxgemm.runtime.launch import Argument, Integer, Pointer
 
 
-def scaled_tile(tile: str, scales: Scales | None, rows: int, depth: int) -> str:
-    """The C++ type of an operand's tile of this size, with its scales."""
-    if scales is None:
+def scaled_tile(tile: str, problem: Problem, side: int, rows: int, depth: int) -> str:
+    """The C++ type of a tile of this size, with its scales. The side is 0 for a, and 1 for b."""
+    if (scales := problem.scales[side]) is None:
         return tile
-    parameters = cuda_type(scales), _run(scales, depth), cuda_bool(_is_uniform(scales, rows))
+    is_uniform = _is_uniform(scales, problem, side, rows)
+    parameters = cuda_type(scales), _run(scales, depth), cuda_bool(is_uniform)
     return f"Scaled<{tile}, Scales<{', '.join(map(str, parameters))}>>"
 
 
@@ -35,16 +36,19 @@ def members(problem: Problem, buffers: Buffers) -> dict[str, Argument]:
     }
 
 
-def registers(scales: Scales | None, rows: int, depth: int, own_rows: int) -> int:
+def registers(problem: Problem, side: int, rows: int, depth: int, own_rows: int) -> int:
     """For a thread's own rows of a tile: their offsets, and three sets of scales."""
-    if scales is None:
+    if (scales := problem.scales[side]) is None:
         return 0
-    return (1 if _is_uniform(scales, rows) else own_rows) * (1 + 3 * depth // _run(scales, depth))
+    held_rows = 1 if _is_uniform(scales, problem, side, rows) else own_rows
+    return held_rows * (1 + 3 * depth // _run(scales, depth))
 
 
 def _run(scales: Scales, depth: int) -> int:
     return math.gcd(scales.block_depth, depth) if scales.depth_stride else depth
 
 
-def _is_uniform(scales: Scales, rows: int) -> bool:
-    return scales.row_stride == 0 or scales.block_rows % rows == 0
+def _is_uniform(scales: Scales, problem: Problem, side: int, rows: int) -> bool:
+    """A ragged group's tiles start anywhere, so they can cross from one block into the next."""
+    is_ragged = problem.is_ragged((Ragged.ROWS, Ragged.COLUMNS)[side])
+    return scales.row_stride == 0 or (scales.block_rows % rows == 0 and not is_ragged)

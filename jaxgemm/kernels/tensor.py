@@ -39,8 +39,8 @@ class TensorConfig(Config):
         a = f"Ragged<{a}>" if problem.is_ragged(Ragged.ROWS, Ragged.DEPTH) else a
         b = f"Ragged<{b}>" if problem.is_ragged(Ragged.COLUMNS, Ragged.DEPTH) else b
         return (
-            f"using A = {scales.scaled_tile(a, problem.scales[0], self.tile_m, depth)};\n"
-            f"using B = {scales.scaled_tile(b, problem.scales[1], columns, depth)};\n"
+            f"using A = {scales.scaled_tile(a, problem, 0, self.tile_m, depth)};\n"
+            f"using B = {scales.scaled_tile(b, problem, 1, columns, depth)};\n"
         )
 
     def _operands(self, problem: Problem, buffers: Buffers, layered: bool = True) -> Argument:

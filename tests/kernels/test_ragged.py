@@ -1,5 +1,6 @@
 """Ragged products and their weight gradients, element by element."""
 
+import itertools
 import math
 import random
 from dataclasses import replace
@@ -89,9 +90,9 @@ FEATURES = [
     RaggedCase("sm90", None, dtype="bf16*i8", blocks=BY_COLUMN, transpose_b=True),
     RaggedCase("sm90", dtype="e4m3", out="bf16", blocks=FP8_BLOCKS, transpose_b=True, k=288),
     RaggedCase("sm90", None, dtype="e4m3*e5m2", out="f32", blocks=((1, WHOLE), (WHOLE, WHOLE))),
-    RaggedCase("sm80", 3, dtype="f16*i8", blocks=BY_COLUMN, fused=True, **ODD),
+    RaggedCase("sm80", 3, dtype="e4m3", out="f32", blocks=((128, 128), (128, 1)), fused=True),
     RaggedCase("sm80", 2, dtype="bf16*i4", blocks=(None, (64, 1)), transpose_b=True),
-    RaggedCase("sm80", dtype="e4m3", out="f32", blocks=FP8_BLOCKS, k=288),
+    RaggedCase("sm80", 3, dtype="f16*i8", blocks=BY_COLUMN, fused=True, **ODD),
     RaggedCase("sm80", 5, dtype="f32", transpose_b=True, **MISALIGNED),
     RaggedCase("sm90 multistage", 2, gradient=True, dtype="f32", transpose_b=True, **MISALIGNED),
     RaggedCase("sm90", None, dtype="f32"),
@@ -122,17 +123,23 @@ NARROW = [
     {"dtype": "f16*i4", "blocks": BY_COLUMN},
     {"dtype": "e4m3", "blocks": FP8_BLOCKS, "out": "bf16"},
     {"dtype": "e5m2*e4m3", "blocks": ((1, WHOLE), (WHOLE, 1)), "out": "f32"},
+    # A group starts anywhere in a block of rows.
+    {"dtype": "e4m3", "blocks": ((128, 128), (128, 1)), "out": "f32"},
+    {"dtype": "i8", "blocks": ((48, 128), (128, 128)), "out": "f32"},
+    {"dtype": "i8*bf16", "blocks": ((16, 32), None), "out": "bf16"},
+    {"dtype": "i4*f16", "blocks": ((1, 64), None), "out": "f16"},
+    {"dtype": "i8", "out": "i32"},
 ]
 
 
 def random_case(rng):
-    kind, gradient = rng.choice(list(KINDS)), rng.random() < 0.4
+    kind, gradient = rng.choice([*KINDS, *["sm80", "sm90"] * 3]), rng.random() < 0.4
     changes = {"dtype": rng.choice(["bf16", "f16"])}
     if kind in ("simt", "sm90 multistage"):
         changes, gradient = {"dtype": "f32"}, gradient or kind != "simt"
     elif kind in ("sm80", "sm90") and not gradient:  # Only some kinds of tile take these.
         changes = rng.choice([{"dtype": "f32"}, *NARROW])
-    fused = not gradient and rng.random() < 0.3
+    fused = not gradient and changes.get("out") != "i32" and rng.random() < 0.3
     may_move = not (fused or "blocks" in changes) and rng.random() < 0.3
     step = 32 if "i4" in changes["dtype"] else rng.choice([8, 8, 1])
     return RaggedCase(
@@ -149,6 +156,13 @@ def random_case(rng):
         sms=rng.choice([1, 2, 4]),
         **changes,
     )
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), thinned(list(itertools.product(["sm90", "sm80"], NARROW)), 22)
+)
+def test_narrow_operands(backend, family, changes):
+    RaggedCase(family, 3, k=288, **changes).check(backend, UNEVEN, ROWS, tainted=0)
 
 
 @pytest.mark.parametrize("seed", range(math.ceil(SCALE**1.5)))
