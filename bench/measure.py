@@ -48,16 +48,16 @@ def compile_ours(gemm: Gemm, options: Mapping[str, Any]) -> Ours:
 
 
 def limits_us(gemm: Gemm) -> tuple[float, float]:
-    """How long an H100 needs at least for the arithmetic in 16 bits, and for the memory traffic."""
+    """How long an H100 needs at least for the arithmetic, and for the memory traffic."""
     card = TARGETS["h100"]
-    return gemm.flops / (card.sm_flops_per_us * card.sm_count), gemm.bytes_moved / card.bytes_per_us
+    arithmetic_us = gemm.flops / (card.sm_flops_per_us * card.sm_count)
+    if gemm.dtype == "float32":  # TF32 has half the rate, and more exact products a sixth or less.
+        arithmetic_us *= 6 if gemm.precision else 2
+    return arithmetic_us, gemm.bytes_moved / card.bytes_per_us
 
 
 def calls_per_burst(gemm: Gemm) -> int:
-    arithmetic_us, memory_us = limits_us(gemm)
-    if gemm.dtype == "float32":  # TF32 has half the rate, and more exact products a sixth or less.
-        arithmetic_us *= 6 if gemm.precision else 2
-    return min(max(round(_BURST_US / max(arithmetic_us, memory_us)), 3), 12)
+    return min(max(round(_BURST_US / max(limits_us(gemm))), 3), 12)
 
 
 class _Programs(NamedTuple):
