@@ -30,10 +30,11 @@ struct Consumer {
   const int first_row;  // Of the warpgroup.
   const WarpOrigin origin;
 
+  // A signed remainder would cost the widest fused tiles a register that they do not have.
   JAXGEMM_DEVICE Consumer(const GlobalOperands<A, B>& operands, int warp)
       : operands(operands),
         first_row(warp / kWarpsPerGroup % kGroups * kRows),
-        origin{first_row + warp % kWarpsPerGroup * kStripRows, 0} {}
+        origin{first_row + (warp & (kWarpsPerGroup - 1)) * kStripRows, 0} {}
 
   static JAXGEMM_DEVICE int lane() { return ptx::thread_index() % kWarpSize; }
 
