@@ -84,6 +84,20 @@ def test_a_float64_preset_is_tried_on_float64(monkeypatch):
     assert drawn == [np.float64] * 2
 
 
+def experts(scale, block=None):
+    w = jg.Quantized(spec(4, 128, 64, dtype=np.int8), spec(*scale, dtype=np.float32), block=block)
+    return spec(96, 128), w, spec(4, dtype=np.int32)
+
+
+@pytest.mark.parametrize(("scale", "block"), [((4, 1, 64), None), ((4, 2, 64), (64, 1))])
+def test_a_ragged_problem_is_tried_with_the_scales_of_all_groups(scale, block):
+    args = experts(scale, block)
+    with jg.options(target="h100"):
+        ((*_, use),) = lower_dry(jg.ragged_dot, args, {})
+    flat = trial._flat_operands(use.arrangement.problem)
+    assert sorted(x.size for x in flat) == sorted(x.size for x in jax.tree.leaves(args))
+
+
 @pytest.mark.gpu
 def test_winners_are_saved_and_used(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("JAXGEMM_CACHE_DIR", str(tmp_path))
@@ -119,6 +133,25 @@ def test_fused_problems_have_winners_of_their_own(tmp_path, monkeypatch):
     with jg.options(fallback="error"), warnings.catch_warnings():
         warnings.filterwarnings("error", ".* is wrong for ")
         report = jg.autotune(layers, spec(2, 96, 520), spec(520, 72), spec(2, 1, 72))
+
+    target = targets.of_device(jax.devices()[0])
+    saved = tuned._read(tuned.path(target), target.name)
+    assert len(saved) == 3
+    assert {replace(record.config, fixed_shape=False) for record in report} == set(saved.values())
+
+
+@pytest.mark.gpu
+def test_ragged_problems_have_winners_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXGEMM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("jaxgemm.transform.autotune._CANDIDATES", 2)
+
+    def step(x, quantized, sizes, w):
+        out, pull_back = jax.vjp(lambda w: jg.ragged_dot(x, w, sizes), w)
+        return pull_back(out), jg.ragged_dot(x, quantized, sizes)
+
+    with jg.options(fallback="error"), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".* is wrong for ")
+        report = jg.autotune(step, *experts((4, 1, 64)), spec(4, 128, 64))
 
     target = targets.of_device(jax.devices()[0])
     saved = tuned._read(tuned.path(target), target.name)

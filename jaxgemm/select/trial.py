@@ -78,7 +78,7 @@ def _flat(matrix: Matrix) -> jax.ShapeDtypeStruct:
 
 def _flat_operands(problem: Problem) -> list[jax.ShapeDtypeStruct]:
     def spanning(dtype: np.dtype, extents: tuple[int, int], strides: tuple[int, ...]) -> Any:
-        offset = np.subtract((*problem.out.stack[1:], *extents), 1) @ strides
+        offset = np.subtract((*batch, *extents), 1) @ strides
         return jax.ShapeDtypeStruct((int(offset) + 1,), dtype)
 
     def of_scales(x: Scales, rows: int) -> jax.ShapeDtypeStruct:
@@ -89,6 +89,8 @@ def _flat_operands(problem: Problem) -> list[jax.ShapeDtypeStruct]:
         return spanning(x.dtype, sizes, (*x.batch_strides, x.row_stride, x.column_stride))
 
     sizes = problem.m, problem.n
+    # Ragged rows have one result, but scales and inputs may differ by group.
+    batch = (problem.groups.count, 1) if problem.groups else problem.out.stack[1:]
     factors = [problem.a, *[problem.b] * problem.products]
     scales = [of_scales(x, rows) for x, rows in zip(problem.scales, sizes, strict=True) if x]
     groups = [jax.ShapeDtypeStruct((problem.groups.count,), np.int32)] if problem.groups else []
