@@ -3,9 +3,10 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 
-from jaxgemm.epilogue.dataflow import Step
+from jaxgemm.epilogue.dataflow import Array, Step
 from jaxgemm.epilogue.operations import OPERATIONS
 from jaxgemm.epilogue.primitives import COMPOSITES
 
@@ -31,6 +32,7 @@ _INDEXING = frozenset(
 )
 # And these with the steps before them.
 _GATHERING = ("argm", "dynamic_update_slice", "reduce_", "scatter")
+_CASTS = frozenset({"convert_element_type", "pvary"})
 _COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
 
 
@@ -78,17 +80,17 @@ def seeks_ties(step: Step) -> bool:
 
     That works only if both were rounded alike, so such a step reads arrays that are in memory.
     """
-    return step.name in _COMPARISONS and all(
-        jax.dtypes.issubdtype(x.aval.dtype, jax.numpy.floating) and not _is_constant(x.step, x)
-        for x in step.inputs
-    )
+    if step.name not in _COMPARISONS:
+        return False
+    x, y = step.inputs
+    is_float = jnp.issubdtype(x.aval.dtype, jnp.floating)
+    return is_float and x is not y and not (_is_constant(x) or _is_constant(y))
 
 
-def _is_constant(step: Step | None, array: Any) -> bool:
-    if step is None:
-        return array.constant is not None
-    is_copy = only_moves(step) or step.name in ("convert_element_type", "pvary")
-    return is_copy and _is_constant(step.inputs[0].step, step.inputs[0])
+def _is_constant(array: Array) -> bool:
+    while (step := array.step) and (only_moves(step) or step.name in _CASTS):
+        array = step.inputs[0]
+    return array.constant is not None
 
 
 def only_calls(equation: core.JaxprEqn) -> bool:

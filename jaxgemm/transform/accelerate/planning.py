@@ -15,10 +15,7 @@ from jaxgemm.transform.accelerate.region import Program, Region
 
 
 def plan(graph: Graph, dots: Sequence[Dot], card: Target, options: Options) -> list[Kernel]:
-    """`dots` are in the program's order. What they folded is taken out of the graph."""
-    for dot in dots:
-        dot.step.inputs, dot.step.outputs, dot.out.step = dot.operands, [dot.out], dot.step
-    graph.prune()
+    """`dots` are in the program's order."""
     if options.batch_invariant:  # What is fused depends on sizes, and changes what is rounded.
         return [*map(Kernel.plain, dots)]
 

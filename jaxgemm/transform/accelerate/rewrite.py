@@ -29,7 +29,7 @@ def run(
 ) -> list[Any]:
     """`device` is the GPU, or why there is none."""
     graph = Graph(jaxpr, keeps_jits=is_eager)
-    routes = {x: routing.route(x, graph, device, options) for x in graph.steps if kinds.is_dot(x)}
+    routes = routing.route(graph, device, options)
     dots = [x for x in routes.values() if not isinstance(x, str)]
     kernels = [] if isinstance(device, str) else planning.plan(graph, dots, device, options)
     tasks = _schedule(graph, kernels)

@@ -22,8 +22,18 @@ _LARGE_BYTES = 2**20
 _GENERATED = 16
 
 
-def route(step: Step, graph: Graph, device: Target | str, options: Options) -> Dot | str:
-    """The product that takes the place of this step, or why none does."""
+def route(graph: Graph, device: Target | str, options: Options) -> dict[Step, Dot | str]:
+    """For each dot, the product that takes its place in the graph, or why none does."""
+    routes = {}
+    for step in filter(kinds.is_dot, graph.steps):
+        routes[step] = dot = _route(step, graph, device, options)
+        if isinstance(dot, Dot):  # At once, or the next might fold the same transpose.
+            step.inputs, step.outputs, dot.out.step = dot.operands, [dot.out], step
+    graph.prune()
+    return routes
+
+
+def _route(step: Step, graph: Graph, device: Target | str, options: Options) -> Dot | str:
     if isinstance(device, str):
         return device
     if kinds.is_annotated(step.equation):

@@ -1,0 +1,219 @@
+"""What `accelerate` fuses, folds and leaves to XLA, and that the values stay the same."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxgemm as jg
+from tests.kernels.conftest import backend  # noqa: F401
+from tests.support import assert_identical, integers, on_cpu, spec  # noqa: F401
+
+X, W, BIAS, RESIDUAL = spec(4, 512, 256), spec(256, 1024), spec(1024), spec(4, 512, 1024)
+
+
+@pytest.fixture(autouse=True)
+def for_h100():
+    with jg.options(target="h100", fallback="error"):
+        yield
+
+
+def explain(fn, *args):
+    return jg.explain(jg.accelerate(fn), *args)
+
+
+def traffic(record):
+    """How many arrays as large as the product its kernel reads and writes."""
+    assert record.kernel and not record.unfused, record
+    operands, results = record.signature.split(" -> ")
+    shapes = re.findall(r"\[.*?\]", results)
+    return operands.partition(" with ")[2].count(shapes[0]), len(shapes)
+
+
+def summed_gradient(fn, count):
+    return jax.grad(lambda *args: (fn(*args).astype(jnp.float32) ** 2).sum(), range(count))
+
+
+def test_gelu_saves_one_array_and_its_derivative_reads_only_that():
+    def mlp(x, w, bias, down):
+        return jax.nn.gelu(x @ w + bias) @ down
+
+    report = explain(summed_gradient(mlp, 4), X, W, BIAS, spec(1024, 256))
+    forward, backward = (x for x in report if "tanh" in (x.rewritten or ""))
+    assert (traffic(forward), traffic(backward)) == ((0, 2), (1, 1))
+    assert len(report) == 6 and all(x.kernel and not x.prepared for x in report)
+
+
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_swiglu_is_one_kernel_each_way(is_ragged):
+    def mlp(x, gate, up, down):
+        sizes = jnp.array([48, 2000])
+
+        def times(x, w):
+            return lax.ragged_dot(x, w, sizes) if is_ragged else x @ w[0]
+
+        return times(jax.nn.silu(times(x, gate)) * times(x, up), down)
+
+    args = spec(2048, 256), spec(2, 256, 1024), spec(2, 256, 1024), spec(2, 1024, 256)
+    gated, _ = explain(mlp, *args)
+    assert traffic(gated) == (0, 1) and gated.rewritten == "two products; fused logistic, mul"
+    report = explain(summed_gradient(mlp, 4), *args)
+    forward, backward = (x for x in report if "logistic" in (x.rewritten or ""))
+    assert (traffic(forward), traffic(backward)) == ((0, 3), (2, 2))
+    assert len(report) == 8 and all(x.kernel for x in report)
+
+
+def norm(x):
+    return (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+
+
+def causal(scores):
+    rows, columns = (lax.broadcasted_iota(jnp.int32, scores.shape, axis) for axis in (1, 2))
+    return jnp.where(rows >= columns, scores, 0)
+
+
+def dropout(x):
+    return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.5, x.shape), 2 * x, 0)
+
+
+# What follows the product, then the large arrays that its kernel reads and writes, if it is fused.
+EPILOGUES = {
+    "residual into a norm": (lambda y, b, r: norm(r + y + b), (1, 1)),
+    "bias across a reshape": (
+        lambda y, b, r: abs(y.reshape(-1, 8, 128) + b.reshape(8, 128)),
+        (0, 1),
+    ),
+    "two results": (lambda y, b, r: (y + b, jax.nn.softplus(y + b)), (0, 2)),
+    "iota mask": (lambda y, b, r: causal(y), (0, 1)),
+    "dropout": (lambda y, b, r: r + dropout(y), (2, 1)),
+    "softmax": (lambda y, b, r: jax.nn.softmax(y.astype(jnp.float32) / 8), None),
+    "sum": (lambda y, b, r: ((y - r) ** 2).sum(), None),
+    "mask that XLA never stores": (lambda y, b, r: y * jnp.roll(r, 1, 0).astype(jnp.float32), None),
+    "no device function": (lambda y, b, r: lax.lgamma(y), None),
+    "complex": (lambda y, b, r: y * 1j, None),
+}
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_fuses_only_where_bytes_are_saved(name):
+    after, expected = EPILOGUES[name]
+    (record,) = explain(lambda x, w, *others: after(x @ w, *others), X, W, BIAS, RESIDUAL)
+    assert ("fused" in (record.rewritten or "")) == bool(expected), record
+    assert traffic(record) == (expected or (0, 1))
+
+
+def test_an_epilogue_that_no_kernel_takes_is_left_to_xla():
+    def fn(x, w, *biases):
+        return sum(biases, x @ w)
+
+    (record,) = explain(fn, X, W, *[BIAS] * 13)
+    assert traffic(record) == (0, 1) and "13 arrays to read" in record.rewritten
+
+
+def test_folds_transposes_and_widening_casts():
+    (record,) = explain(lambda x, w: (x.T @ w.T).T, spec(256, 512), spec(1024, 256))
+    assert record.rewritten == "folded left transpose, right transpose, result transpose"
+    weights = spec(4096, 4096, dtype="int8")
+    (record,) = explain(lambda x, w: x @ w.astype(x.dtype), spec(8, 4096), weights)
+    assert "int8[4096, 4096]" in record.signature and record.kernel and not record.prepared
+
+
+ROWS, WEIGHTS, HEADS = spec(8, 4096), spec(4096, 4096), spec(4, 512, 8, 64)
+LEFT = {
+    "outer product": (jnp.matmul, spec(512, 1), spec(1, 512)),
+    "product of vectors": (jax.vmap(jnp.dot), spec(512, 64), spec(512, 64)),
+    "too small": (jnp.matmul, spec(512, 4, 4), spec(512, 4, 4)),
+    "attention's": (lambda q, k: jnp.einsum("bthd,bshd->bhts", q, k), HEADS, HEADS),
+    "convert_element_type": (lambda x, w: x @ w.astype(x.dtype), ROWS, spec(4096, 4096, dtype="f")),
+    "mul that makes its right": (lambda x, w, s: x @ (w * s), ROWS, WEIGHTS, spec(4096)),
+    "slice": (lambda x, w: x @ w[:, :2048], ROWS, WEIGHTS),
+    "converts its right": (jnp.matmul, spec(8, 4096, dtype="f"), WEIGHTS),
+    "generated": (lambda i, w: jax.nn.one_hot(i, 4096) @ w, spec(8192, dtype="i"), spec(4096, 512)),
+    "complex64": (jnp.matmul, spec(64, 64, dtype="F"), spec(64, 64, dtype="F")),
+    "empty": (jnp.matmul, spec(64, 0), spec(0, 64)),
+}
+
+
+@pytest.mark.parametrize("reason", LEFT)
+def test_leaves_to_xla_without_raising(reason):
+    fn, *args = LEFT[reason]
+    (record,) = explain(fn, *args)
+    assert record.kernel is None and reason in record.reason
+    lowered = jax.jit(jg.accelerate(fn)).trace(*args).lower(lowering_platforms=("cuda",))
+    assert "dot_general" in lowered.as_text()
+
+
+def test_takes_what_only_resembles_those():
+    def fn(few, many, master, stack):
+        return many @ master.astype(many.dtype), few @ stack[1], jnp.matmul(stack, stack)
+
+    report = explain(fn, ROWS, WEIGHTS, spec(4096, 4096, dtype="f"), spec(2, 4096, 4096))
+    assert [bool(record.kernel) for record in report] == [True] * 3
+
+
+def test_a_gpu_without_kernels_keeps_the_function_as_it_is():
+    with jg.options(target="b200"):
+        (record,) = explain(lambda x, w: jax.nn.relu(x @ w), X, W)
+    assert "no kernel family" in record.reason
+
+
+def test_batch_invariance_takes_every_dot_and_fuses_none():
+    with jg.options(batch_invariant=True):
+        (record,) = explain(lambda x, w: abs(x @ (w * w)), ROWS, WEIGHTS)
+    assert record.kernel and record.rewritten is None
+
+
+def test_the_table_counts_equal_dots():
+    def fn(x, w, v):
+        return jax.nn.relu(jax.nn.relu(x @ w) @ w), v @ v, jg.matmul(x, w.T)
+
+    report = explain(fn, spec(512, 256), spec(256, 256), spec(64))
+    header, twice, vectors, own, *_ = (re.split("  +", line) for line in repr(report).splitlines())
+    assert header == ["count", "dot", "runs on", "how, or why"]
+    product = "bfloat16[512, 256] @ bfloat16[256, 256] -> bfloat16[512, 256]"
+    assert twice == ["2", product, report[0].kernel, "fused max"]
+    assert vectors[2:] == ["XLA", "it is a product of vectors, which XLA fuses as a sum"]
+    assert own == [product] and len(report) == 4
+
+
+def tangled(x, w, v, gate, bias):
+    """Products whose epilogues read each other's results, through reshapes that merge axes."""
+    first, second, third = x @ w, x @ v, (x * x) @ w
+    gated = (first * (second + 1)).reshape(2, 6, 4, 4) * gate[:, None, :, None] + bias.reshape(4, 4)
+    mixed = causal(third.reshape(2, 6, 16)) + gated.reshape(2, 6, 16)
+    turned = (jnp.clip(mixed, -9, 9).reshape(12, 16) @ w.T).T
+    return (turned @ x) @ v + bias, second.max(0), gated
+
+
+def test_values_and_gradients_of_a_tangle():
+    args = [*map(integers, [(12, 8), (8, 16), (2, 4), (16,)])]
+    args.insert(2, integers((8, 16), seed=1))
+
+    def step(*args):
+        results, pull_back = jax.vjp(tangled, *args)
+        return results, pull_back(results)
+
+    assert_identical(jax.jit(jg.accelerate(step))(*args), jax.jit(step)(*args))
+    assert sum("fused" in (x.rewritten or "") for x in explain(step, *args)) >= 3
+
+
+def test_kernels_agree_with_xla_on_ties(backend):  # noqa: F811
+    """The derivative of `maximum` asks which operand its result equals, so both round alike."""
+
+    def step(x, w, bias, down):
+        def loss(bias):
+            return (jnp.maximum((x @ w + bias) * 1.7, 0) @ down).astype(jnp.float32).sum()
+
+        return jax.grad(loss)(bias), jnp.maximum((x @ w + bias) * 1.7, 0) @ down
+
+    rng = np.random.default_rng(0)
+    shapes = (64, 32), (32, 64), (64,), (64, 32)
+    args = [rng.normal(size=shape).astype(jnp.bfloat16) for shape in shapes]
+    with backend.options("sm80"):
+        results = backend.run(jg.accelerate(step), *args)
+    for actual, expected in zip(results, jax.jit(step)(*args), strict=True):
+        error = np.linalg.norm(np.float32(actual) - np.float32(expected))
+        assert error < 0.02 * np.linalg.norm(np.float32(expected))
