@@ -39,3 +39,8 @@ def test_the_list_of_primitives_is_the_table():
     listed = set(re.findall(r"`(\w+)`", table))
     primitives = {name for name in OPERATIONS if hasattr(lax, f"{name}_p")} | {*COMPOSITES}
     assert primitives <= listed <= {*OPERATIONS, *COMPOSITES}
+
+
+def test_the_sharding_example_runs(capsys):
+    run_examples((ROOT / "docs" / "sharding.md").read_text(encoding="utf-8"))
+    assert "summed over model" in capsys.readouterr().out

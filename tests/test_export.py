@@ -1,31 +1,43 @@
 """`jax.export`, and the format in which exported programs store their launches."""
 
 import dataclasses
+import hashlib
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import export
+from jax import P, export
+from jax.sharding import AxisType, NamedSharding
 
 import jaxgemm as jg
+from jaxgemm.runtime import cache
 from jaxgemm.runtime.attributes import TARGET
 from jaxgemm.runtime.launch import Integer, Pointer, TensorMap
-from tests import tiny_kernel
-from tests.support import fake_compiler, integers, lower_for_cuda, on_cpu, run_python, spec  # noqa: F401
+from tests import stored_program, tiny_kernel
+from tests.support import (  # noqa: F401
+    assert_identical,
+    fake_compiler,
+    integers,
+    lower_for_cuda,
+    on_cpu,
+    run_python,
+    spec,
+)
 
 pytestmark = pytest.mark.usefixtures("fake_compiler")
 
+ALLOWED = [export.DisabledSafetyCheck.custom_call(TARGET)]
 A, B = integers((6, 8), jnp.bfloat16), integers((16, 8), jnp.bfloat16)
 PRODUCT = A.astype(np.float32) @ B.astype(np.float32).T
 
 
 def exported(platforms, *args, **options):
     fn = jax.jit(lambda a, b: jg.matmul(a, b.T))
-    allowed = [export.DisabledSafetyCheck.custom_call(TARGET)]
     with jg.options(target="h100", **options):
-        return export.export(fn, platforms=platforms, disabled_checks=allowed)(*args)
+        return export.export(fn, platforms=platforms, disabled_checks=ALLOWED)(*args)
 
 
 def test_one_export_serves_cpu_and_cuda_in_another_process():
@@ -43,6 +55,86 @@ def test_one_export_serves_cpu_and_cuda_in_another_process():
         rf"@{TARGET}.*operand_layouts = \[dense<\[1, 0\]>[^,]*, dense<\[0, 1\]>", on_cuda
     )
     assert program.vjp().mlir_module().count(f"custom_call @{TARGET}") == 2
+
+
+def every_operation(a, b, sizes):
+    weights = jg.quantize(b.T, jnp.int8, block=(None, 1))
+    return [
+        jg.matmul(a, b.T, epilogue=lambda acc: (jax.nn.relu(acc), acc > 0)),
+        jg.matmul(a, weights),
+        jg.gemm(a, b, a[:, :1], alpha=2, transpose_b=True),
+        jg.gated_matmul(a, b, -b, activation=jax.nn.relu, transpose_b=True),
+        jg.dot_general(a, b, (((1,), (1,)), ((), ()))),
+        jg.einsum("mk,nk->nm", a, b),
+        jg.ragged_dot(a, b.reshape(2, 8, 8), sizes),
+    ]
+
+
+def test_every_operation_makes_the_round_trip():
+    args = A, B, np.int32([2, 4])
+    with jg.options(target="h100", fallback="error"):
+        exporter = export.export(
+            jax.jit(every_operation), platforms=("cpu", "cuda"), disabled_checks=ALLOWED
+        )
+        program = export.deserialize(exporter(*args).serialize())
+    assert program.mlir_module().count(f"custom_call @{TARGET}") == 7
+    assert_identical(*(jax.jit(fn)(*args) for fn in (program.call, every_operation)))
+
+
+def lowered_text():
+    """With a stand-in for each cubin that depends on all that the real one does."""
+    stand_in = mock.patch.object(cache, "cubin", lambda source, arch: (arch + source).encode())
+    with stand_in, jg.options(target="h100", fallback="error"):
+        text = lower_for_cuda(every_operation, A, B, np.int32([2, 4])).as_text()
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def test_a_new_process_lowers_the_same_program():
+    """JAX's persistent cache is keyed by it. tests/test_gpu_runtime.py has the hit itself."""
+    script = f"from {__name__} import lowered_text; print(lowered_text())"
+    assert run_python(script, JAX_PLATFORMS="cpu", PYTHONHASHSEED=1) == lowered_text()
+
+
+def spread_over(kind):
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (kind, kind), devices=jax.devices("cpu"))
+    return [jax.device_put(x, NamedSharding(mesh, P(axis))) for x, axis in ((A, "x"), (B, "y"))]
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_partitioned_program_is_exported_with_xlas_dot(kind):
+    """It then needs no `disabled_checks`."""
+    args = spread_over(kind)
+    with jg.options(target="h100"):
+        exporter = export.export(jax.jit(lambda a, b: jg.matmul(a, b.T)), platforms=("cpu", "cuda"))
+        program = export.deserialize(exporter(*args).serialize())
+    with jax.set_mesh(args[0].sharding.mesh):
+        np.testing.assert_array_equal(np.float32(program.call(*args)), PRODUCT)
+
+
+def test_only_explicit_axes_can_export_their_kernels():
+    args = spread_over(AxisType.Explicit)
+    program = exported(("cpu", "cuda"), *args, fallback="error")
+    program = export.deserialize(program.serialize())
+    assert TARGET in program.mlir_module()
+    with jax.set_mesh(args[0].sharding.mesh):
+        np.testing.assert_array_equal(np.float32(program.call(*args)), PRODUCT)
+    with pytest.raises(NotImplementedError, match="automatic axes"):
+        exported(["cuda"], *spread_over(AxisType.Auto), fallback="error")
+
+
+def test_a_stored_program_loads():
+    program, args, expected = stored_program.load()
+    assert_identical(program.call(*args), expected)
+    assert lower_for_cuda(program.call, *args).as_text().count(f"custom_call @{TARGET}") == 2
+
+
+@pytest.mark.gpu
+def test_a_stored_program_runs_its_kernels():
+    gpu = jax.devices()[0]
+    if gpu.compute_capability != "9.0":
+        pytest.skip("its kernels are for Hopper")
+    program, args, expected = stored_program.load()
+    assert_identical(program.call(*jax.device_put(args, gpu)), expected)
 
 
 def test_symbolic_shapes_go_to_xla():

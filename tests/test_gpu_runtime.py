@@ -13,6 +13,7 @@ from jax import P, export
 import jaxgemm as jg
 from jaxgemm.runtime.attributes import TARGET
 from tests import tiny_kernel
+from tests.sharded import explicit
 from tests.support import assert_identical, integers, on_kernels, run_python  # noqa: F401
 
 pytestmark = pytest.mark.gpu
@@ -94,6 +95,17 @@ def test_two_devices():
     mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,), devices=devices)
     sharded = jax.shard_map(jg.matmul, mesh=mesh, in_specs=(P("x"), P()), out_specs=P("x"))
     assert np.asarray(jax.jit(sharded)(A, B)).tobytes() == product(A, B).tobytes()
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_product_that_is_partitioned_over_two_devices(kind):
+    if len(jax.devices()) < 2:
+        pytest.skip("needs two GPUs")
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices()[:2])):
+        for specs in ((P("x"), P()), (P(None, "x"), P("x"))):
+            a, b = jax.device_put((A, B), specs)
+            out = jg.matmul(a, b, out_sharding=explicit(P("x")), epilogue=jnp.negative)
+            np.testing.assert_array_equal(out, -product(A, B))
 
 
 def test_an_exported_program_runs():

@@ -85,6 +85,20 @@ def test_shardings_that_come_only_from_the_arguments():
     check(jg.matmul, jnp.matmul, *operands(MATRICES, specs), shards=((8, 3), (3, 16)))
 
 
+@pytest.mark.parametrize(
+    ("shapes", "specs", "shards"),
+    [
+        (((64, 4), (4, 8)), (P("x"), P("y"), P("x", "y")), ((32, 4), (4, 4))),
+        (((8, 64), (64, 8)), (P("y"), P(), P(None, "y")), ((4, 64), (64, 8))),
+    ],
+)
+def test_a_mesh_axis_passes_from_one_axis_to_another_without_a_gather(shapes, specs, shards):
+    with jax.set_mesh(mesh_of(AUTO)):
+        args = operands(shapes, specs[:2])
+        used = check(jg.matmul, jnp.matmul, *args, shards=shards, out_shardings=specs[2])
+    assert used == {"all-to-all": 1}
+
+
 def causal(acc, bias, residual):
     rows, columns = (lax.broadcasted_iota(np.int32, acc.shape, axis) for axis in (0, 1))
     hidden = jnp.where(columns <= rows + 4, jax.nn.relu(acc + bias), 0.5)

@@ -19,7 +19,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jaxgemm as jg
 from jaxgemm.runtime import attributes, cache
-from tests import tiny_kernel
+from tests import stored_program, tiny_kernel
 from tests.sharded import collectives, explicit, with_gradients
 from tests.support import FAKE_CUBIN, run_python, spec
 
@@ -122,6 +122,8 @@ def compile_all():
             outcomes[name] = outcome(fn, *[spec(256, 256)] * 3, donate=2 if is_donated else ())
         shapes = (16384, 768), (768, 3072), (3072,), (16384, 3072)
         outcomes["gelu"] = outcome(gelu_step, *(spec(*shape) for shape in shapes))
+        program, args, _ = stored_program.load()
+        outcomes["stored"] = outcome(program.call, *args)
         launch = tiny_kernel.accumulate(0, 1, 1, clear=(1,))
         for name, changes in DAMAGE.items():
             damaged = attributes.describe(launch, FAKE_CUBIN) | changes
@@ -244,5 +246,6 @@ def test_xla_accepts_sound_calls_and_refuses_damaged_ones():
     in_memory = outcomes["gelu"].partition("ENTRY")[2]
     assert in_memory.count(f'target="{attributes.TARGET}"') == 3
     assert "f32[16384,3072]" not in in_memory
+    assert outcomes["stored"].count(f'target="{attributes.TARGET}"') == 2, outcomes["stored"]
     for name in DAMAGE:
         assert re.search(f"description is damaged.*{name}.*upgrade jaxgemm", outcomes[name])

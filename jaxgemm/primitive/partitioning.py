@@ -167,12 +167,13 @@ def _placement(aval: Any, labels: Labels) -> Placement:
 
 
 def _mapped(whole: Whole, split: Split, mesh: Any, stored: Sequence[jax.Array]) -> list[jax.Array]:
-    specs, result_spec = whole.specs(split)
+    arrays, result = whole.axes(split)
+    specs = [*map(splits.spec, arrays)]
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.shard_map(
             Shard(whole, split),
             in_specs=tuple(specs),
-            out_specs=result_spec,
+            out_specs=splits.spec(result),
             axis_names={*mesh.axis_names} - {*mesh.manual_axes},
             check_vma=False,
         )(*jax.reshard([*stored], specs))

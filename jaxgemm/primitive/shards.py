@@ -5,7 +5,7 @@ would be summed, and elsewhere they only reach the result's own padding.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -75,20 +75,16 @@ class Whole:
             return False
         return self.extents[label] % (split.count(split.of_factor(label)) * x.block[axis]) == 0
 
-    def specs(self, split: Split) -> tuple[list[jax.P], jax.P]:
-        """Of each array, and of the results."""
+    def axes(self, split: Split) -> tuple[list[list[Axes]], list[Axes]]:
+        """The mesh axes that split each axis of each array, and of the results."""
         labels, factors = self.labels(split), len(self.types.factors)
-        specs = [_spec(split.of_factor, x) for x in labels[:factors]]
-        specs += [_spec(split.of_result, x) for x in labels[factors:]]
-        return specs, _spec(split.of_result, self.contraction.out)
+        arrays = [[*map(split.of_factor, x)] for x in labels[:factors]]
+        arrays += [[*map(split.of_result, x)] for x in labels[factors:]]
+        return arrays, [*map(split.of_result, self.contraction.out)]
 
 
 def _where(conditions: Any, labels: Labels) -> SomeLabels:
     return tuple(label if holds else None for holds, label in zip(conditions, labels, strict=True))
-
-
-def _spec(axes_of: Callable[[int | None], Axes], labels: SomeLabels) -> jax.P:
-    return jax.P(*(axes_of(label) or None for label in labels))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxgemm.primitive.contraction import Contraction, Labels
+import jax
+
+from jaxgemm.primitive.contraction import GROUP, Contraction, Labels
 
 Axes = tuple[Any, ...]  # Names of mesh axes, slowest first.
 Placement = Mapping[int, Axes]  # For each label of an array, the mesh axes that split it.
@@ -30,6 +32,10 @@ class Split:
 
     def count(self, axes: Axes) -> int:
         return math.prod(self.mesh_shape[axis] for axis in axes)
+
+
+def spec(axes: Sequence[Axes]) -> jax.P:
+    return jax.P(*(x or None for x in axes))
 
 
 def choose(
@@ -75,7 +81,7 @@ def _cost(
     extents: Mapping[int, int],
     placements: Sequence[Placement],
 ) -> tuple[float, ...]:
-    """Collectives, those of them that are not the sum, elements moved, and a device's work."""
+    """Collectives, then the elements that they move, then a device's work."""
 
     def elements(placement: Placement, labels: Labels) -> float:
         return math.prod(extents[label] / split.count(placement[label]) for label in labels)
@@ -85,22 +91,28 @@ def _cost(
     steps = [
         elements(after, labels)
         for (before, after), labels in zip(moves, contraction.arrays, strict=True)
-        for label in labels
-        for _ in range(_steps(before[label], after[label], [after[x] for x in labels]))
+        for _ in range(_steps(split, [(before[x], after[x]) for x in labels]))
     ]
     sums = [elements(split.factors, contraction.out)] if split.summed else []
-    return len(steps + sums), len(steps), sum(steps + sums), elements(split.factors, (*extents,))
+    # Experts are sharded because they are too large to gather, whatever that would save.
+    moved = sum(steps) if split.of_factor(GROUP) else sum(steps + sums)
+    return len(steps + sums), moved, elements(split.factors, (*extents,))
 
 
-def _steps(before: Axes, after: Axes, everywhere: Sequence[Axes]) -> int:
-    """How many collectives XLA is likely to need for one axis of an array."""
-    if _only_slices(before, after):
-        return 0
-    # Its last mesh axes can be gathered, or handed together to another axis of the array.
-    lost = before[len(after) :]
-    is_gathered = not {*lost} & {*itertools.chain(*everywhere)}
-    is_handed_on = any(axes[-len(lost) :] == lost for axes in everywhere)
-    return 1 if _only_slices(after, before) and (is_gathered or is_handed_on) else 2
+def _steps(split: Split, changes: Sequence[tuple[Axes, Axes]]) -> int:
+    """How many collectives XLA is likely to need, given each axis of an array before and after."""
+    moving = [(before, after) for before, after in changes if not _only_slices(before, after)]
+    if all(split.count(after) % split.count(before) == 0 for before, after in moving):
+        return min(len(moving), 1)  # Devices trade shards, or parts of them.
+
+    def of_axis(before: Axes, after: Axes) -> int:
+        """Its last mesh axes can be gathered, or handed together to another axis of the array."""
+        lost = before[len(after) :]
+        takers = [(old, new) for old, new in changes if {*lost} & {*new}]
+        is_direct = all(new == old + lost for old, new in takers)
+        return 1 if _only_slices(after, before) and is_direct else 2
+
+    return sum(itertools.starmap(of_axis, moving))
 
 
 def _only_slices(before: Axes, after: Axes) -> bool:
