@@ -15,7 +15,8 @@ from bench.models import __main__ as command
 from bench.models import llama, measure, workloads
 from bench.models.workloads import Step, Workload
 from jaxgemm.runtime import timing
-from tests.support import integers, on_cpu  # noqa: F401
+from tests.support import fake_compiler, integers, lower_for_cuda, on_cpu, spec  # noqa: F401
+from tests.test_ragged import quick_compiles  # noqa: F401
 
 DENSE = llama.Config(vocabulary=32, context=4, width=16, hidden=24, heads=2, kv_heads=1, layers=1)
 
@@ -87,3 +88,13 @@ def test_the_mixture_weighs_each_tokens_two_best_experts():
 
     expected = through_every_expert(layer, x)
     np.testing.assert_allclose(jax.jit(llama._mixture)(layer, x), expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.usefixtures("fake_compiler")
+def test_the_accelerated_mixture_leaves_no_dot_to_xla():
+    config = replace(DENSE, width=128, hidden=256, experts=8)
+    args = llama.parameter_types(config, jnp.bfloat16)["layers"][0], spec(2, 256, config.width)
+    with jaxgemm.options(target="h100"):
+        pair = llama._mixture, jaxgemm.accelerate(llama._mixture)
+        texts = [lower_for_cuda(fn, *args).as_text() for fn in pair]
+    assert [len(measure._DOT.findall(text)) for text in texts] == [4, 0]

@@ -10,10 +10,18 @@ import pytest
 
 import jaxgemm as jg
 from tests.support import spec
+from tests.test_ragged import quick_compiles  # noqa: F401
 
 pytest.importorskip("flax")
 
 from examples import gpt2, gpt2_text
+
+
+@pytest.fixture(autouse=True)
+def rewritten():
+    """Without a GPU or a target, `accelerate` would leave the program as it is."""
+    with jg.options(target=None if jax.default_backend() == "gpu" else "h100"):
+        yield
 
 
 def test_it_trains(capsys):
