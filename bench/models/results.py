@@ -51,7 +51,7 @@ def profile(result: Result) -> str:
 
 
 def _comparison(result: Result, plain: Side, ours: Side) -> list[str]:
-    lines = []
+    lines: list[str] = []
     times = {"GPU time ": (plain.gpu_us, ours.gpu_us), "wall time": (plain.wall_us, ours.wall_us)}
     for name, (before, after) in times.items():
         if before and after:
