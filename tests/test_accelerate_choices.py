@@ -182,14 +182,14 @@ def test_the_table_counts_equal_dots():
 def tangled(x, w, v, gate, bias):
     """Products whose epilogues read each other's results, through reshapes that merge axes."""
     first, second, third = x @ w, x @ v, (x * x) @ w
-    gated = (first * (second + 1)).reshape(2, 6, 4, 4) * gate[:, None, :, None] + bias.reshape(4, 4)
-    mixed = causal(third.reshape(2, 6, 16)) + gated.reshape(2, 6, 16)
-    turned = (jnp.clip(mixed, -9, 9).reshape(12, 16) @ w.T).T
+    gated = (first * (second + 1)).reshape(2, 48, 4, 4) * gate[:, None, :, None] + bias.reshape(4, 4)
+    mixed = causal(third.reshape(2, 48, 16)) + gated.reshape(2, 48, 16)
+    turned = (jnp.clip(mixed, -9, 9).reshape(96, 16) @ w.T).T
     return (turned @ x) @ v + bias, second.max(0), gated
 
 
 def test_values_and_gradients_of_a_tangle():
-    args = [*map(integers, [(12, 8), (8, 16), (2, 4), (16,)])]
+    args = [*map(integers, [(96, 8), (8, 16), (2, 4), (16,)])]
     args.insert(2, integers((8, 16), seed=1))
 
     def step(*args):

@@ -16,6 +16,8 @@ from jaxgemm.transform.accelerate.graph import Graph, nbytes
 _SHORTEST_BATCHED = 16
 # Up to so many rows, a product takes as long as reading its other operand does.
 _FEW_ROWS = 256
+# Up to so many, its launch is a large part of its time.
+_DECODED_ROWS = 64
 # Storing a smaller operand costs less than choosing between XLA's kernel and ours can gain.
 _LARGE_BYTES = 2**20
 # An operand that is made from so many times fewer bytes is a broadcast, a mask or a one-hot array.
@@ -50,6 +52,7 @@ def _route(step: Step, graph: Graph, device: Target | str, options: Options) -> 
     return (
         _is_no_matrix_product(dot)
         or _has_awkward_batches(dot)
+        or _is_merged_with_others(step, dot, graph)
         or _loses_a_fusion(dot, graph, device, "left")
         or _loses_a_fusion(dot.swapped(), graph, device, "right")
         or dot
@@ -89,6 +92,38 @@ def _has_awkward_batches(dot: Dot) -> str | None:
     if len(batch) > 1 or any(label != batch[0] for label in leading):
         return "its batch axes, like attention's, need the layouts that XLA is free to choose"
     return None
+
+
+def _is_merged_with_others(step: Step, dot: Dot, graph: Graph) -> str | None:
+    """In decoding, XLA computes queries, keys and values in one launch, where ours would be three.
+
+    Products that meet, as a gate's do, share one of our kernels with the steps that join them.
+    """
+    for side, axes in enumerate((dot.row_axes, dot.column_axes)):
+        if dot.batch_axes or dot.size(*axes) > _DECODED_ROWS:
+            continue
+        shared, numbers = step.inputs[side], step.params["dimension_numbers"]
+        others = [
+            x
+            for x in graph.users[shared]
+            if x is not step
+            and x.params.get("dimension_numbers") == numbers
+            and x.equation.invars[side].aval == shared.aval
+        ]
+        own = _steps_after(step, graph) if others else set()
+        if others and all(own.isdisjoint(_steps_after(x, graph)) for x in others):
+            return "XLA merges it with other products of the same few rows"
+    return None
+
+
+def _steps_after(step: Step, graph: Graph) -> set[Step]:
+    """Those that it reaches element by element."""
+
+    def after(step: Step) -> list[Step]:
+        users = graph.users[step.outputs[0]]
+        return [x for x in users if kinds.is_elementwise(x) or kinds.only_moves(x)]
+
+    return set(postorder([step], after))
 
 
 def _loses_a_fusion(dot: Dot, graph: Graph, card: Target, side: str) -> str | None:
