@@ -125,7 +125,7 @@ def test_many_inputs_get_a_tile_that_leaves_them_registers(count):
     with jaxgemm.options(target="h100"):
         (record,) = jaxgemm.explain(multiply, matrix, *[float32] * count)
     needed = 16 * count  # Two rows of eight values for each.
-    assert record.config.spare_registers >= needed - 24
+    assert record.config.spare_registers >= needed - 16
 
 
 def test_a_large_unaligned_result_of_a_short_sum_is_left_to_many_warps():

@@ -16,6 +16,7 @@ IDENTITY = Functor("using Function = Identity;\n", instructions=0)
 _WIDEST_PIECE = 64
 _PAIR_PITCH = 8  # A lane holds one pair of a row in this many columns.
 _REGISTER_BYTES = 4
+_KEPT_PER_PAIR = 6  # Between results, for both rows: what the gradient of SwiGLU takes.
 
 
 class Instance(NamedTuple):
@@ -67,13 +68,19 @@ def clipped_store(piece: str, result: Matrix, lines: int) -> str:
 
 
 def registers(problem: Problem) -> int:
-    """How many more a thread needs than for a plain GEMM, for the inputs of one piece."""
+    """How many more a thread needs than for a plain GEMM, for the values of one piece."""
+
+    pairs = piece_width(problem) // _PAIR_PITCH
 
     def holding(x: Input) -> int:
-        pairs = piece_width(problem) // _PAIR_PITCH if x.column_stride else 1
-        return (2 if x.row_stride else 1) * pairs * max(2 * x.dtype.itemsize // _REGISTER_BYTES, 1)
+        held = (2 if x.row_stride else 1) * (pairs if x.column_stride else 1)
+        return held * max(2 * x.dtype.itemsize // _REGISTER_BYTES, 1)
 
-    return sum(map(holding, problem.inputs))
+    # Results leave one after the other, so what they share of a whole input's work is kept too.
+    shares = len(problem.results) > 1 and any(
+        x.row_stride * x.column_stride for x in problem.inputs
+    )
+    return sum(map(holding, problem.inputs)) + shares * _KEPT_PER_PAIR * pairs
 
 
 def _as_matrix(problem: Problem, x: Input) -> Matrix:

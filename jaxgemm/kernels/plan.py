@@ -79,7 +79,8 @@ def build(problem: Problem, config: Config, target: Target) -> Plan:
 def most_splits(problem: Problem) -> int:
     if problem.is_ragged(Ragged.ROWS):
         return 1
-    return max(MAX_PARTIAL_BYTES // partial_bytes(problem), 1)
+    room = MAX_PARTIAL_BYTES - (MIB if problem.groups else 0)  # The groups' table needs some too.
+    return max(room // partial_bytes(problem), 1)
 
 
 def partial_bytes(problem: Problem) -> int:

@@ -23,7 +23,7 @@ from jaxgemm.target import Target
 _WAVES_TO_FILL = np.array([[0], [0.5], [1], [2], [3]])  # By splitting K. 0 leaves it whole.
 # L2 is two halves that each keep their own copy of a line, so misses begin when about half is used.
 _L2_SHARE_WITHOUT_MISSES, _L2_SHARE_WITHOUT_HITS = 0.5, 0.8
-_TOLERABLE_SPILLS = 24  # Registers a thread.
+_TOLERABLE_SPILLS = 16  # Registers a thread.
 
 
 class Workload(NamedTuple):
