@@ -28,6 +28,10 @@ def small_step():
     return Step(jax.value_and_grad(loss), lambda: (jnp.ones((4, 4)), jnp.ones((2, 4))))
 
 
+def spoil(fn, factor):
+    return lambda *args: (fn(*args)[0], factor * fn(*args)[1])
+
+
 @pytest.fixture
 def run(monkeypatch, tmp_path, capsys):
     """Gives the exit status, the output and the saved results."""
@@ -35,10 +39,10 @@ def run(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(measure, "_WALL_SECONDS", 0)
     monkeypatch.setattr(timing, "compare_us", lambda *_, **__: [30.0, 20.0])
 
-    def run(builders, launches=500):
+    def run(builders, launches=500, pin_routing=None):
         kernels = [(f"loop_fusion_{i}", 1.0) for i in range(launches)]
         monkeypatch.setattr(measure, "kernels_us", lambda call: kernels)
-        chosen = {name: Workload(build, bar=1.2) for name, build in builders.items()}
+        chosen = {name: Workload(build, 1.2, pin_routing) for name, build in builders.items()}
         monkeypatch.setattr(command, "WORKLOADS", chosen)
         path = tmp_path / "run.json"
         status = command.main(["--rounds", "1", "--profile", "--json", str(path)])
@@ -53,19 +57,22 @@ class TestTheCommand:
         decoding = functools.partial(workloads.llama_decoding, DENSE, batch=2)
         status, output, (broken, decoded) = run({"broken": lambda: 1 / 0, "decode": decoding})
         assert status == 1 and "ZeroDivisionError" in broken["failure"]
-        assert decoded["failure"] is None and decoded["worst_array"] == "logits"
+        assert decoded["failure"] is None and decoded["differences"][0]["worst_array"] == "logits"
         assert "ratio 1.500 (bar 1.2: met)" in output and "500  loop_fusion\n" in output
         assert " 0 of 10 on jaxgemm's kernels" in output  # A fallback does not count.
 
     @pytest.mark.parametrize("factor", [1.1, np.nan])
     def test_wrong_gradients_fail(self, run, monkeypatch, factor):
-        def spoil(fn):
-            return lambda *args: (fn(*args)[0], factor * fn(*args)[1])
-
-        monkeypatch.setattr(jaxgemm, "accelerate", spoil)
+        monkeypatch.setattr(jaxgemm, "accelerate", functools.partial(spoil, factor=factor))
         status, _, (result,) = run({"small": small_step})
-        assert status == 1 and result["loss_difference"] == 0
-        assert result["worst_difference"] == pytest.approx(factor - 1, rel=1e-3, nan_ok=True)
+        (difference,) = result["differences"]
+        assert status == 1 and difference["loss"] == 0
+        assert difference["worst"] == pytest.approx(factor - 1, rel=1e-3, nan_ok=True)
+
+    def test_only_free_routing_excuses_a_large_difference(self, run, monkeypatch):
+        monkeypatch.setattr(jaxgemm, "accelerate", functools.partial(spoil, factor=1.1))
+        status, _, (result,) = run({"small": small_step}, pin_routing=jnp.negative)
+        assert status == 1 and result["failure"].startswith("with routing pinned")
 
     def test_wall_time_is_judged_if_the_profiler_misses_kernels(self, run):
         status, output, _ = run({"small": small_step}, launches=0)

@@ -1,6 +1,7 @@
 """Compiles each step with and without `accelerate`, compares the two and times them."""
 
 import collections
+import math
 import re
 import statistics
 import time
@@ -14,11 +15,14 @@ import jax
 import jax.numpy as jnp
 
 import jaxgemm
-from bench.models.results import Result, Side
+from bench.models.results import Difference, Result, Side
 from bench.models.workloads import Step, Workload
 from jaxgemm.runtime import timing
 
+# For the relative differences of the loss, and of any gradient or the logits.
 _LOSS_TOLERANCE = 1e-3
+_TOLERANCE = 0.05
+_ROUTED_TOLERANCE = 0.25
 _WALL_SECONDS = 0.1  # Of calls in a row, for one reading of the host's clock.
 
 _DOT = re.compile(r' = "?(?:stablehlo\.dot_general|chlo\.ragged_dot)\b')
@@ -67,7 +71,7 @@ def run(
         if not result.failure:
             with _noting_failure(result):
                 ready = {part: future.result() for part, future in programs[name].items()}
-                _measure(result, steps[name], ready, workloads[name].tolerance, rounds)
+                _measure(result, workloads[name], steps[name], ready, rounds)
         yield result
 
 
@@ -97,7 +101,7 @@ def _differences(actual: Any, expected: Any) -> Any:
 
 
 def _measure(
-    result: Result, step: Step, programs: Mapping[str, _Program], tolerance: float, rounds: int
+    result: Result, workload: Workload, step: Step, programs: Mapping[str, _Program], rounds: int
 ) -> None:
     arguments = list(programs["arguments"].compiled())
 
@@ -113,7 +117,13 @@ def _measure(
     pair = programs["plain"], programs["accelerated"]
     plain, ours = calls = [*map(call_of, pair)]
     result.sides = [Side(x.dots, _peak_bytes(x.compiled)) for x in pair]
-    _judge(result, jax.device_get(programs["differences"].compiled(ours(), plain())), tolerance)
+    compare = programs["differences"].compiled
+    tolerance = _ROUTED_TOLERANCE if workload.pin_routing else _TOLERANCE
+    _judge(result, "as timed", compare(ours(), plain()), tolerance)
+    if workload.pin_routing:
+        pinned = workload.pin_routing(arguments[0]), *arguments[1:]
+        expected, actual = (x.compiled(*pinned) for x in pair)
+        _judge(result, "with routing pinned", compare(actual, expected), _TOLERANCE)
 
     for side, wall_us in zip(result.sides, _wall_us(calls, rounds), strict=True):
         side.wall_us = wall_us
@@ -125,16 +135,14 @@ def _measure(
         side.gpu_us = gpu_us if _sees_graphs(len(kernels), program.compiled) else None
 
 
-def _judge(result: Result, differences: Any, tolerance: float) -> None:
-    if isinstance(differences, tuple):
-        loss, differences = differences
-        result.loss_difference = float(loss)
-    # NaN is worse than any number.
-    path, worst = max(jax.tree.leaves_with_path(differences), key=lambda x: (x[1] != x[1], x[1]))
-    result.worst_difference = float(worst)
-    result.worst_array = jax.tree_util.keystr(path, simple=True, separator=".") or "logits"
-    if not (worst <= tolerance and (result.loss_difference or 0) <= _LOSS_TOLERANCE):
-        result.failure = "the accelerated step's results are not those of the plain one"
+def _judge(result: Result, case: str, differences: Any, tolerance: float) -> None:
+    differences = jax.tree.map(float, jax.device_get(differences))
+    loss, arrays = differences if isinstance(differences, tuple) else (None, differences)
+    path, worst = max(jax.tree.leaves_with_path(arrays), key=lambda x: (math.isnan(x[1]), x[1]))
+    name = jax.tree_util.keystr(path, simple=True, separator=".") or "logits"
+    result.differences.append(Difference(case, loss, worst, name))
+    if not (worst <= tolerance and (loss or 0) <= _LOSS_TOLERANCE):
+        result.failure = f"{case}, the accelerated step's results are not those of the plain one"
 
 
 def _peak_bytes(compiled: Any) -> int:

@@ -16,13 +16,21 @@ class Side:
 
 
 @dataclass
+class Difference:
+    """Between the two sides' results: relative, and in the Euclidean norm."""
+
+    case: str
+    loss: float | None
+    worst: float  # Of the gradients, or of the logits.
+    worst_array: str
+
+
+@dataclass
 class Result:
     name: str
     bar: float
     sides: list[Side] = field(default_factory=list)  # Plain, then accelerated.
-    loss_difference: float | None = None
-    worst_difference: float | None = None  # Relative, in the Euclidean norm.
-    worst_array: str | None = None
+    differences: list[Difference] = field(default_factory=list)
     failure: str | None = None
 
 
@@ -30,10 +38,9 @@ def summary(result: Result) -> str:
     lines = [result.name]
     if result.sides:
         lines += _comparison(result, *result.sides)
-    if result.loss_difference is not None:
-        lines.append(f"loss         differs by {result.loss_difference:.1e}")
-    if result.worst_difference is not None:
-        lines.append(f"worst array  differs by {result.worst_difference:.1e}: {result.worst_array}")
+    for x in result.differences:
+        loss = "" if x.loss is None else f"{x.loss:.1e} in the loss, at worst "
+        lines.append(f"difference   {x.case}: {loss}{x.worst:.1e} in {x.worst_array}")
     if result.failure:
         lines.append(f"FAILED: {result.failure}")
     return "\n  ".join(lines)

@@ -28,7 +28,9 @@ class Step:
 class Workload:
     build: Callable[[], Step]
     bar: float
-    tolerance: float = 0.05  # For the relative difference of any gradient, or of the logits.
+    # A last bit can send a token to another expert, which changes all that the token contributes.
+    # This gives parameters under which it cannot, for a closer comparison.
+    pin_routing: Callable[[Any], Any] | None = None
 
 
 def gpt2_training(size: str, batch: int) -> Step:
@@ -50,6 +52,12 @@ def llama_decoding(config: llama.Config, batch: int) -> Step:
         return parameters, _tokens(config, (batch,)), jnp.int32(config.context - 1), caches
 
     return Step(functools.partial(llama.decode, config), arguments, is_decoding=True)
+
+
+def without_routers(parameters: Any) -> Any:
+    """All scores are then exactly 0, and every token goes to the first experts."""
+    layers = [layer | {"router": jnp.zeros_like(layer["router"])} for layer in parameters["layers"]]
+    return parameters | {"layers": layers}
 
 
 def _training(loss: Callable[..., jax.Array], config: Any, types: Any, batch: int) -> Step:
@@ -92,8 +100,9 @@ _MIXTURE = llama.Config(
 
 WORKLOADS = {
     "gpt2": Workload(functools.partial(gpt2_training, "124M", batch=16), bar=1.15),
-    # A last bit can send a token to another expert, which changes all that the token contributes.
-    "moe": Workload(functools.partial(llama_training, _MIXTURE, batch=4), bar=3, tolerance=0.25),
+    "moe": Workload(
+        functools.partial(llama_training, _MIXTURE, batch=4), bar=3, pin_routing=without_routers
+    ),
     "llama": Workload(functools.partial(llama_training, _DENSE, batch=4), bar=1),
     "llama-decode": Workload(functools.partial(llama_decoding, _DENSE, batch=8), bar=1),
 }
