@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify
 
 import jaxgemm as jg
 from tests.support import assert_identical, fake_compiler, integers, on_cpu  # noqa: F401
@@ -147,13 +148,16 @@ class Module:
     w: jax.Array
     act: object
 
+    def __call__(self, x):
+        return self.act(x @ self.w)
+
 
 def test_pytrees_keywords_and_static_leaves():
     @jg.accelerate
     def fn(module, *, x, mode, repeats):
         """Its own."""
         for _ in range(repeats):
-            x = module.act(x @ module.w)
+            x = module(x)
         return {"x": x, "mode": mode.upper(), "module": module, "none": None}
 
     out = fn(Module(W, abs), x=X, mode="train", repeats=2)
@@ -162,11 +166,27 @@ def test_pytrees_keywords_and_static_leaves():
     assert (fn.__name__, fn.__doc__) == ("fn", "Its own.")
 
 
+def test_a_module_stays_a_pytree():
+    accelerated = jg.accelerate(Module(W, abs))
+    negated = jax.tree.map(lambda x: -x if x is W else jax.nn.relu, accelerated)
+    assert_identical(negated(X), jax.nn.relu(X @ -W))
+
+
+def test_checkify_outside():
+    def fn(x):
+        checkify.check((x @ W).max() < 0, "not negative")
+        return x @ W
+
+    error, out = jax.jit(checkify.checkify(jg.accelerate(fn)))(X)
+    assert "not negative" in error.get()
+    assert_identical(out, X @ W)
+
+
 def test_updating_an_argument_is_an_error():
     def step(module):
         module.w = module.w @ module.w
 
-    with pytest.raises(ValueError, match=r"updates its argument \[0\]\.w"):
+    with pytest.raises(ValueError, match=r"updates args\[0\]\.w"):
         jg.accelerate(step)(Module(W, None))
     with pytest.raises(TypeError, match="takes a function"):
         jg.accelerate(X)

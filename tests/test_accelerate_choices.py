@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxgemm as jg
 from tests.kernels.conftest import backend  # noqa: F401
-from tests.support import assert_identical, integers, on_cpu, spec  # noqa: F401
+from tests.support import on_cpu, spec  # noqa: F401
 
 X, W, BIAS, RESIDUAL = spec(4, 512, 256), spec(256, 1024), spec(1024), spec(4, 512, 1024)
 
@@ -31,6 +31,13 @@ def traffic(record):
     operands, results = record.signature.split(" -> ")
     shapes = re.findall(r"\[.*?\]", results)
     return operands.partition(" with ")[2].count(shapes[0]), len(shapes)
+
+
+def assert_close(actual, expected, tolerance):
+    for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (x.shape, x.dtype) == (y.shape, y.dtype)
+        x, y = np.float32(x), np.float32(y)
+        assert np.linalg.norm(x - y) <= tolerance * np.linalg.norm(y)
 
 
 def summed_gradient(fn, count):
@@ -146,6 +153,15 @@ def test_leaves_to_xla_without_raising(reason):
     assert "dot_general" in lowered.as_text()
 
 
+def test_leaves_the_projections_of_a_decoded_token_but_not_its_gate():
+    def fn(x, y, w, v):
+        return x @ w, x @ v, jax.nn.silu(y @ w) * (y @ v)
+
+    *projections, gate = explain(fn, ROWS, ROWS, WEIGHTS, WEIGHTS)
+    assert ["XLA merges it" in x.reason for x in projections] == [True, True]
+    assert "two products" in gate.rewritten
+
+
 def test_takes_what_only_resembles_those():
     def fn(few, many, master, stack):
         return many @ master.astype(many.dtype), few @ stack[1], jnp.matmul(stack, stack)
@@ -182,21 +198,24 @@ def test_the_table_counts_equal_dots():
 def tangled(x, w, v, gate, bias):
     """Products whose epilogues read each other's results, through reshapes that merge axes."""
     first, second, third = x @ w, x @ v, (x * x) @ w
-    gated = (first * (second + 1)).reshape(2, 48, 4, 4) * gate[:, None, :, None] + bias.reshape(4, 4)
-    mixed = causal(third.reshape(2, 48, 16)) + gated.reshape(2, 48, 16)
-    turned = (jnp.clip(mixed, -9, 9).reshape(96, 16) @ w.T).T
-    return (turned @ x) @ v + bias, second.max(0), gated
+    gated = (first * jnp.tanh(second)).reshape(2, 48, 4, 20) * gate[:, None, :, None]
+    mixed = causal(third.reshape(2, 48, 80)) + (gated + bias.reshape(4, 20)).reshape(2, 48, 80)
+    turned = (jnp.clip(mixed, -9, 9).reshape(96, 80) @ w.T).T
+    return (turned @ x) @ v + bias, gated
 
 
 def test_values_and_gradients_of_a_tangle():
-    args = [*map(integers, [(96, 8), (8, 16), (2, 4), (16,)])]
-    args.insert(2, integers((8, 16), seed=1))
+    rng = np.random.default_rng(0)
+    shapes = (96, 72), (72, 80), (72, 80), (2, 4), (80,)
+    args = [rng.normal(size=shape).astype(np.float32) / 4 for shape in shapes]
 
     def step(*args):
         results, pull_back = jax.vjp(tangled, *args)
         return results, pull_back(results)
 
-    assert_identical(jax.jit(jg.accelerate(step))(*args), jax.jit(step)(*args))
+    for fn in (tangled, step):
+        assert_close(jax.jit(jg.accelerate(fn))(*args), jax.jit(fn)(*args), 1e-5)
+    assert "two products" in explain(tangled, *args)[0].rewritten
     assert sum("fused" in (x.rewritten or "") for x in explain(step, *args)) >= 3
 
 
@@ -214,6 +233,4 @@ def test_kernels_agree_with_xla_on_ties(backend):  # noqa: F811
     args = [rng.normal(size=shape).astype(jnp.bfloat16) for shape in shapes]
     with backend.options("sm80"):
         results = backend.run(jg.accelerate(step), *args)
-    for actual, expected in zip(results, jax.jit(step)(*args), strict=True):
-        error = np.linalg.norm(np.float32(actual) - np.float32(expected))
-        assert error < 0.02 * np.linalg.norm(np.float32(expected))
+    assert_close(results, jax.jit(step)(*args), 0.02)

@@ -36,27 +36,31 @@ def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
     if not callable(fn):
         raise TypeError(f"accelerate takes a function, not this {type(fn).__name__}")
 
+    if not jax.tree_util.all_leaves([fn]):  # A module stays a pytree, whose arrays JAX can reach.
+        return jax.tree_util.Partial(_call, fn)
+
     @functools.wraps(fn, updated=())
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> R:
-        return call.staged(_without_updates(fn), settings.current())(*args, **kwargs)
+        return _call(fn, *args, **kwargs)
 
     return accelerated
 
 
-def _without_updates(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` gets copies of its arguments, so what it assigns to their attributes would be lost."""
+def _call(fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+    return call.staged(_without_updates, settings.current())(fn, args, kwargs)
 
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        before = dict(jax.tree.leaves_with_path((args, kwargs)))
-        results = fn(*args, **kwargs)
-        for path, leaf in jax.tree.leaves_with_path((args, kwargs)):
-            is_updated = isinstance(leaf, jax.Array) and before.get(path) is not leaf
-            if is_updated and any(isinstance(key, jax.tree_util.GetAttrKey) for key in path):
-                raise ValueError(
-                    f"accelerate needs a pure function, but this one updates its argument "
-                    f"{jax.tree_util.keystr(path[1:])}. Return the new state instead, as with "
-                    "`nnx.split` and `nnx.merge`, or accelerate only the part that updates nothing."
-                )
-        return results
 
-    return checked
+def _without_updates(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """These are copies, so what `fn` assigned to their attributes would be lost."""
+    before = dict(jax.tree.leaves_with_path((fn, args, kwargs)))
+    results = fn(*args, **kwargs)
+    for path, leaf in jax.tree.leaves_with_path((fn, args, kwargs)):
+        is_updated = isinstance(leaf, jax.Array) and before.get(path) is not leaf
+        if is_updated and any(isinstance(key, jax.tree_util.GetAttrKey) for key in path):
+            name = ("fn", "args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
+            raise ValueError(
+                f"accelerate needs a pure function, but this one updates {name}. Return the new "
+                "state instead, as with `nnx.split` and `nnx.merge`, or accelerate only the part "
+                "that updates nothing."
+            )
+    return results

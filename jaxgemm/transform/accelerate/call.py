@@ -17,7 +17,16 @@ from jaxgemm.primitive import jaxprs
 from jaxgemm.settings import Options
 from jaxgemm.transform.accelerate import call_rules, rewrite
 
-call_p = core.Primitive("jaxgemm_accelerate")
+
+class _Call(core.Primitive):
+    def bind(self, *operands: Any, subfuns: Any = None, **params: Any) -> Any:
+        if subfuns is None:
+            return super().bind(*operands, **params)
+        # To a call that it has no rule for, `checkify` gives a function instead of a jaxpr.
+        return staged(subfuns[0].call_wrapped, params["options"])(*operands)
+
+
+call_p = _Call("jaxgemm_accelerate")
 
 
 def staged(fn: Callable[..., Any], options: Options) -> Callable[..., Any]:

@@ -100,16 +100,13 @@ def _is_merged_with_others(step: Step, dot: Dot, graph: Graph) -> str | None:
     Products that meet, as a gate's do, share one of our kernels with the steps that join them.
     """
     for side, axes in enumerate((dot.row_axes, dot.column_axes)):
-        if dot.batch_axes or dot.size(*axes) > _DECODED_ROWS:
+        rows, weights = step.inputs[side], step.inputs[1 - side]
+        is_decoding = dot.size(*axes) <= _DECODED_ROWS and nbytes(rows) < nbytes(weights)
+        if dot.batch_axes or not is_decoding or _is_activation(weights):
             continue
-        shared, numbers = step.inputs[side], step.params["dimension_numbers"]
-        others = [
-            x
-            for x in graph.users[shared]
-            if x is not step
-            and x.params.get("dimension_numbers") == numbers
-            and x.equation.invars[side].aval == shared.aval
-        ]
+        numbers = step.params["dimension_numbers"]
+        alike = (x for x in graph.users[rows] if x.params.get("dimension_numbers") == numbers)
+        others = [x for x in alike if x is not step and x.inputs[side] is rows]
         own = _steps_after(step, graph) if others else set()
         if others and all(own.isdisjoint(_steps_after(x, graph)) for x in others):
             return "XLA merges it with other products of the same few rows"
@@ -139,14 +136,18 @@ def _loses_a_fusion(dot: Dot, graph: Graph, card: Target, side: str) -> str | No
     step = operand.step
     if step is None or not kinds.is_lazy(step) or _is_a_pointer(step):
         return None
-    sources = _sources_in_memory(operand)
-    if _GENERATED * sum(map(nbytes, sources)) <= size:
+    if _GENERATED * sum(map(nbytes, _sources_in_memory(operand))) <= size:
         return f"its {side} operand is generated, and XLA may never store it"
     # Unlike a weight, an activation is stored at little cost by the epilogue or the norm before it.
-    is_activation = any(x.step and jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in sources)
-    if has_few_columns and not is_activation and operand not in graph.returned:
+    if has_few_columns and not _is_activation(operand) and operand not in graph.returned:
         return f"XLA fuses the {step.name} that makes its {side} operand"
     return None
+
+
+def _is_activation(array: Array) -> bool:
+    """Whether it comes of a product or a sum, and not of arguments alone."""
+    sources = _sources_in_memory(array)
+    return any(x.step and jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in sources)
 
 
 def _before_aliases(array: Array) -> Array:
