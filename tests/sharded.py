@@ -40,9 +40,12 @@ def collectives(hlo):
 def explicit(spec):
     """The `out_sharding` under the current mesh, which can name only its explicit axes."""
     named = jax.sharding.get_abstract_mesh().explicit_axes
-    return (
-        jax.P(*(x if x in named or isinstance(x, tuple) else None for x in spec)) if named else None
-    )
+    kept = (tuple(x for x in jax.tree.leaves(axes) if x in named) or None for axes in spec)
+    return jax.P(*kept) if named else None
+
+
+def constrained(x, spec):
+    return (jax.lax.with_sharding_constraint if explicit(spec) is None else jax.reshard)(x, spec)
 
 
 def with_gradients(fn, count=None):

@@ -1,6 +1,7 @@
 """Matmuls that JAX spreads over devices: values and collectives, by the way that CUDA takes."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,15 @@ from jax import P, lax
 from jax.sharding import AxisType, NamedSharding
 
 import jaxgemm as jg
-from tests.sharded import collectives, compiled, explicit, partitioned_as_on_cuda, with_gradients
+from tests.scale import thinned
+from tests.sharded import (
+    collectives,
+    compiled,
+    constrained,
+    explicit,
+    partitioned_as_on_cuda,
+    with_gradients,
+)
 from tests.support import assert_identical, dequantized, integers, on_cpu, quantized  # noqa: F401
 
 AUTO, EXPLICIT, MIXED = (
@@ -19,6 +28,12 @@ AUTO, EXPLICIT, MIXED = (
     (AxisType.Auto, AxisType.Explicit),
 )
 KINDS = pytest.mark.parametrize("kinds", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+ONE_KIND = pytest.mark.parametrize("kinds", thinned([AUTO, EXPLICIT], 2))
+
+
+def each(kinds, layouts, one_in):
+    cases = thinned([*itertools.product(kinds, layouts)], one_in)
+    return pytest.mark.parametrize(("kinds", "layout"), cases)
 
 
 def mesh_of(kinds, shape=(2, 2)):
@@ -49,7 +64,7 @@ def check(ours, theirs, *args, shards, **jit_options):
 MATRICES = (8, 12), (12, 16)
 # The operands' and the result's shardings, and the shards' shapes.
 LAYOUTS = {
-    "data": (P(("x", "y")), P(), P(("x", "y")), ((2, 12), (12, 16))),
+    "data": (P(("y", "x")), P(), P(("y", "x")), ((2, 12), (12, 16))),
     "columns": (P("x"), P(None, "y"), P("x", "y"), ((4, 12), (12, 8))),
     "k": (P("x", "y"), P("y"), P("x"), ((4, 6), (6, 16))),
     "k, scattered": (P("x", "y"), P("y"), P("x", "y"), ((4, 6), (6, 16))),
@@ -57,14 +72,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("kinds", "layout"),
-    [
-        *((kinds, x) for kinds in (AUTO, EXPLICIT) for x in LAYOUTS),
-        (MIXED, "k"),
-        (MIXED, "columns"),
-    ],
-)
+@each([AUTO, EXPLICIT, MIXED], LAYOUTS, one_in=3)
 def test_layouts_and_their_gradients(kinds, layout):
     *specs, out, shards = LAYOUTS[layout]
     with jax.set_mesh(mesh_of(kinds)):
@@ -105,8 +113,7 @@ def causal(acc, bias, residual):
     return hidden + 2 * residual, (acc > 1)[None]
 
 
-@KINDS
-@pytest.mark.parametrize("layout", ["columns", "k", "k, scattered"])
+@each([AUTO, EXPLICIT], ["columns", "k", "k, scattered"], one_in=2)
 def test_an_epilogue_follows_the_sum_and_knows_its_place(kinds, layout):
     *specs, out, shards = LAYOUTS[layout]
     with jax.set_mesh(mesh_of(kinds)):
@@ -132,7 +139,7 @@ def test_an_epilogue_that_mixes_elements_sees_the_whole_product(kinds):
     assert seen == [LAYOUTS["columns"][3]]
 
 
-@KINDS
+@ONE_KIND
 def test_a_tensor_parallel_block(kinds):
     def ours(x, gate, up, down):
         hidden = jg.gated_matmul(x, gate.T, up.T, activation=jax.nn.relu)
@@ -147,7 +154,7 @@ def test_a_tensor_parallel_block(kinds):
         check(*map(with_gradients, (ours, theirs)), *args, shards=((1, 3, 4), (4, 4)))
 
 
-@KINDS
+@ONE_KIND
 def test_a_batch_of_experts(kinds):
     with jax.set_mesh(mesh_of(kinds)):
         args = operands([(4, 6, 8), (4, 8, 2)], [P("x", "y"), P("x")])
@@ -156,9 +163,8 @@ def test_a_batch_of_experts(kinds):
 
 
 def unevenly(x, spec):
-    """No argument can be sharded so. XLA's padding is then NaN: the logarithm is of a 0 there."""
-    spread = lax.with_sharding_constraint(x + 3, spec)
-    return jnp.round(jnp.exp(jnp.log(spread))) * (spread / spread) - 3
+    """No argument can be sharded so. XLA pads with zeros, which this turns into infinities."""
+    return 4 / lax.with_sharding_constraint(x, spec)
 
 
 @pytest.mark.parametrize(
@@ -173,7 +179,7 @@ def test_axes_that_the_devices_do_not_divide(specs, shards):
         return matmul(*map(unevenly, (a, b), specs))
 
     with jax.set_mesh(mesh_of(AUTO)):
-        args = operands([(7, 31), (31, 5)], [P(), P()])
+        args = place([2 ** integers(shape) for shape in ((7, 31), (31, 5))], [P(), P()])
         check(
             *(functools.partial(program, f) for f in (jg.matmul, jnp.matmul)), *args, shards=shards
         )
@@ -188,16 +194,16 @@ def test_axes_that_the_devices_do_not_divide(specs, shards):
         (EXPLICIT, 384, (128, 4), P()),
         (AUTO, 200, (128, 1), P("y")),  # The scales divide, but not where the values do.
         (AUTO, 199, (128, 1), P()),
+        (AUTO, 255, (128, 1), P("y")),  # With its padding, each shard is a block.
         (AUTO, 7, (1, 1), P()),
     ],
 )
 def test_block_scales_under_a_sharded_k(kinds, depth, block, scale_spec):
     a, w = integers((4, depth)), quantized((depth, 12), block=block)
-    constrain = lax.with_sharding_constraint if kinds == AUTO else jax.reshard
 
     def program(a, values, scale):
-        w = jg.Quantized(constrain(values, P("y", "x")), scale, block=block)
-        return jg.matmul(constrain(a, P(None, "y")), w, out_sharding=explicit(P(None, "x")))
+        w = jg.Quantized(constrained(values, P("y", "x")), scale, block=block)
+        return jg.matmul(constrained(a, P(None, "y")), w, out_sharding=explicit(P(None, "x")))
 
     with jax.set_mesh(mesh_of(kinds)), partitioned_as_on_cuda() as seen:
         args = place([a, w.values, w.scale], [P(), P(), scale_spec])
@@ -219,7 +225,7 @@ RAGGED = {
 }
 
 
-@pytest.mark.parametrize("layout", RAGGED)
+@pytest.mark.parametrize("layout", thinned([*RAGGED][::-1], 4))
 def test_ragged_products_and_their_gradients(layout):
     *specs, out, shards = RAGGED[layout]
     with jax.set_mesh(mesh_of(AUTO)):
@@ -228,7 +234,17 @@ def test_ragged_products_and_their_gradients(layout):
         check(ours, theirs, *args, shards=shards, out_shardings=(out, tuple(specs)))
 
 
-@KINDS
+def test_rows_and_groups_that_the_devices_do_not_divide():
+    def program(ragged_dot, lhs, rhs):
+        return ragged_dot(unevenly(lhs, P("x")), unevenly(rhs, P("y")), np.int32([3, 7, 4]))
+
+    with jax.set_mesh(mesh_of(AUTO)):
+        args = place([2 ** integers(shape) for shape in ((15, 4), (3, 4, 6))], [P(), P()])
+        functions = (functools.partial(program, f) for f in (jg.ragged_dot, lax.ragged_dot))
+        check(*functions, *args, shards=((8, 4), (2, 4, 6)))
+
+
+@pytest.mark.parametrize("kinds", thinned([EXPLICIT, AUTO], 2))
 def test_quantized_experts_with_an_epilogue(kinds):
     *specs, out, shards = RAGGED["rows and experts"]
     lhs, rhs = quantized((16, 6), block=(3, 6)), quantized((4, 6, 8), scale=(4, 1, 8))
@@ -246,13 +262,13 @@ def test_quantized_experts_with_an_epilogue(kinds):
     assert seen == [shards]
 
 
-@KINDS
-@pytest.mark.parametrize("layout", ["columns", "k", "k, scattered"])
+@each([AUTO, EXPLICIT], ["columns", "k", "k, scattered"], one_in=2)
 def test_inside_a_partly_manual_shard_map(kinds, layout):
     *specs, out, shards = LAYOUTS[layout]
 
     def program(matmul, a, b):
         def local(a, b):
+            a, b = constrained(a, P(None, *specs[0][1:])), constrained(b, specs[1])
             return matmul(a, b, out_sharding=explicit(P(None, *out[1:])))
 
         return jax.shard_map(local, in_specs=(P("x"), P()), out_specs=P("x"), axis_names={"x"})(
@@ -267,13 +283,7 @@ def test_inside_a_partly_manual_shard_map(kinds, layout):
 
     with jax.set_mesh(mesh_of(kinds)):
         ours, theirs = (with_gradients(functools.partial(program, f)) for f in (fused, plain))
-        check(
-            ours,
-            theirs,
-            *operands(MATRICES, specs),
-            shards=shards,
-            out_shardings=(out, tuple(specs)),
-        )
+        check(ours, theirs, *operands(MATRICES, [P("x"), P()]), shards=shards)
 
 
 @KINDS

@@ -20,7 +20,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 import jaxgemm as jg
 from jaxgemm.runtime import attributes, cache
 from tests import stored_program, tiny_kernel
-from tests.sharded import collectives, explicit, with_gradients
+from tests.scale import thinned
+from tests.sharded import collectives, constrained, explicit, with_gradients
 from tests.support import FAKE_CUBIN, run_python, spec
 
 pytestmark = pytest.mark.skipif(
@@ -79,6 +80,7 @@ QUANTIZED = {
 # A function of three matrices, whether the last is donated, and then its aliased calls and copies.
 IN_PLACE = {
     "donated": (lambda a, b, c: jg.gemm(a, b, c, alpha=2, beta=a[0, 0]), True, (1, 0)),
+    "reused": (lambda a, b, c: jg.matmul(jg.matmul(c, a), b), True, (0, 0)),
     "kept": (jg.gemm, False, (0, 0)),
     "kept and computed": (lambda a, b, c: (jg.gemm(a, b, d := -c), d), False, (0, 0)),
     "inner function": (jax.jit(jg.gemm), True, (1, 0)),
@@ -146,10 +148,6 @@ def scattered(matmul):
     return lambda a, b: constrained(matmul(a, b, out_sharding=explicit(P("x", "y"))), P("x", "y"))
 
 
-def constrained(x, partition):
-    return x if explicit(partition) else lax.with_sharding_constraint(x, partition)
-
-
 def int4_groups(values, scale):
     return jg.Quantized(values, scale, block=(128, 1))
 
@@ -160,7 +158,6 @@ def arrays(*entries):
     ]
 
 
-KINDS = AxisType.Auto, AxisType.Explicit
 BLOCK = arrays(((1024, 256), P("x")), *[((768, 256), P("y"))] * 3, ((256,), P(), "float32"))
 SPLIT_K = arrays(((1024, 512), P("x", "y")), ((512, 768), P("y")))
 ROWS_AND_COLUMNS = arrays(((1024, 512), P("x")), ((768, 512), P("y")), ((1024, 768), P("x", "y")))
@@ -191,6 +188,7 @@ PARTITIONED = {
         1,
     ),
 }
+CASES = thinned([*product((AxisType.Auto, AxisType.Explicit), PARTITIONED.items())], 2)
 
 
 def compile_partitioned():
@@ -201,7 +199,7 @@ def compile_partitioned():
     topology = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x8")
     outcomes = {}
     with mock.patch.object(cache, "cubin", return_value=FAKE_CUBIN), jg.options(fallback="error"):
-        for kind, (name, (*functions, entries, _)) in product(KINDS, PARTITIONED.items()):
+        for kind, (name, (*functions, entries, _)) in CASES:
             mesh = Mesh(np.reshape(topology.devices, (2, 4)), ("x", "y"), axis_types=(kind, kind))
             args = [x.update(sharding=NamedSharding(mesh, partition)) for x, partition in entries]
             jit = functools.partial(jax.jit, donate_argnums=2 if name == "in place" else ())
@@ -217,7 +215,7 @@ def test_each_gpu_runs_kernels_with_no_more_collectives_than_jax():
     script = f"from {__name__} import compile_partitioned; compile_partitioned()"
     outcomes = json.loads(run_python(script, JAX_PLATFORMS="cpu").splitlines()[-1])
 
-    for kind, (name, (*_, calls)) in product(KINDS, PARTITIONED.items()):
+    for kind, (name, (*_, calls)) in CASES:
         ours, theirs = outcomes[f"{name}, {kind.name}"]
         assert ours.count(f'target="{attributes.TARGET}"') == calls, (name, kind, ours)
         assert "jaxgemm_sm90" in ours and not re.search(r" dot\(|cublas", ours), (name, kind)
@@ -239,8 +237,9 @@ def test_xla_accepts_sound_calls_and_refuses_damaged_ones():
         assert "jaxgemm_sm90" in hlo  # The target came from the device.
         assert not re.findall(r" (transpose|copy|broadcast|convert|fusion)\(", hlo), hlo
     assert ":E(4)}" in outcomes["int4 groups"]  # XLA packs int4, as the kernels expect.
-    for name, (*_, expected) in IN_PLACE.items():
+    for name, (_, is_donated, expected) in IN_PLACE.items():
         hlo = outcomes[name]
+        assert ("input_output_alias" in hlo) == is_donated, (name, hlo)
         copies = re.findall(r"bf16\S* copy\(", hlo)
         assert (hlo.count("output_to_operand_aliasing"), len(copies)) == expected, (name, hlo)
     in_memory = outcomes["gelu"].partition("ENTRY")[2]

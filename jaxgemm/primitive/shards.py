@@ -71,9 +71,11 @@ class Whole:
         """Whether a scale can be split as its values are, because every shard is whole blocks."""
         if x.scale.shape[axis] == 1 or x.block[axis] == 1:
             return x.scale.shape[axis] > 1
-        if split is None:
-            return False
-        return self.extents[label] % (split.count(split.of_factor(label)) * x.block[axis]) == 0
+        return split is not None and self.shard_size(label, split) % x.block[axis] == 0
+
+    def shard_size(self, label: int, split: Split) -> int:
+        """With any padding."""
+        return -(-self.extents[label] // split.count(split.of_factor(label)))
 
     def axes(self, split: Split) -> tuple[list[list[Axes]], list[Axes]]:
         """The mesh axes that split each axis of each array, and of the results."""
@@ -164,7 +166,7 @@ class Shard:
         contraction, split = self.whole.contraction, self.split
         if not (split.of_factor(RAGGED) or split.of_factor(GROUP)):
             return operands, None
-        rows, count = self._size(RAGGED), self._size(GROUP)
+        rows, count = (self.whole.shard_size(label, split) for label in (RAGGED, GROUP))
         ends = groups.ends_of(operands.sizes, self.whole.extents[RAGGED])
         bounds = jnp.pad(ends - self._start(RAGGED), (1, 0)).clip(0, rows)
         own = bounds.at[self._start(GROUP) + jnp.arange(count + 1)].get(mode="clip")
@@ -176,12 +178,9 @@ class Shard:
         has_rows = RAGGED in contraction.out
         return operands._replace(lhs=lhs, rhs=rhs), (own[0], own[-1]) if has_rows else None
 
-    def _size(self, label: int) -> int:
-        return -(-self.whole.extents[label] // self.split.count(self.split.of_factor(label)))
-
     def _start(self, label: int) -> Any:
         axes = self.split.of_factor(label)
-        return lax.axis_index(axes) * self._size(label) if axes else 0
+        return lax.axis_index(axes) * self.whole.shard_size(label, self.split) if axes else 0
 
 
 def _arranged_like(types: Operands, flat: Sequence[Any]) -> Operands:
@@ -226,8 +225,8 @@ def _with_own_scales(x: Scaled, axis: int, start: Any) -> Scaled:
 def _without_padding(x: Any, axis: int, end: Any) -> Any:
     if not isinstance(x, Scaled):
         return _cleared(x, axis, 0, end)
-    is_padded = x.block[axis] == 1 and x.scale.shape[axis] == x.shape[axis]
-    scale = _cleared(x.scale, axis, 0, end) if is_padded else x.scale
+    starts = lax.broadcasted_iota(np.int32, x.scale.shape, axis) * x.block[axis]
+    scale = lax.select(starts < end, x.scale, jnp.ones_like(x.scale))  # Not every dtype has a zero.
     return Scaled(_cleared(x.values, axis, 0, end), scale, x.block)
 
 
