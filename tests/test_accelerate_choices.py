@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxgemm as jg
 from tests.kernels.conftest import backend  # noqa: F401
-from tests.support import on_cpu, spec  # noqa: F401
+from tests.support import ROOT, fake_compiler, on_cpu, spec  # noqa: F401
 
 X, W, BIAS, RESIDUAL = spec(4, 512, 256), spec(256, 1024), spec(1024), spec(4, 512, 1024)
 
@@ -118,6 +118,23 @@ def test_an_epilogue_that_no_kernel_takes_is_left_to_xla():
 
     (record,) = explain(fn, X, W, *[BIAS] * 13)
     assert traffic(record) == (0, 1) and "13 arrays to read" in record.rewritten
+
+
+@pytest.mark.usefixtures("fake_compiler")
+def test_a_donated_argument_is_updated_in_place():
+    def descend(w, x, g):
+        return w - 0.1 * jnp.einsum("btk,btn->kn", x, g)
+
+    for donated in ((), (0,)):
+        traced = jax.jit(jg.accelerate(descend), donate_argnums=donated).trace(W, X, RESIDUAL)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        assert text.count("#stablehlo.output_operand_alias") == len(donated)
+
+
+def test_the_documented_example(capsys):
+    page = (ROOT / "docs" / "accelerate.md").read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    assert capsys.readouterr().out.count("tanh") == 2
 
 
 def test_folds_transposes_and_widening_casts():

@@ -24,7 +24,8 @@ def register(primitive: core.Primitive, stage: Stage) -> None:
     primitive.def_effectful_abstract_eval(
         lambda *avals, call_jaxpr, options: model.abstract_eval(*avals, call_jaxpr=call_jaxpr)
     )
-    for rules in (partial_eval.dce_rules, partial_eval.partial_eval_jaxpr_custom_rules):
+    borrowed: list[Any] = [partial_eval.dce_rules, partial_eval.partial_eval_jaxpr_custom_rules]
+    for rules in borrowed:
         rules[primitive] = rules[model]
     ad.primitive_jvps[primitive] = functools.partial(_jvp, stage)
     ad.primitive_transposes[primitive] = functools.partial(_transpose, stage)

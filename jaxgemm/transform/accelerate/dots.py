@@ -111,7 +111,7 @@ def describe(step: Step) -> Dot | str:
     ragged = _ragged(step.params["ragged_dot_dimension_numbers"], *(x.aval for x in step.inputs))
     if ragged is None:
         return "no kernel takes a ragged dot with these axes"
-    return Dot(step, ragged, lhs, rhs, step.outputs[0], *sizes)
+    return Dot(step, ragged, lhs, rhs, step.outputs[0], sizes[0])
 
 
 def _ragged(numbers: lax.RaggedDotDimensionNumbers, lhs: Any, rhs: Any, sizes: Any) -> Any:

@@ -1,7 +1,7 @@
 """One call of jaxgemm's primitive, in the place of one or two dots and the steps after them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -27,7 +27,8 @@ class Kernel:
     results: Sequence[Array]
     steps: Sequence[Term] = ()  # What the epilogue computes, in order.
     leaves: Sequence[Term] = ()  # What it reads.
-    declined: str | None = field(default=None)  # Why it has no epilogue, if one was considered.
+    declined: str | None = None  # Why it has no epilogue, if one was considered.
+    in_place: bool = False
 
     @classmethod
     def plain(cls, dot: Dot, declined: str | None = None) -> "Kernel":
@@ -38,7 +39,8 @@ class Kernel:
         order = postorder([*map(Term.whole, results)], region.inputs)
         others = [x for x in order if x.array not in region.products and not x.is_literal]
         steps = [x for x in others if region.inputs(x)]
-        return cls(dots, results, steps, [x for x in others if x not in steps])
+        leaves = [x for x in others if x not in steps]
+        return cls(dots, results, steps, leaves, in_place=_is_an_update(region, results, leaves))
 
     @property
     def inputs(self) -> list[Array]:
@@ -65,7 +67,8 @@ class Kernel:
             return [bind(contraction, lhs, rhs, sizes, **params)]
         shape = self.dots[0].out.aval.shape
         leaves = [x.aligned(values.get(x.array), shape) for x in self.leaves]
-        results = fuse(products, self._epilogue, leaves, tuple(x.aval.dtype for x in self.results))
+        dtypes = tuple(x.aval.dtype for x in self.results)
+        results = fuse(products, self._epilogue, leaves, dtypes, self.in_place)
         return [y.reshape(x.aval.shape) for x, y in zip(self.results, results, strict=True)]
 
     def _epilogue(self, *inputs: Any) -> list[Any]:
@@ -87,6 +90,18 @@ class Kernel:
             params = {k: None if k == "sharding" else v for k, v in equation.params.items()}
             values[term] = equation.primitive.bind(*map(read, term.inputs()), **params)
         return [values[Term.whole(x)] for x in self.results]
+
+
+def _is_an_update(region: Region, results: Sequence[Array], leaves: Sequence[Term]) -> bool:
+    """Whether it returns a new value for an argument, such as a weight or a sum of gradients.
+
+    If that is donated, or carried by a loop, XLA would otherwise copy the result over it.
+    """
+    (result, *others), large = results, [x.array for x in leaves if x.is_large]
+    if others or len(large) != 1 or not region.program.is_returned(result):
+        return False
+    is_argument = large[0].step is None and large[0].constant is None
+    return is_argument and large[0].aval == result.aval and not region.program.is_returned(large[0])
 
 
 def _like(x: Any, product: Any) -> Any:

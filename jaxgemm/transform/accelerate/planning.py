@@ -1,5 +1,6 @@
 """The kernels for the dots of a graph."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from jaxgemm.epilogue.walk import postorder
@@ -13,6 +14,9 @@ from jaxgemm.transform.accelerate.graph import Graph
 from jaxgemm.transform.accelerate.kernel import Kernel
 from jaxgemm.transform.accelerate.region import Program, Region
 
+# How many of the next dots of an operand are tried as a second product. A weight may have many.
+_MOST_SIBLINGS = 4
+
 
 def plan(graph: Graph, dots: Sequence[Dot], card: Target, options: Options) -> list[Kernel]:
     """`dots` are in the program's order."""
@@ -23,7 +27,8 @@ def plan(graph: Graph, dots: Sequence[Dot], card: Target, options: Options) -> l
     waiting = {dot.step: dot for dot in dots}
     while waiting:
         dot = waiting.pop(next(iter(waiting)))
-        siblings = [waiting[y] for x in (dot.lhs, dot.rhs) for y in graph.users[x] if y in waiting]
+        users = (y for x in (dot.lhs, dot.rhs) for y in graph.users[x] if y in waiting)
+        siblings = [waiting[step] for step in itertools.islice(users, _MOST_SIBLINGS)]
         gated = (_gated(pair, program, card) for other in siblings for pair in _pairs(dot, other))
         kernel = next(filter(None, gated), None) or _single(dot, program, card)
         for taken in kernel.dots:
@@ -74,8 +79,8 @@ def _gated(pair: tuple[Dot, Dot], program: Program, card: Target) -> Kernel | No
 
 def _refusal(kernel: Kernel, card: Target) -> str | None:
     dot = kernel.dots[0]
-    if GROUP in dot.contraction.out:
-        return "a sum over ragged groups takes no epilogue"
+    if GROUP in dot.contraction.out and (kernel.leaves or len(kernel.dots) > 1):
+        return "that of a sum over ragged groups can read no other array"
     if dot.arithmetic(card, kernel.accumulator) != dot.arithmetic(card):
         return "its unrounded product would take another kernel"
     return kernel.refusal()
