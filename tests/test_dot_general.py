@@ -146,6 +146,15 @@ def test_einsum_takes_lists_of_labels_a_path_and_axes_that_broadcast():
         assert_identical(jg.einsum(*given, optimize=[(1, 2), (0, 1)]), jnp.einsum(*given))
 
 
+def test_a_pair_of_precisions_may_be_a_list():
+    x, pair = jnp.ones((4, 4)), ["highest", "default"]
+    for fn in (
+        lambda: jg.dot_general(x, x, (((1,), (0,)), ((), ())), pair),
+        lambda: jg.ragged_dot(x, x[None], jnp.array([4]), pair),
+    ):
+        assert "(Precision.HIGHEST, Precision.DEFAULT)" in str(jax.make_jaxpr(fn)())
+
+
 def test_precision_reaches_the_product():
     x = spec(4, 4, dtype="float32")
     for fn in (

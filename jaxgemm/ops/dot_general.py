@@ -19,6 +19,7 @@ from jaxgemm.ops.product import (
     Product,
     as_operand,
     check_keywords,
+    hashable_precision,
     params_like,
     plain_types,
 )
@@ -56,6 +57,7 @@ def dot_general(
     Returns:
       An array with the batch axes, then the other axes of `lhs`, then those of `rhs`.
     """
+    precision = hashable_precision(precision)
     keywords = Keywords(False, False, precision, preferred_element_type, out_sharding)
     if reduction_order is not None:
         return _in_order(lhs, rhs, dimension_numbers, keywords, reduction_order)

@@ -68,6 +68,11 @@ def describe(a: Any, b: Any, keywords: Keywords) -> Product:
     return Product(Contraction(lhs, rhs, out), a, b, params_like(traced, keywords))
 
 
+def hashable_precision(precision: Any) -> lax.PrecisionLike:
+    """The functions of `lax`, unlike those of `jnp`, take a pair of precisions as a list too."""
+    return tuple(precision) if isinstance(precision, list) else precision
+
+
 def check_keywords(keywords: Keywords) -> None:
     config = keywords.config
     if config is not None and not isinstance(config, Config):

@@ -20,6 +20,7 @@ from jaxgemm.ops.product import (
     Product,
     as_operand,
     check_keywords,
+    hashable_precision,
     params_like,
     plain_types,
 )
@@ -65,6 +66,7 @@ def ragged_dot(
     Returns:
       The product, of shape `(M, N)`. With an epilogue, what that returns.
     """
+    precision = hashable_precision(precision)
     keywords = Keywords(False, transpose_b, precision, preferred_element_type, out_sharding, config)
     is_plain = epilogue is None and not jax.tree.leaves(epilogue_args)
     if group_offset is not None:
