@@ -96,6 +96,28 @@ def test_eager(name):
     assert_identical(jg.accelerate(fn)(X, W, BIAS), fn(X, W, BIAS))
 
 
+def test_eager_results_are_arrays_of_their_own():
+    def fn(x, w):
+        return x @ w, x @ w, jnp.zeros(3), jnp.zeros(3), jnp.array([1, 2]), jnp.asarray(2.0)
+
+    results = jg.accelerate(fn)(X, W)
+    assert_identical(results, fn(X, W))
+    assert len({x.unsafe_buffer_pointer() for x in results}) == len(results)
+
+
+def test_a_weakly_typed_product_stays_so():
+    def fn(x):
+        product = jnp.full(x.shape, 2.0) @ jnp.full(W.shape, 3.0)
+        return product, product * x.astype(jnp.bfloat16)
+
+    assert_identical(jg.accelerate(fn)(X), fn(X))
+
+
+def test_no_tracer_leaks():
+    with jax.checking_leaks():
+        jax.jit(gradient(jg.accelerate(layer))).lower(X, W, BIAS)
+
+
 def test_eager_gradient():
     assert_identical(gradient(jg.accelerate(layer))(X, W, BIAS), gradient(layer)(X, W, BIAS))
 

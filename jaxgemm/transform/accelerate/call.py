@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import mlir
 
@@ -46,7 +47,8 @@ def staged(fn: Callable[..., Any], options: Options) -> Callable[..., Any]:
         operands = [*given, *closure]
         results = call_p.bind(*operands, call_jaxpr=jaxpr, options=options)
         # JAX sees that a returned operand needs no saving only if it is the same object.
-        passed: dict[Any, Any] = dict(zip(jaxpr.jaxpr.invars, operands, strict=True))
+        inputs = zip(jaxpr.jaxpr.invars, operands, strict=True)
+        passed: dict[Any, Any] = {x: y for x, y in inputs if isinstance(y, jax.Array)}
         pairs = zip(jaxpr.jaxpr.outvars, results, strict=True)
         return rebuild_results([passed.get(x, y) if type(x) is core.Var else y for x, y in pairs])
 
@@ -57,10 +59,11 @@ def _arrays_of(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     """The arrays in a pytree, and a function that puts others in their places."""
     leaves, structure = jax.tree.flatten(tree)
     places = [i for i, x in enumerate(leaves) if isinstance(x, jax.Array)]
+    others = [None if isinstance(x, jax.Array) else x for x in leaves]  # A kept tracer would leak.
 
     def rebuild(arrays: Sequence[Any]) -> Any:
         new = dict(zip(places, arrays, strict=True))
-        return jax.tree.unflatten(structure, [new.get(i, x) for i, x in enumerate(leaves)])
+        return jax.tree.unflatten(structure, [new.get(i, x) for i, x in enumerate(others)])
 
     return [leaves[i] for i in places], rebuild
 
@@ -68,7 +71,15 @@ def _arrays_of(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
 def _run_eagerly(*operands: Any, call_jaxpr: Any, options: Options) -> list[Any]:
     platform = "cuda" if jax.default_backend() == "gpu" else jax.default_backend()
     device = _device(options, [platform], jax.devices()[0].client)
-    return rewrite.run(call_jaxpr, operands, options, device, _marked, is_eager=True)
+    results = rewrite.run(call_jaxpr, operands, options, device, _marked, is_eager=True)
+    # Equal steps were merged, but the caller may donate each result. A constant is no array yet.
+    owners: dict[int, Any] = {}
+    for i, (variable, x) in enumerate(zip(call_jaxpr.jaxpr.outvars, results, strict=True)):
+        if not isinstance(x, jax.Array):
+            results[i] = x if variable.aval.dtype == jax.dtypes.float0 else jnp.asarray(x)
+        elif owners.setdefault(id(x), variable) is not variable:
+            results[i] = x.copy()
+    return results
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call_jaxpr: Any, options: Options) -> Any:

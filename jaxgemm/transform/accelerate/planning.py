@@ -81,6 +81,8 @@ def _refusal(kernel: Kernel, card: Target) -> str | None:
     dot = kernel.dots[0]
     if GROUP in dot.contraction.out and (kernel.leaves or len(kernel.dots) > 1):
         return "that of a sum over ragged groups can read no other array"
+    if any(x.aval.weak_type for x in kernel.results):
+        return "an epilogue's results cannot be weakly typed"
     if dot.arithmetic(card, kernel.accumulator) != dot.arithmetic(card):
         return "its unrounded product would take another kernel"
     return kernel.refusal()
