@@ -16,7 +16,7 @@ from bench.gemm import Gemm
 from bench.groups import Against, groups
 from bench.layers import LAYERS
 from jaxgemm import target as targets
-from jaxgemm.kernels import direct, plan, sm80, sm90
+from jaxgemm.kernels import direct, plan, sm80
 from jaxgemm.runtime import nvrtc
 from jaxgemm.transform.explain import lower_dry
 from tests.scale import SCALE, thinned
@@ -43,7 +43,7 @@ def cases(card, configs):
 def hopper_configs():
     """By default the widest of each kind, which has the fewest registers to spare. Orientations,
     which only change how the output is staged, take turns."""
-    persistent = [config for config in sm90.CONFIGS if config.persistent]  # The same kernels.
+    persistent = [config for config in catalogue.SM90_16_BIT if config.persistent]  # The same kernels.
     if SCALE > 1:
         return persistent
     kinds = {}

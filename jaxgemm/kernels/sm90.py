@@ -11,7 +11,7 @@ from jaxgemm.runtime.launch import Launch
 from jaxgemm.target import Target
 
 _THREADS = 384
-_TILES_PER_SHORT_LIVED_BLOCK = 4
+TILES_PER_SHORT_LIVED_BLOCK = 4
 
 
 class Sm90Config(Sm90Budget):
@@ -62,7 +62,7 @@ class Sm90Config(Sm90Budget):
     def _blocks(self, problem: Problem, tiles: int, target: Target) -> int:
         clusters = target.clusters(self.cluster) * self.blocks_per_sm(target)
         if not self.persistent:
-            clusters = max(clusters, ceil_div(tiles, _TILES_PER_SHORT_LIVED_BLOCK))
+            clusters = max(clusters, ceil_div(tiles, TILES_PER_SHORT_LIVED_BLOCK))
         elif not (self.pingpong or problem.groups):
             # No more blocks than the same number of waves needs. Equal waves stay in step in L2.
             clusters = ceil_div(tiles, ceil_div(tiles, clusters))

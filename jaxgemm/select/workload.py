@@ -14,6 +14,7 @@ import numpy as np
 from jaxgemm.kernels import plan
 from jaxgemm.kernels.config import Config
 from jaxgemm.kernels.passes import padded, turned
+from jaxgemm.kernels.sm90 import TILES_PER_SHORT_LIVED_BLOCK
 from jaxgemm.kernels.sm90_budget import PANEL
 from jaxgemm.problem import LINE_BYTES, SECTOR_BYTES, Matrix, Problem
 from jaxgemm.select import fused_counts, ragged
@@ -23,6 +24,8 @@ from jaxgemm.target import Target
 _WAVES_TO_FILL = np.array([[0], [0.5], [1], [2], [3]])  # By splitting K. 0 leaves it whole.
 # L2 is two halves that each keep their own copy of a line, so misses begin when about half is used.
 _L2_SHARE_WITHOUT_MISSES, _L2_SHARE_WITHOUT_HITS = 0.5, 0.8
+# An SM's unequal share of the bandwidth shows with so many tiles, or half as many deep ones.
+_MANY_TILES, _MANY_BLOCKS = 8, 128
 _TOLERABLE_SPILLS = 16  # Registers a thread.
 
 
@@ -108,6 +111,10 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
     mean_tiles = whole_tiles * splits / target.sm_count
     tiles = np.ceil(whole_tiles * splits / configs.sms)
     relaunches = ~configs.persistent & (tiles > configs.blocks_per_sm)
+    is_long = (tiles > _MANY_TILES) | (
+        (tiles > _MANY_TILES // 2) & (tiles * k_blocks >= _MANY_BLOCKS)
+    )
+    fits_at_once = tiles <= TILES_PER_SHORT_LIVED_BLOCK * configs.blocks_per_sm
 
     both = _load(a, configs.a, repack_a) + _load(b, configs.b, repack_b)
     loads = dict(zip(_LOAD_COUNTS, both, strict=True))
@@ -136,7 +143,7 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
         transposed=configs.transposed,
         stages=configs.stages,
         clustered=configs.cluster > 1,
-        static=configs.persistent & (tiles > 8),
+        static=is_long & (configs.persistent | fits_at_once),
         relaunches=relaunches,
         k_blocks=k_blocks,
         out_lines=out_lines,

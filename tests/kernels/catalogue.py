@@ -60,12 +60,13 @@ SMALL_SM90 = [
 ]
 SMALL = SMALL_SM80 + SMALL_SM90
 
-# What the selector chooses from.
+# What the selector chooses from. Deeper tiles are for weights, which test_precisions.py has.
+SM90_16_BIT = [config for config in sm90.CONFIGS if config.tile_k == 64]
 SHIPPED = rotate(
     [
         *thinned(sm80.CONFIGS, 3),
         *thinned(direct.CONFIGS["sm80"], 4),
-        *thinned(sample(sm90.CONFIGS, math.ceil(SCALE)), 3),
+        *thinned(sample(SM90_16_BIT, math.ceil(SCALE)), 3),
     ]
 )
 

@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-from jaxgemm.kernels import sm80, sm90
+from jaxgemm.kernels import sm80
 from tests.kernels import catalogue
 from tests.kernels.backends import ALIGNED
 from tests.kernels.cases import LAYOUTS, Case, Kernel
@@ -77,6 +77,6 @@ def test_random_problems(backend, kernel):
 def test_random_kernels(backend, family):
     configs = {
         "sm80": st.sampled_from(sm80.CONFIGS),
-        "sm90": st.sampled_from(sm90.CONFIGS) | sm90_configs(),
+        "sm90": st.sampled_from(catalogue.SM90_16_BIT) | sm90_configs(),
     }
     check_examples(backend, kernels(configs[family]), 3, seed=family)
