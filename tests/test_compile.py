@@ -19,6 +19,7 @@ from jaxgemm import target as targets
 from jaxgemm.kernels import direct, plan, sm80
 from jaxgemm.runtime import nvrtc
 from jaxgemm.transform.explain import lower_dry
+from tests.kernels.catalogue import SM90_16_BIT
 from tests.scale import SCALE, thinned
 from tests.support import problem, spec
 
@@ -43,7 +44,7 @@ def cases(card, configs):
 def hopper_configs():
     """By default the widest of each kind, which has the fewest registers to spare. Orientations,
     which only change how the output is staged, take turns."""
-    persistent = [config for config in catalogue.SM90_16_BIT if config.persistent]  # The same kernels.
+    persistent = [config for config in SM90_16_BIT if config.persistent]  # The same kernels.
     if SCALE > 1:
         return persistent
     kinds = {}
