@@ -118,6 +118,13 @@ def test_no_tracer_leaks():
         jax.jit(gradient(jg.accelerate(layer))).lower(X, W, BIAS)
 
 
+@pytest.mark.parametrize(("checking", "factor"), [(jax.debug_nans, 0), (jax.debug_infs, 1)])
+def test_debugging_finds_an_invalid_value(checking, factor):
+    ones = jnp.ones_like(W)
+    with checking(True), pytest.raises(FloatingPointError, match="in jaxgemm_matmul"):
+        jax.jit(jg.accelerate(lambda x: x @ x * factor / 0))(ones)
+
+
 def test_eager_gradient():
     assert_identical(gradient(jg.accelerate(layer))(X, W, BIAS), gradient(layer)(X, W, BIAS))
 

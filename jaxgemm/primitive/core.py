@@ -21,6 +21,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive, no_effects
 
@@ -119,8 +120,13 @@ class _ByValue:
 @matmul_p.def_impl
 def _run_eagerly(*operands: Any, epilogue: Epilogue | None, **params: Any) -> list[Any]:
     fingerprint = epilogue and (epilogue.products, jaxprs.fingerprint(epilogue.jaxpr))
-    with jax.disable_jit(False):
-        return _jitted(_ByValue(epilogue, fingerprint), **params)(*operands)
+    # To find where a NaN came from, a jit runs its function eagerly, which would lead back here.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = _jitted(_ByValue(epilogue, fingerprint), **params)(*operands)
+    for name, is_invalid in (("nan", jnp.isnan), ("inf", jnp.isinf)):
+        if getattr(jax.config, f"jax_debug_{name}s") and any(is_invalid(x).any() for x in results):
+            raise FloatingPointError(f"invalid value ({name}) encountered in {matmul_p.name}")
+    return results
 
 
 @functools.lru_cache(maxsize=1024)
