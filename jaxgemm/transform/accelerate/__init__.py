@@ -60,7 +60,7 @@ def _without_updates(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             name = ("fn", "args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
             raise ValueError(
                 f"accelerate needs a pure function, but this one updates {name}. Return the new "
-                "state instead, as with `nnx.split` and `nnx.merge`, or accelerate only the part "
-                "that updates nothing."
+                "state instead, as with `nnx.split` and `nnx.merge(..., copy=True)`, or accelerate "
+                "only the part that updates nothing."
             )
     return results
