@@ -238,6 +238,15 @@ def test_effects_keep_their_order():
     assert seen == ["first", (X @ W)[0, 0], ((X + 1) @ W)[0, 0]]
 
 
+def test_a_ref_is_updated():
+    def update(ref):
+        ref[...] = layer(ref[...], W, BIAS)
+
+    ref = jax.new_ref(X)
+    jax.jit(jg.accelerate(update))(ref)
+    assert_identical(ref[...], layer(X, W, BIAS))
+
+
 def test_an_inner_jit_keeps_its_donation_and_shardings():
     rows = jax.NamedSharding(mesh_of(jax.sharding.AxisType.Auto), jax.P("i"))
     x = jax.device_put(X + 0, rows)

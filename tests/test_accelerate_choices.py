@@ -82,6 +82,11 @@ def causal(scores):
     return jnp.where(rows >= columns, scores, 0)
 
 
+def on_one_device(x):
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:1], ("i",))
+    return lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P("i")))
+
+
 def dropout(x):
     return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.5, x.shape), 2 * x, 0)
 
@@ -93,6 +98,7 @@ EPILOGUES = {
         lambda y, b, r: abs(y.reshape(-1, 8, 128) + b.reshape(8, 128)),
         (0, 1),
     ),
+    "constraint to one device": (lambda y, b, r: abs(on_one_device(y) + b), (0, 1)),
     "two results": (lambda y, b, r: (y + b, jax.nn.softplus(y + b)), (0, 2)),
     "iota mask": (lambda y, b, r: causal(y), (0, 1)),
     "dropout": (lambda y, b, r: r + dropout(y), (2, 1)),

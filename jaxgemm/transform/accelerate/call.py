@@ -45,6 +45,8 @@ def staged(fn: Callable[..., Any], options: Options) -> Callable[..., Any]:
 
         jaxpr, closure = jaxprs.trace(flat, given)
         operands = [*given, *closure]
+        if not call_rules.can_call(jaxpr):
+            return rebuild_results(core.jaxpr_as_fun(jaxpr)(*operands))
         results = call_p.bind(*operands, call_jaxpr=jaxpr, options=options)
         # JAX sees that a returned operand needs no saving only if it is the same object.
         inputs = zip(jaxpr.jaxpr.invars, operands, strict=True)

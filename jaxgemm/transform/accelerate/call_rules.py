@@ -11,12 +11,20 @@ from jax.interpreters import ad, batching, partial_eval
 
 from jaxgemm.settings import Options
 
+_HAS_RULES = hasattr(core, "register_call_primitive_rules")
+_REF_EFFECTS = ("AccumEffect", "InternalMutableArrayEffect", "ReadEffect", "WriteEffect")
+
 # Makes a function of pytrees into one call of the primitive.
 Stage = Callable[[Callable[..., Any], Options], Callable[..., Any]]
 
 
+def can_call(jaxpr: Any) -> bool:
+    """Before 0.11, no public rule lets a Ref pass through a call."""
+    return _HAS_RULES or not any(type(x).__name__ in _REF_EFFECTS for x in jaxpr.effects)
+
+
 def register(primitive: core.Primitive, stage: Stage) -> None:
-    if hasattr(core, "register_call_primitive_rules"):
+    if _HAS_RULES:
         core.register_call_primitive_rules(primitive)
         return
     model = core.primitives.closed_call_p

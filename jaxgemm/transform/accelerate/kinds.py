@@ -25,7 +25,11 @@ _WRAPPERS = frozenset(
 # The primitives whose jaxprs are ordinary programs, unlike that of a Pallas kernel.
 _NESTING = _WRAPPERS | {"cond", "jit", "remat2", "scan", "shard_map", "while"}
 _IDENTITIES = frozenset({"copy", "name", "stop_gradient"})
-_MOVES = _IDENTITIES | {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
+_MOVES = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
+# Elementwise too, but no epilogue has them.
+_UNTRANSLATED = frozenset(
+    {"complex", "conj", "digamma", "erf_inv", "imag", "lgamma", "nextafter", "real"}
+)
 # XLA fuses these, like elementwise steps, with the steps before and after them.
 _INDEXING = frozenset(
     {"concatenate", "dynamic_slice", "gather", "iota", "pad", "rev", "slice", "split", "stack"}
@@ -45,7 +49,15 @@ def is_elementwise(step: Step) -> bool:
 
 
 def only_moves(step: Step) -> bool:
-    return step.name in _MOVES
+    return step.name in _MOVES or _is_identity(step)
+
+
+def _is_identity(step: Step) -> bool:
+    if step.name == "sharding_constraint":  # Models that can be sharded have one after each layer.
+        sharding = step.params["sharding"]
+        is_plain = step.params["layout"] is None and sharding.memory_kind in (None, "device")
+        return is_plain and sharding.num_devices == 1
+    return step.name in _IDENTITIES
 
 
 def is_alias(step: Step) -> bool:
@@ -54,7 +66,7 @@ def is_alias(step: Step) -> bool:
         return keeps_order(step) and step.inputs[0].aval.size == step.outputs[0].aval.size
     if step.name == "reshape":
         return step.params["dimensions"] is None
-    return step.name in _IDENTITIES or step.name == "squeeze"
+    return step.name == "squeeze" or _is_identity(step)
 
 
 def keeps_order(broadcast: Step) -> bool:
@@ -66,8 +78,8 @@ def is_lazy(step: Step | None) -> bool:
     """Whether XLA can compute its result inside a user, and never write it to memory."""
     if step is None:
         return False
-    is_random = step.name == "random_bits"
-    return is_elementwise(step) or only_moves(step) or step.name in _INDEXING or is_random
+    is_other = step.name in _INDEXING or step.name in _UNTRANSLATED or step.name == "random_bits"
+    return is_elementwise(step) or only_moves(step) or is_other
 
 
 def reads_lazily(step: Step) -> bool:
@@ -115,7 +127,7 @@ def only_calls(equation: core.JaxprEqn) -> bool:
 
 def is_annotated(equation: core.JaxprEqn) -> bool:
     """Whether `compute_on` or `set_xla_metadata` tells XLA something about it."""
-    return bool(equation.ctx.compute_type or equation.ctx.xla_metadata)
+    return bool(equation.ctx.xla_metadata or getattr(equation.ctx, "compute_type", None))
 
 
 def nests(equation: core.JaxprEqn) -> bool:
