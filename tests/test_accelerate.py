@@ -255,6 +255,11 @@ def test_an_inner_jit_keeps_its_donation_and_shardings():
     np.testing.assert_array_equal(out, layer(X, W, BIAS))
 
 
+def test_donating_an_array_spares_an_equal_one():
+    consume = jax.jit(lambda x: x @ W, donate_argnums=0)
+    assert_identical(jg.accelerate(lambda x: consume(x * 2) + x * 2)(X), 2 * X @ W + 2 * X)
+
+
 def test_an_eager_call_compiles_an_inner_jit_once(caplog):
     fn = jg.accelerate(jax.jit(layer))
     fn(X, W, BIAS)

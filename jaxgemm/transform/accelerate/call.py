@@ -74,7 +74,7 @@ def _run_eagerly(*operands: Any, call_jaxpr: Any, options: Options) -> list[Any]
     platform = "cuda" if jax.default_backend() == "gpu" else jax.default_backend()
     device = _device(options, [platform], jax.devices()[0].client)
     results = rewrite.run(call_jaxpr, operands, options, device, _marked, is_eager=True)
-    # Equal steps were merged, but the caller may donate each result. A constant is no array yet.
+    # An inlined jit may repeat an array, but the caller may donate each. A constant is none yet.
     owners: dict[int, Any] = {}
     for i, (variable, x) in enumerate(zip(call_jaxpr.jaxpr.outvars, results, strict=True)):
         if not isinstance(x, jax.Array):

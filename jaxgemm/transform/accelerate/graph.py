@@ -13,9 +13,12 @@ from jaxgemm.transform.accelerate import kinds
 
 
 class Graph:
-    def __init__(self, jaxpr: Any, keeps_jits: bool) -> None:
-        """With `keeps_jits`, one that holds a dot stays a step, and so runs compiled."""
-        self._keeps_jits = keeps_jits
+    def __init__(self, jaxpr: Any, is_eager: bool) -> None:
+        """In an eager call, a jit that holds a dot stays a step, and so runs compiled.
+
+        Nor are duplicates merged, because an inner jit may be donated one of them.
+        """
+        self._is_eager = is_eager
         self._seen: dict[Hashable, Any] = {}
         self.steps: list[Step] = []
         self.arguments = [Array(aval) for aval in jaxpr.in_avals]
@@ -64,7 +67,7 @@ class Graph:
         if not kinds.only_calls(equation):
             return None
         (callee,) = core.jaxprs_in_params(equation.params)
-        if self._keeps_jits and equation.primitive.name == "jit" and kinds.holds_dot(callee):
+        if self._is_eager and equation.primitive.name == "jit" and kinds.holds_dot(callee):
             return None
         return next(x for x in equation.params.values() if hasattr(x, "eqns"))
 
@@ -74,7 +77,8 @@ class Graph:
 
     def _add(self, step: Step) -> list[Array]:
         """XLA would merge equal dots, but not the different kernels that they might become."""
-        if kinds.is_dot(step) or kinds.is_elementwise(step) or kinds.only_moves(step):
+        is_pure = kinds.is_dot(step) or kinds.is_elementwise(step) or kinds.only_moves(step)
+        if is_pure and not self._is_eager:
             key = (step.name, *step.params.items(), *step.inputs)
             if (earlier := self._seen.setdefault(key, step)) is not step:
                 return earlier.outputs

@@ -28,7 +28,7 @@ def run(
     is_eager: bool,
 ) -> list[Any]:
     """`device` is the GPU, or why there is none."""
-    graph = Graph(jaxpr, keeps_jits=is_eager)
+    graph = Graph(jaxpr, is_eager)
     routes = routing.route(graph, device, options)
     dots = [x for x in routes.values() if not isinstance(x, str)]
     kernels = [] if isinstance(device, str) else planning.plan(graph, dots, device, options)
