@@ -163,6 +163,14 @@ def test_vmap_outside_makes_one_product_of_matrices():
     assert record.rewritten == "folded result transpose; fused add, max"
 
 
+def test_vmap_outside_leaves_shared_results_unbatched():
+    def fn(x, w):
+        return w @ w, x @ w, lax.psum(x @ w, "i")
+
+    mapped = functools.partial(jax.vmap, in_axes=(0, None), out_axes=(None, 0, None), axis_name="i")
+    assert_identical(jax.jit(mapped(jg.accelerate(fn)))(X, W), mapped(fn)(X, W))
+
+
 def test_checkpoint_outside_keeps_its_policy():
     def dots(policy):
         fn = jax.checkpoint(jg.accelerate(lambda x, w, b: jnp.sin(x @ w + b)), policy=policy)

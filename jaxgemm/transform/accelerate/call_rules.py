@@ -81,9 +81,18 @@ def _batch(
     function = core.jaxpr_as_fun(call_jaxpr)
     if all(axis is None for axis in axes) and not call_jaxpr.effects:
         return stage(function, options)(*operands), [None] * len(call_jaxpr.out_avals)
+
+    def partitioned(*operands: Any) -> tuple[dict[int, Any], dict[int, Any]]:
+        """The results that vary, and the others, which `out_axes=None` needs to stay unbatched."""
+        results = dict(enumerate(function(*operands)))
+        varying = {i: x for i, x in results.items() if getattr(x, "batch_dim", None) is not None}
+        return varying, {i: x for i, x in results.items() if i not in varying}
+
     names = {"axis_name": axis_data.name, "spmd_axis_name": axis_data.spmd_name}
-    mapped = jax.vmap(function, tuple(axes), axis_size=axis_data.size, **names)
-    return stage(mapped, options)(*operands), [0] * len(call_jaxpr.out_avals)
+    mapped = jax.vmap(partitioned, tuple(axes), (0, None), axis_size=axis_data.size, **names)
+    varying, shared = stage(mapped, options)(*operands)
+    results, places = varying | shared, range(len(call_jaxpr.out_avals))
+    return [results[i] for i in places], [0 if i in varying else None for i in places]
 
 
 def _of_some(jaxpr: Any, operands: Sequence[Any]) -> Callable[[dict[int, Any]], list[Any]]:
