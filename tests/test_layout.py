@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 import jaxgemm as jg
 from jaxgemm.primitive.contraction import Contraction
 from jaxgemm.primitive.fusion import Fused
+from jaxgemm.primitive.core import contraction_of
 from jaxgemm.primitive.layout import arrange
 from jaxgemm.problem import Functor
 from jaxgemm.runtime.attributes import TARGET
@@ -99,7 +100,7 @@ def test_inputs_line_up_with_the_result(case, products, data):
 def test_dimension_numbers_describe_the_same_contraction(case):
     contraction, *_ = case
     params = contraction.params()
-    again = Contraction.of(len(contraction.lhs), len(contraction.rhs), **params)
+    again = contraction_of(len(contraction.lhs), len(contraction.rhs), params)
     labels = [(*c.lhs, *c.rhs, *c.out) for c in (contraction, again)]
     assert len(set(zip(*labels, strict=True))) == len(set(labels[0])) == len(set(labels[1]))
 
