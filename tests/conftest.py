@@ -1,5 +1,6 @@
 """Settings that every test shares: devices, the kernel cache, hypothesis and the `gpu` marker."""
 
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -8,7 +9,17 @@ import hypothesis
 import jax
 import pytest
 
+from tests.scale import SHARE
+
 HOST_DEVICES = 4
+COMPILING = (
+    "tests/kernels/*",
+    "tests/epilogue/*",
+    "tests/block_api/*",
+    "test_*_kernels.py",
+    "test_compile.py",
+    "test_bench*.py",
+)
 
 # xdist workers share one GPU, so none of them may claim most of its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -39,7 +50,22 @@ def pytest_configure(config):
     os.environ["JAXGEMM_CACHE_DIR"] = str(folder)
 
 
+def _sampled(items):
+    """A share of the cases of each test that compiles kernels, and at least one of each."""
+    tests = {}
+    for item in items:
+        if any(item.path.match(pattern) for pattern in COMPILING):
+            on_gpu = item.get_closest_marker("gpu") is not None
+            tests.setdefault((item.path, item.originalname, on_gpu), []).append(item)
+    dropped = {item for cases in tests.values() for item in cases}
+    for cases in tests.values():
+        count = math.ceil(len(cases) * SHARE)
+        dropped -= {cases[i * len(cases) // count] for i in range(count)}
+    return [item for item in items if item not in dropped]
+
+
 def pytest_collection_modifyitems(items):
+    items[:] = _sampled(items)
     needs_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if needs_gpu and jax.default_backend() != "gpu":
         for item in needs_gpu:

@@ -12,8 +12,8 @@ from numpy.lib.stride_tricks import as_strided
 
 import jaxgemm as jg
 from jaxgemm.primitive.contraction import Contraction
-from jaxgemm.primitive.fusion import Fused
 from jaxgemm.primitive.core import contraction_of
+from jaxgemm.primitive.fusion import Fused
 from jaxgemm.primitive.layout import arrange
 from jaxgemm.problem import Functor
 from jaxgemm.runtime.attributes import TARGET
