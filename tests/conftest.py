@@ -50,8 +50,8 @@ def pytest_configure(config):
     os.environ["JAXGEMM_CACHE_DIR"] = str(folder)
 
 
-def _sampled(items):
-    """A share of the cases of each test that compiles kernels, and at least one of each."""
+def _left_out(items):
+    """All but a share of the cases of each test that compiles kernels. One of each stays."""
     tests = {}
     for item in items:
         if any(item.path.match(pattern) for pattern in COMPILING):
@@ -61,11 +61,13 @@ def _sampled(items):
     for cases in tests.values():
         count = math.ceil(len(cases) * SHARE)
         dropped -= {cases[i * len(cases) // count] for i in range(count)}
-    return [item for item in items if item not in dropped]
+    return dropped
 
 
-def pytest_collection_modifyitems(items):
-    items[:] = _sampled(items)
+def pytest_collection_modifyitems(config, items):
+    left_out = _left_out(items)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
     needs_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if needs_gpu and jax.default_backend() != "gpu":
         for item in needs_gpu:
