@@ -49,7 +49,7 @@ def obstacle(ctx: mlir.LoweringRuleContext, use: UseKernel) -> str | None:
         return f'{spread}, and exported without fallback="error"' if is_refused else None
     if is_exported:
         return f"{spread} by automatic axes, whose kernels cannot be exported"
-    if not jax.config.jax_use_shardy_partitioner:
+    if not jax.config.values["jax_use_shardy_partitioner"]:
         return f"{spread} by automatic axes, and Shardy is turned off"
     reader = meshes.reader_for(ctx)
     return f"{spread} by automatic axes, and {reader}" if isinstance(reader, str) else None

@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, partial_eval
 
 from jaxgemm.settings import Options
 
-_HAS_RULES = hasattr(core, "register_call_primitive_rules")
+_REGISTER_RULES = getattr(core, "register_call_primitive_rules", None)
 _REF_EFFECTS = ("AccumEffect", "InternalMutableArrayEffect", "ReadEffect", "WriteEffect")
 
 # Makes a function of pytrees into one call of the primitive.
@@ -20,12 +20,13 @@ Stage = Callable[[Callable[..., Any], Options], Callable[..., Any]]
 
 def can_call(jaxpr: Any) -> bool:
     """Before 0.11, no public rule lets a Ref pass through a call."""
-    return _HAS_RULES or not any(type(x).__name__ in _REF_EFFECTS for x in jaxpr.effects)
+    uses_refs = any(type(x).__name__ in _REF_EFFECTS for x in jaxpr.effects)
+    return _REGISTER_RULES is not None or not uses_refs
 
 
 def register(primitive: core.Primitive, stage: Stage) -> None:
-    if _HAS_RULES:
-        core.register_call_primitive_rules(primitive)
+    if _REGISTER_RULES is not None:
+        _REGISTER_RULES(primitive)
         return
     model = core.primitives.closed_call_p
     primitive.multiple_results = True
