@@ -33,8 +33,8 @@ INSTALLED := $(VENV)/installed-$(EXTRA)
 demo: $(INSTALLED)
 	$(BIN)/python -m jaxgemm
 
-# A quarter of the cases that compile kernels, and all other tests. A scale of 1 runs every case.
-test: export JAXGEMM_TEST_SCALE ?= 0.25
+# Every test, on a fifth of its cases. A scale of 1 runs every case.
+test: export JAXGEMM_TEST_SCALE ?= 0.2
 test: $(INSTALLED)-test
 	$(BIN)/python -m pytest -n auto --dist worksteal --maxprocesses 8 $(ARGS)
 

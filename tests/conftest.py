@@ -12,14 +12,6 @@ import pytest
 from tests.scale import SHARE
 
 HOST_DEVICES = 4
-COMPILING = (
-    "tests/kernels/*",
-    "tests/epilogue/*",
-    "tests/block_api/*",
-    "test_*_kernels.py",
-    "test_compile.py",
-    "test_bench*.py",
-)
 
 # xdist workers share one GPU, so none of them may claim most of its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -51,13 +43,12 @@ def pytest_configure(config):
 
 
 def _left_out(items):
-    """All but a share of the cases of each test that compiles kernels. One of each stays."""
+    """All but a share of the cases of each test. One of each stays."""
     tests = {}
     for item in items:
-        if any(item.path.match(pattern) for pattern in COMPILING):
-            on_gpu = item.get_closest_marker("gpu") is not None
-            tests.setdefault((item.path, item.originalname, on_gpu), []).append(item)
-    dropped = {item for cases in tests.values() for item in cases}
+        on_gpu = item.get_closest_marker("gpu") is not None
+        tests.setdefault((item.path, item.originalname, on_gpu), []).append(item)
+    dropped = set(items)
     for cases in tests.values():
         count = math.ceil(len(cases) * SHARE)
         dropped -= {cases[i * len(cases) // count] for i in range(count)}

@@ -5,7 +5,7 @@ import os
 
 _ASKED = float(os.environ.get("JAXGEMM_TEST_SCALE", "1"))
 SCALE = max(_ASKED, 1)
-SHARE = min(_ASKED, 1)  # Of the cases of each test that compiles kernels: see conftest.py.
+SHARE = min(_ASKED, 1)  # Of the cases of each test: see conftest.py.
 
 
 def thinned(items, one_in):
