@@ -32,6 +32,15 @@ def turned(matrix: Matrix) -> Matrix:
     return padded(replace(matrix, column_major=False))
 
 
+def prepared(problem: Problem, turning: Sequence[bool], repacking: Sequence[bool]) -> Problem:
+    """As the GEMM has it, after the copies that are asked of a and of b."""
+    a, b = (
+        turned(x) if turns else padded(x) if repacks and not x.aligned else x
+        for x, turns, repacks in zip((problem.a, problem.b), turning, repacking, strict=True)
+    )
+    return replace(problem, a=a, b=b)
+
+
 def transpose(source: Placed, destination: Placed, target: Target) -> Launch:
     matrix, _ = source
     across = ceil_div(matrix.inner * matrix.dtype.itemsize, LINE_BYTES)

@@ -144,15 +144,6 @@ class _Builder:
     def _prepare(
         self, problem: Problem, buffers: Buffers, config: Config
     ) -> tuple[Problem, Buffers]:
-        a, b = (
-            passes.turned(x) if turned else padded(x) if repacked and not x.aligned else x
-            for x, turned, repacked in zip(
-                (problem.a, problem.b),
-                config.turned(problem),
-                (config.repack_a, config.repack_b),
-                strict=True,
-            )
-        )
         repacks: dict[int, list[tuple[Placed, Placed]]] = {}  # Those of one size share a launch.
 
         def add(source: Placed, copy: Placed) -> None:
@@ -161,7 +152,8 @@ class _Builder:
             else:
                 self.launches.append(passes.transpose(source, copy, self.target))
 
-        prepared = replace(problem, a=a, b=b)
+        repacking = config.repack_a, config.repack_b
+        prepared = passes.prepared(problem, config.turned(problem), repacking)
         buffers = self._copy(problem, prepared, buffers, add)
         self.launches += [passes.repack(copies, self.target) for copies in repacks.values()]
         return prepared, buffers

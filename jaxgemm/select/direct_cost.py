@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxgemm.kernels import direct, mma
 from jaxgemm.kernels.config import Config
-from jaxgemm.kernels.passes import padded, turned
+from jaxgemm.kernels.passes import prepared
 from jaxgemm.problem import LINE_BYTES, Algorithm, Problem
 from jaxgemm.select import cost, fused_counts
 from jaxgemm.target import TARGETS, Target
@@ -34,13 +34,11 @@ def candidates(problem: Problem, target: Target, family: str) -> tuple[list[Conf
     repacking = [not (x.aligned or turns) for x, turns in zip(operands, turning, strict=True)]
 
     def after_copies(repacks: bool) -> np.ndarray:
-        a, b = (
-            turned(x) if turns else padded(x) if repacks and not x.aligned else x
-            for x, turns in zip(operands, turning, strict=True)
-        )
-        copied = sum(x.nbytes for x, copy in zip(operands, (a, b), strict=True) if copy is not x)
+        after = prepared(problem, turning, (repacks, repacks))
+        pairs = zip(operands, (after.a, after.b), strict=True)
+        copied = sum(x.nbytes for x, copy in pairs if copy is not x)
         copying = cost.repack_us(cost.fitted(family), copied / target.bytes_per_us)
-        return _estimate_us(replace(problem, a=a, b=b), target) + copying
+        return _estimate_us(after, target) + copying
 
     times = after_copies(repacks=False)
     if any(repacking) and times.min() > _LEAST_US_TO_REPACK:

@@ -164,10 +164,7 @@ def _multiply_us(config: Config, kind: Problem, target: Target) -> float:
 
 def _stages(config: Config, kind: Problem, target: Target) -> int:
     if isinstance(config, sm90.Sm90Config):
-        a, b = (
-            passes.turned(x) if turned else x
-            for x, turned in zip((kind.a, kind.b), config.turned(kind), strict=True)
-        )
-        return config.memory(config.seen(replace(kind, a=a, b=b)), target).stages
+        prepared = passes.prepared(kind, config.turned(kind), (False, False))
+        return config.memory(config.seen(prepared), target).stages
     assert isinstance(config, sm80.Sm80Config)
     return config.stages
