@@ -8,7 +8,8 @@ from unittest import mock
 import jax
 
 import jaxgemm as jg
-from jaxgemm.primitive import lowering, partitioning
+from jaxgemm.primitive import lowering
+from jaxgemm.primitive.sharding import partitioning
 
 _COLLECTIVE = r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
 

@@ -9,7 +9,7 @@ import jaxgemm
 from bench.gemm import LAYOUTS, Gemm
 from bench.groups import groups, random_gemms
 from bench.layers import LAYERS
-from jaxgemm.primitive.decision import UseKernel
+from jaxgemm.primitive.planning.decision import UseKernel
 from jaxgemm.problem import Problem
 from jaxgemm.transform.explain import lower_dry
 

@@ -3,8 +3,9 @@
 from jax.interpreters import ad, mlir, partial_eval
 from jax.interpreters import batching as jax_batching
 
-from jaxgemm.primitive import batching, derivatives, lowering, pruning
+from jaxgemm.primitive import lowering
 from jaxgemm.primitive.core import matmul_p
+from jaxgemm.primitive.rules import batching, derivatives, pruning
 
 ad.primitive_jvps[matmul_p] = derivatives.jvp
 ad.primitive_transposes[matmul_p] = derivatives.transpose

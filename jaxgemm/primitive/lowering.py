@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 from jax.extend.core import no_effects
 from jax.interpreters import mlir
 
-from jaxgemm.primitive import calls, partitioning
-from jaxgemm.primitive.decision import Decision, UseKernel, UseXla, UseZeros, decide
 from jaxgemm.primitive.epilogue import Epilogue, Operands
-from jaxgemm.primitive.fusion import Unfused
-from jaxgemm.primitive.partitioning import Partitioned
-from jaxgemm.primitive.platforms import lower_by_platform
-from jaxgemm.primitive.producers import axis_order, buffer_of
+from jaxgemm.primitive.hlo import calls
+from jaxgemm.primitive.hlo.platforms import lower_by_platform
+from jaxgemm.primitive.hlo.producers import axis_order, buffer_of
+from jaxgemm.primitive.planning.decision import Decision, UseKernel, UseXla, UseZeros, decide
+from jaxgemm.primitive.planning.fusion import Unfused
 from jaxgemm.primitive.reference import check_fallback, reference, reference_on_cpu
+from jaxgemm.primitive.sharding import partitioning
+from jaxgemm.primitive.sharding.partitioning import Partitioned
 
 
 class Lowered(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxgemm import settings
-from jaxgemm.primitive.decision import UseKernel
+from jaxgemm.primitive.planning.decision import UseKernel
 from jaxgemm.problem import Problem
 from jaxgemm.select import trial, tuned
 from jaxgemm.select.choose import choose, ranked, tuning_key

@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxgemm import settings
 from jaxgemm.primitive import lowering
-from jaxgemm.primitive.decision import UseKernel
-from jaxgemm.primitive.fusion import Unfused
+from jaxgemm.primitive.planning.decision import UseKernel
+from jaxgemm.primitive.planning.fusion import Unfused
+from jaxgemm.primitive.planning.scaling import Way
 from jaxgemm.primitive.scaled import Scaled
-from jaxgemm.primitive.scaling import Way
 from jaxgemm.transform.accelerate import notes
 
 _SIDES = ("left", "right")

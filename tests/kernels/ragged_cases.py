@@ -11,7 +11,7 @@ import pytest
 
 import jaxgemm
 from jaxgemm.kernels import plan, simt, sm80, sm90
-from jaxgemm.primitive import decision
+from jaxgemm.primitive.planning import decision
 from jaxgemm.select.choose import choose
 from tests.kernels import operands, reference
 from tests.kernels.backends import ALIGNED

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxgemm
-from jaxgemm.primitive import decision
+from jaxgemm.primitive.planning import decision
 from jaxgemm.transform.explain import lower_dry
 from tests.kernels import catalogue, reference
 from tests.kernels.cases import Case

@@ -12,7 +12,7 @@ import jaxgemm
 from bench.ladder import float32
 from jaxgemm import target as targets
 from jaxgemm.kernels import plan, simt
-from jaxgemm.primitive import decision
+from jaxgemm.primitive.planning import decision
 from jaxgemm.problem import Algorithm, Scales
 from jaxgemm.select import simt_cost
 from jaxgemm.transform.explain import lower_dry

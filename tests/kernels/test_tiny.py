@@ -10,7 +10,7 @@ import pytest
 import jaxgemm
 from jaxgemm import target as targets
 from jaxgemm.kernels import plan, tiny
-from jaxgemm.primitive import decision
+from jaxgemm.primitive.planning import decision
 from jaxgemm.problem import Algorithm, Scales
 from jaxgemm.select import tiny_cost
 from jaxgemm.transform.explain import lower_dry

@@ -12,9 +12,10 @@ from jax import lax
 from jaxgemm.epilogue.dataflow import Array
 from jaxgemm.epilogue.walk import postorder
 from jaxgemm.ops.fused import accumulator_dtype, fuse
-from jaxgemm.primitive import fusion, jaxprs
+from jaxgemm.primitive import jaxprs
 from jaxgemm.primitive.core import bind
 from jaxgemm.primitive.epilogue import Epilogue
+from jaxgemm.primitive.planning import fusion
 from jaxgemm.settings import Options
 from jaxgemm.transform.accelerate.dots import Dot
 from jaxgemm.transform.accelerate.region import Region

@@ -1,0 +1,1 @@
+"""Reading and writing the StableHLO around a matmul."""

@@ -1,0 +1,1 @@
+"""How the primitive behaves under `vmap`, differentiation and dead-code elimination."""

@@ -1,0 +1,1 @@
+"""What the operations become on CUDA. No kernel runs."""

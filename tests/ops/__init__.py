@@ -1,0 +1,1 @@
+"""What the public operations mean, compared with plain JAX on the CPU."""

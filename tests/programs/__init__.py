@@ -1,0 +1,1 @@
+"""What users run: `python -m jaxgemm`, the benchmarks and the examples."""

@@ -1,0 +1,1 @@
+"""The compiler, the kernel cache and the FFI handler."""

@@ -1,0 +1,1 @@
+"""The choice of a kernel: the cost model and the tuning file."""

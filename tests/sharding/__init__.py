@@ -1,0 +1,1 @@
+"""Matmuls over several devices and processes."""

@@ -1,0 +1,1 @@
+"""Functions of whole programs: `accelerate`, `autotune`, `explain` and the remat policy."""
