@@ -35,7 +35,8 @@ _INDEXING = frozenset(
     {"concatenate", "dynamic_slice", "gather", "iota", "pad", "rev", "slice", "split", "stack"}
 )
 # And these with the steps before them.
-_GATHERING = ("argm", "dynamic_update_slice", "reduce_", "scatter")
+_UPDATES = ("dynamic_update_slice", "scatter")
+_GATHERING = ("argm", "reduce_", *_UPDATES)
 _CASTS = frozenset({"convert_element_type", "pvary"})
 _COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
 
@@ -72,6 +73,11 @@ def is_alias(step: Step) -> bool:
 def keeps_order(broadcast: Step) -> bool:
     axes = list(broadcast.params["broadcast_dimensions"])
     return axes == sorted(axes)
+
+
+def is_update(step: Step) -> bool:
+    """Whether its result is its first operand with some elements changed."""
+    return step.name.startswith(_UPDATES)
 
 
 def is_lazy(step: Step | None) -> bool:

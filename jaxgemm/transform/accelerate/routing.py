@@ -84,7 +84,7 @@ def _is_no_matrix_product(dot: Dot) -> str | None:
 
 def _has_awkward_batches(dot: Dot) -> str | None:
     batch = dot.batch_axes
-    if not batch:
+    if not batch or _spares_a_transpose(dot) or _spares_a_transpose(dot.swapped()):
         return None
     if min(dot.size(*dot.row_axes), dot.size(*dot.column_axes), dot.depth) < _SHORTEST_BATCHED:
         return "its matrices are too small to fill a tile"
@@ -92,6 +92,31 @@ def _has_awkward_batches(dot: Dot) -> str | None:
     if len(batch) > 1 or any(label != batch[0] for label in leading):
         return "its batch axes, like attention's, need the layouts that XLA is free to choose"
     return None
+
+
+def _spares_a_transpose(dot: Dot) -> bool:
+    """Whether lhs is like a cache of keys, (batch, position, head, feature), read by few queries.
+
+    XLA's dot has one batch axis, so it would transpose the cache to join the two, and transpose it
+    back if it was updated. A kernel reads it where it lies.
+    """
+    labels = [x for x in dot.contraction.lhs if dot.size(x) > 1]
+    places = [labels.index(x) for x in dot.batch_axes]
+    is_apart = max(places) - min(places) >= len(places)
+    is_large = nbytes(dot.lhs) >= max(_LARGE_BYTES, 2 * (nbytes(dot.rhs) + nbytes(dot.out)))
+    # Against a single query, XLA multiplies and sums instead, in any layout.
+    is_matrix_product = bool(dot.row_axes and dot.column_axes)
+    fills_a_tile = min(dot.size(*dot.row_axes), dot.depth) >= _SHORTEST_BATCHED
+    return is_apart and is_large and is_matrix_product and fills_a_tile and _is_in_place(dot.lhs)
+
+
+def _is_in_place(array: Array) -> bool:
+    """Whether it is an argument, or a part or an update of one, so that its layout is settled."""
+    while step := _before_aliases(array).step:
+        if not (kinds.is_update(step) or _is_a_pointer(step)):
+            return False
+        array = step.inputs[0]
+    return True
 
 
 def _is_merged_with_others(step: Step, dot: Dot, graph: Graph) -> str | None:
