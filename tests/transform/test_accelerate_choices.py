@@ -185,6 +185,28 @@ def test_leaves_the_projections_of_a_decoded_token_but_not_its_gate():
     assert "two products" in gate.rewritten
 
 
+def attend(query, entry, *caches):
+    keys, values = (lax.dynamic_update_slice_in_dim(x, entry, 5, axis=1) for x in caches)
+    return jax.nn.dot_product_attention(query, keys, values), keys, values
+
+
+@pytest.mark.parametrize("query_heads", [4, 16])
+def test_reads_a_cache_where_it_lies(query_heads):
+    cache = spec(2, 1024, 4, 64)
+    args = spec(2, 1, query_heads, 64), spec(2, 1, 4, 64), cache, cache
+    assert [bool(record.kernel) for record in explain(attend, *args)] == [True, True]
+    lowered = jax.jit(jg.accelerate(attend)).trace(*args).lower(lowering_platforms=("cuda",))
+    assert not re.search(r"transpose.*1024.*x64xbf16", lowered.as_text())
+
+
+def test_leaves_keys_whose_layout_is_still_open():
+    def fn(query, keys):
+        return jnp.einsum("bthd,bshd->bhts", query, 2 * keys)
+
+    (record,) = explain(fn, spec(2, 4, 4, 64), spec(2, 1024, 4, 64))
+    assert record.kernel is None
+
+
 def test_takes_what_only_resembles_those():
     def fn(few, many, master, stack):
         return many @ master.astype(many.dtype), few @ stack[1], jnp.matmul(stack, stack)
@@ -240,6 +262,15 @@ def test_values_and_gradients_of_a_tangle():
         assert_close(jax.jit(jg.accelerate(fn))(*args), jax.jit(fn)(*args), 1e-5)
     assert "two products" in explain(tangled, *args)[0].rewritten
     assert sum("fused" in (x.rewritten or "") for x in explain(step, *args)) >= 3
+
+
+def test_kernels_agree_with_xla_on_a_cache(backend):  # noqa: F811
+    rng = np.random.default_rng(0)
+    shapes = (2, 1, 8, 64), (2, 1, 4, 64), (2, 1024, 4, 64), (2, 1024, 4, 64)
+    args = [rng.normal(size=shape).astype(jnp.bfloat16) for shape in shapes]
+    with backend.options("sm90"):
+        results = backend.run(jg.accelerate(attend), *args)
+    assert_close(results, jax.jit(attend)(*args), 0.02)
 
 
 def test_kernels_agree_with_xla_on_ties(backend):  # noqa: F811

@@ -14,6 +14,8 @@ from jaxgemm.transform.accelerate.graph import Graph, nbytes
 
 # A tile is at least this long on each side, so a batch of shorter matrices leaves it mostly empty.
 _SHORTEST_BATCHED = 16
+# A matrix that is this long on both sides streams through a kernel at the speed of memory.
+_SHORTEST_CACHED = 64
 # Up to so many rows, a product takes as long as reading its other operand does.
 _FEW_ROWS = 256
 # Up to so many, its launch is a large part of its time.
@@ -84,7 +86,7 @@ def _is_no_matrix_product(dot: Dot) -> str | None:
 
 def _has_awkward_batches(dot: Dot) -> str | None:
     batch = dot.batch_axes
-    if not batch or _spares_a_transpose(dot) or _spares_a_transpose(dot.swapped()):
+    if not batch or _reads_a_cache(dot) or _reads_a_cache(dot.swapped()):
         return None
     if min(dot.size(*dot.row_axes), dot.size(*dot.column_axes), dot.depth) < _SHORTEST_BATCHED:
         return "its matrices are too small to fill a tile"
@@ -94,20 +96,19 @@ def _has_awkward_batches(dot: Dot) -> str | None:
     return None
 
 
-def _spares_a_transpose(dot: Dot) -> bool:
-    """Whether lhs is like a cache of keys, (batch, position, head, feature), read by few queries.
+def _reads_a_cache(dot: Dot) -> bool:
+    """Whether lhs is like a cache of keys, (batch, position, head, feature), met by few queries.
 
-    XLA's dot has one batch axis, so it would transpose the cache to join the two, and transpose it
-    back if it was updated. A kernel reads it where it lies.
+    A kernel reads it where it lies. XLA's dot has one batch axis, so it transposes the cache to
+    join the two, and transposes it back if it was updated. Against a single query XLA multiplies
+    and sums instead, which takes half as long again.
     """
     labels = [x for x in dot.contraction.lhs if dot.size(x) > 1]
     places = [labels.index(x) for x in dot.batch_axes]
-    is_apart = max(places) - min(places) >= len(places)
+    are_apart = max(places) - min(places) >= len(places)
     is_large = nbytes(dot.lhs) >= max(_LARGE_BYTES, 2 * (nbytes(dot.rhs) + nbytes(dot.out)))
-    # Against a single query, XLA multiplies and sums instead, in any layout.
-    is_matrix_product = bool(dot.row_axes and dot.column_axes)
-    fills_a_tile = min(dot.size(*dot.row_axes), dot.depth) >= _SHORTEST_BATCHED
-    return is_apart and is_large and is_matrix_product and fills_a_tile and _is_in_place(dot.lhs)
+    fills_tiles = min(dot.size(*dot.row_axes), dot.depth) >= _SHORTEST_CACHED
+    return are_apart and is_large and fills_tiles and _is_in_place(dot.lhs)
 
 
 def _is_in_place(array: Array) -> bool:
