@@ -19,6 +19,7 @@ from jaxgemm.runtime import files, nvrtc
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 _locks: dict[tuple[str, str], threading.Lock] = {}
+_unwritable: dict[Path, Path] = {}  # For each folder, the first entry that it refused.
 
 
 def directory() -> Path:
@@ -78,8 +79,10 @@ def _write(path: Path, body: bytes) -> None:
     try:
         files.publish(path, hashlib.sha256(body).digest() + body)
     except OSError as error:
-        warnings.warn(
-            f"jaxgemm cannot save kernels in {path.parent} ({error.strerror}), so each process "
-            "will compile them again. Set JAXGEMM_CACHE_DIR to a writable folder.",
-            stacklevel=1,
-        )
+        # Python's own memory of warnings is wiped by each `warnings.catch_warnings`.
+        if _unwritable.setdefault(path.parent, path) == path:
+            warnings.warn(
+                f"jaxgemm cannot save kernels in {path.parent} ({error.strerror}), so each "
+                "process will compile them again. Set JAXGEMM_CACHE_DIR to a writable folder.",
+                stacklevel=1,
+            )

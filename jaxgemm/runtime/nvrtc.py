@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 INCLUDE_DIR = Path(__file__).parent.parent / "include"
-FLAGS = ("--std=c++20", "--ptxas-options=--verbose")
+FLAGS = ("--std=c++20", "--minimal", "--ptxas-options=--verbose")
 
 _CURE = (
     "Install jaxgemm with the extra that matches your driver, as in `pip install '.[cuda13]'` or "
@@ -29,13 +29,16 @@ def installed_versions() -> list[str]:
 def compile_cubin(source: str, arch: str) -> Compiled:
     nvrtc = _load()
     flags = [f"--gpu-architecture={arch}", f"--include-path={INCLUDE_DIR}", *FLAGS]
+    _, major, minor = nvrtc.nvrtcVersion()
+    if (major, minor) >= (12, 9):  # Another library may have loaded an older one first.
+        # Beside a driver, NVRTC keeps a cache of its own, whose hits lack ptxas's report.
+        flags.append("--no-cache")
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [f.encode() for f in flags])
         log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
         text = log.decode(errors="replace").rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            _, major, minor = nvrtc.nvrtcVersion()
             raise RuntimeError(
                 f"NVRTC {major}.{minor} could not compile a kernel for {arch} ({status.name}). "
                 f"If it is older than the GPU, upgrade it.\n{text}"
@@ -66,5 +69,7 @@ def _load() -> Any:
 def _read(program: Any, get_size: Any, get: Any) -> bytes:
     _, size = get_size(program)
     buffer = bytearray(size)
-    get(program, buffer)
+    (status,) = get(program, buffer)
+    if status:  # Or the zeros would be cached as a cubin.
+        raise RuntimeError(f"NVRTC could not hand over its output ({status.name}).")
     return bytes(buffer)

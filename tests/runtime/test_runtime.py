@@ -1,10 +1,13 @@
 """The compiler, the kernel cache, and the errors of a broken install."""
 
+import errno
+import os
 import runpy
 import sys
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -98,6 +101,27 @@ def test_an_unwritable_folder_warns_and_works(folder, source, compiled):
         assert source.encode() in cache.cubin(source, ARCH)
 
 
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS], ids=["full", "read-only"])
+def test_a_failing_disk_loses_nothing_and_warns_once(folder, source, compiled, monkeypatch, code):
+    kept = from_disk(source)
+    entries = list(folder.iterdir())
+
+    def write_bytes(path, content):
+        if code == errno.ENOSPC:
+            path.write_text("the part that had room")
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    kernels = [(source, arch) for arch in ("sm_86", "sm_89", "sm_120")]
+    with pytest.warns(UserWarning, match=os.strerror(code)) as caught:
+        for _ in range(2):
+            assert cache.cubins(kernels) == [f"{arch} {source}".encode() for _, arch in kernels]
+    assert len(caught) == 1
+    assert list(folder.iterdir()) == entries
+    assert from_disk(source) == kept
+    assert len(compiled) == 1 + len(kernels)
+
+
 def test_the_default_folder_follows_xdg(tmp_path, monkeypatch):
     monkeypatch.delenv("JAXGEMM_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -123,6 +147,12 @@ def test_a_warm_cache_needs_no_compiler_even_after_the_main_thread_ends(folder):
         threading.Thread(target=lower).start()
     """
     assert run_python(script, JAX_PLATFORMS="cpu") == "[]"
+
+
+def test_a_second_compilation_has_the_report_too(source):
+    """Only beside a driver would NVRTC answer it from a cache."""
+    for _ in range(2):
+        assert "registers" in nvrtc.compile_cubin(source, ARCH).log
 
 
 def test_a_failed_compilation_shows_the_log(folder):
