@@ -54,6 +54,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard ffi/*) | $(BIN)/pip
+	@echo "Installing JAX and building jaxgemm in $(VENV). This can take a few minutes."
 	$(INSTALL) --editable '.[$(EXTRA)]'
 	@touch $@
 

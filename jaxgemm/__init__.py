@@ -17,6 +17,8 @@ from jaxgemm.transform.autotune import autotune
 from jaxgemm.transform.explain import explain
 from jaxgemm.transform.remat import matmuls_saveable
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Quantized",
     "accelerate",

@@ -3,7 +3,6 @@
 import re
 import textwrap
 import time
-from importlib import metadata
 from typing import Any
 
 import jax
@@ -19,7 +18,7 @@ _CPU_SIZE = 256
 
 
 def main() -> None:
-    print(f"jaxgemm {metadata.version('jaxgemm')} on JAX {jax.__version__}")
+    print(f"jaxgemm {jaxgemm.__version__} on JAX {jax.__version__}")
     try:
         device = jax.devices()[0]
         if device.platform == "gpu":
