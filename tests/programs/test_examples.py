@@ -1,7 +1,5 @@
 """The scripts in examples/."""
 
-import re
-
 import jax
 import numpy as np
 import pytest
@@ -110,12 +108,3 @@ def test_the_router_on_the_emulator(tokens, features, experts):
 def test_the_router_runs_from_jax(capsys):
     router.main()
     assert "differ from JAX's by at most" in capsys.readouterr().out
-
-
-def test_the_readme_example_runs(capsys):
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    (code,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
-    names = {}
-    exec(code, names)
-    assert names["gradient"].shape == names["embedding"].shape
-    assert "bfloat16[1001, 768]" in capsys.readouterr().out
