@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench import machine, measure, results, tables
+from bench import machine, measure, peers, results, tables
 from bench.groups import SWEEP_SEED, groups
 from bench.results import Result, Run
 
@@ -22,7 +22,7 @@ _DEFAULT_GROUPS = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
-    for path in filter(None, (args.json, args.markdown, args.plot)):
+    for path in filter(None, (args.json, args.markdown, args.plot, args.chart)):
         path.parent.mkdir(parents=True, exist_ok=True)
     run = _load(args) if args.load else _measure(args)
     tables.show_run(run)
@@ -32,6 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         from bench import plot  # Matplotlib is slow to import.
 
         plot.save(run, args.plot)
+    if args.chart:
+        from bench import chart
+
+        chart.save(run, args.models, args.chart)
     return int(any(result.failure for result in run.results))
 
 
@@ -49,15 +53,27 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         default=min(len(os.sched_getaffinity(0)), 16),
         help="to compile with; 1 lets XLA autotune each baseline alone (default: %(default)s)",
     )
+    add(
+        "--peers",
+        nargs="*",
+        choices=peers.TITLES,
+        metavar="NAME",
+        help=f"also time these, or all, of {', '.join(peers.TITLES)} (default group: peers)",
+    )
     add("--json", type=Path, metavar="FILE", help="save the run, after every row")
     add("--markdown", type=Path, metavar="FILE", help="write the tables as Markdown")
-    add("--plot", type=Path, metavar="FILE", help="draw a PNG")
+    add("--plot", type=Path, metavar="FILE", help="draw every row as a PNG")
+    add("--chart", type=Path, metavar="FILE", help="draw the README's chart of a few rows")
+    add("--models", type=Path, metavar="FILE", help="add GPT-2 to it, from bench.models --json")
     add("--load", type=Path, nargs="+", metavar="FILE", help="merge saved runs; measure nothing")
     args = parser.parse_args(argv)
     if unknown := [name for name in args.groups if name not in names]:
         parser.error(f"unknown group {unknown[0]!r}: choose from {', '.join(names)}")
+    if args.models and not (args.chart and args.models.is_file()):
+        parser.error("--models needs --chart, and a file that bench.models has saved")
     if "all" in args.groups:
         args.groups = list(groups())
+    args.peers = list(peers.TITLES) if args.peers == [] else list(dict.fromkeys(args.peers or ()))
     return args
 
 
@@ -82,8 +98,9 @@ def _load(args: argparse.Namespace) -> Run:
 def _measure(args: argparse.Namespace) -> Run:
     machine.require_gpu()
     definitions = groups(args.seed)
-    names = dict.fromkeys(args.groups or _DEFAULT_GROUPS)
-    facts = machine.describe() | {"rounds": args.rounds, "compile threads": args.threads}
+    names = dict.fromkeys(args.groups or (["peers"] if args.peers else _DEFAULT_GROUPS))
+    settings = {"rounds": args.rounds, "compile threads": args.threads}
+    facts = machine.describe(*(peers.PACKAGES if args.peers else ())) | settings
     if "sweep" in names:
         facts["sweep seed"] = args.seed
     run = Run(facts, [Result(n, row) for n in names for row in definitions[n].rows])
@@ -102,7 +119,12 @@ def _measure(args: argparse.Namespace) -> Run:
 
     progress(f"compiling {len(chosen)} rows for an {facts['card']}")
     finished = measure.run(
-        chosen, definitions, rounds=args.rounds, threads=args.threads, on_compiled=on_compiled
+        chosen,
+        definitions,
+        rounds=args.rounds,
+        threads=args.threads,
+        peer_names=args.peers,
+        on_compiled=on_compiled,
     )
     for count, result in enumerate(finished, start=1):
         progress(f"{count}/{len(chosen)} {result.group} {result.row}: {_outcome(result)}")

@@ -50,23 +50,23 @@ def of_compiled(product: Product) -> Baseline:
     return lambda operand_sets: (timing.Call(product, *operand_sets), product(*operand_sets[0]))
 
 
+def of_jax(gemm: Gemm, product: Product) -> Baseline:
+    with gemm.dtypes_enabled():
+        return of_compiled(jax.jit(product).lower(*gemm.operands).compile())
+
+
 def grouped_mm(gemm: Gemm) -> Baseline:
     assert (gemm.layout, gemm.dtype) == ("NN", "bfloat16"), "PyTorch has one kernel for bfloat16"
     return pytorch.grouped
 
 
-def _compile(gemm: Gemm, product: Product) -> Baseline:
-    with gemm.dtypes_enabled():
-        return of_compiled(jax.jit(product).lower(*gemm.operands).compile())
-
-
 def _matmul(gemm: Gemm) -> Baseline:
-    return _compile(gemm, gemm.with_jnp())
+    return of_jax(gemm, gemm.with_jnp())
 
 
 def _dequantize(gemm: Gemm) -> Baseline:
     matmul = gemm.with_jnp()
-    return _compile(gemm, lambda a, b: matmul(decode(a, gemm.dtype), decode(b, gemm.dtype)))
+    return of_jax(gemm, lambda a, b: matmul(decode(a, gemm.dtype), decode(b, gemm.dtype)))
 
 
 def _scale_product(gemm: Gemm) -> Baseline:
@@ -87,7 +87,7 @@ def _scale_product(gemm: Gemm) -> Baseline:
             out *= scale.astype(out.dtype)
         return out
 
-    return _compile(gemm, product)
+    return of_jax(gemm, product)
 
 
 def _scaled_mm(gemm: Gemm) -> Baseline:

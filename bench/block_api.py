@@ -13,9 +13,9 @@ from bench import machine, measure, tables
 from bench.check import Check
 from bench.gemm import Gemm, Product, cube
 from bench.operands import Pool
-from jaxgemm import target as targets
 from jaxgemm.runtime import direct, timing
 from jaxgemm.runtime.launch import Integer, Launch, Pointer
+from jaxgemm.target import KIB
 
 _GEMM = cube(4096)
 _BAR = 0.95
@@ -23,7 +23,7 @@ _ROUNDS = 6
 
 _SOURCE = Path(__file__).with_name("block_gemm.cuh")
 # The generated source checks these against the kernel's own.
-_TILE_M, _TILE_N, _THREADS, _SHARED_BYTES = 128, 256, 256, 144 * targets.KIB
+_TILE_M, _TILE_N, _THREADS, _SHARED_BYTES = 128, 256, 256, 144 * KIB
 
 
 def launch(gemm: Gemm, arch: str) -> Launch:
@@ -55,7 +55,7 @@ def _compile(gemm: Gemm, arch: str) -> Product:
 
 def main() -> None:
     machine.require_gpu()
-    card = targets.of_device(jax.devices()[0])
+    card = machine.card()
     if card.shared_bytes < _SHARED_BYTES:
         raise SystemExit(f"The kernel needs more shared memory than {card.name} has.")
     print(tables.facts_line(machine.describe()), flush=True)
@@ -77,7 +77,7 @@ def main() -> None:
         list(contenders.values()), rounds=_ROUNDS, calls=measure.calls_per_burst(_GEMM)
     )
     rows = [
-        (name, f"{us:.1f}", f"{_GEMM.flops / us / 1e6:.0f}", f"{times[0] / us:.3f}")
+        (name, f"{us:.1f}", f"{_GEMM.tflops(us):.0f}", f"{times[0] / us:.3f}")
         for name, us in zip(contenders, times, strict=True)
     ]
     tables.show(tables.Table(str(_GEMM), ("kernel", "µs", "TFLOP/s", "ratio"), rows))

@@ -20,6 +20,8 @@ _GRADIENT_ROUNDINGS = 12
 _OPERAND_ROUNDINGS = 6
 # The bits of a float32 operand that these precisions keep. The others keep all.
 _FLOAT32_BITS = {None: 11, "BF16_BF16_F32_X3": 16, "TF32_TF32_F32_X3": 21}
+# Cutting both operands short shrinks every term, and so the sum, by up to this share.
+_TF32_TRUNCATION = 2 * 2.0**-10
 
 
 class Verdict(NamedTuple):
@@ -42,9 +44,15 @@ class Check:
         with jax.enable_x64():
             self._compiled = jax.jit(check).lower(*arguments).compile(UNTUNED)
 
-    def __call__(self, *arrays: Any, precision: str | None = None) -> Verdict:
-        """Takes the operands, followed by what was computed from them."""
-        bounds = map(np.float64, _tolerance(replace(self._gemm, precision=precision)))
+    def __call__(self, *arrays: Any, precision: str | None = None, peer: bool = False) -> Verdict:
+        """Takes the operands, followed by what was computed from them.
+
+        jaxgemm must round operands to TF32, but a `peer` may cut them short.
+        """
+        of_element, of_typical = _tolerance(replace(self._gemm, precision=precision))
+        if peer and self._gemm.dtype == "float32" and precision is None:
+            of_element += _TF32_TRUNCATION
+        bounds = map(np.float64, (of_element, of_typical))
         with jax.enable_x64():
             found = self._compiled(arrays[:-1], tuple(jax.tree.leaves(arrays[-1])), *bounds)
             wrong, errors = zip(*jax.device_get(found), strict=True)
@@ -86,7 +94,7 @@ def _operand_error(gemm: Gemm) -> float:
 
 
 def _sum_error(gemm: Gemm) -> float:
-    if gemm.dtype == "float64" or gemm.precision in ("highest", "F32_F32_F32"):
+    if gemm.dtype == "float64" or gemm.is_full_float32:
         return 32 * math.sqrt(gemm.depth + 16) * _rounding(gemm.dtype)  # A random walk.
     if gemm.precision == "F16_F16_F16":  # The same, with a step for every 16 products.
         return 16 * math.sqrt(gemm.depth / 16 + 1) * _rounding("float16")

@@ -55,6 +55,17 @@ class Gemm:
         return self.layout[1] == "T"
 
     @property
+    def is_full_float32(self) -> bool:
+        """Whether every bit of a float32 operand must count."""
+        return self.dtype == "float32" and self.precision in ("highest", "F32_F32_F32")
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether all rows of the operands and the result start at multiples of 16 bytes."""
+        arrays = jax.tree.leaves((self.operands, self.result))
+        return all(x.shape[-1] * bits_of(x.dtype) % 128 == 0 for x in arrays)
+
+    @property
     def formats(self) -> tuple[Format, Format]:
         """Of A and of B."""
         return STORAGE[self.storage] if self.storage else (Format(self.dtype), Format(self.dtype))
@@ -104,6 +115,9 @@ class Gemm:
     def unevenness(self) -> float:
         """How many times larger than a typical element those of the longest sums are."""
         return 1
+
+    def tflops(self, us: float) -> float:
+        return self.flops / us / 1e6
 
     def dtypes_enabled(self) -> AbstractContextManager[None]:
         """Every thread that traces or calls this product must enter this."""

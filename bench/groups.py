@@ -256,6 +256,16 @@ def groups(sweep_seed: int = SWEEP_SEED) -> dict[str, Group]:
         "sizes": Group(
             "squares, aligned and odd", _rows(cube(size - odd) for odd in (0, 1) for size in sizes)
         ),
+        "peers": Group(
+            "the products to compare with other libraries, with --peers",
+            _rows(
+                (
+                    cube(4096),
+                    *(_float32(layout=layout) for layout in ("NN", "NT")),
+                    *map(_float32, ("F32_F32_F32", "highest")),
+                )
+            ),
+        ),
         "invariant": Group(
             "batch_invariant=True against jaxgemm's default",
             _rows(

@@ -5,6 +5,8 @@ from importlib import metadata
 
 import jax
 
+from jaxgemm import target as targets
+
 _PACKAGES = (
     "jax",
     "jaxgemm",
@@ -23,8 +25,18 @@ def require_gpu() -> None:
         )
 
 
-def describe() -> dict[str, str]:
-    versions = {name: d.version for name in _PACKAGES for d in metadata.distributions(name=name)}
+def card() -> targets.Target:
+    return targets.of_device(jax.devices()[0])
+
+
+def is_hopper() -> bool:
+    return card().capability == 90
+
+
+def describe(*packages: str) -> dict[str, str]:
+    """The card, the driver, and the versions of the usual packages and of these."""
+    names = (*_PACKAGES, *packages)
+    versions = {name: d.version for name in names for d in metadata.distributions(name=name)}
     return {"card": jax.devices()[0].device_kind, "driver": _driver(), **versions}
 
 

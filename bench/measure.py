@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import jax
 
 import jaxgemm
-from bench import baselines
+from bench import baselines, peers
 from bench.baselines import Baseline, Way
 from bench.check import Check
 from bench.gemm import Gemm, Product, bytes_of
 from bench.groups import Against, Group, Row
 from bench.operands import Draw, Pool
+from bench.peers import trial
 from bench.ragged import RaggedGemm
-from bench.results import Result
+from bench.results import PeerResult, Result, describe
 from jaxgemm.runtime import timing
 from jaxgemm.target import MIB, TARGETS
 
@@ -65,10 +66,12 @@ class _Programs(NamedTuple):
     ours: Future[Ours]
     draw: Future[Draw]
     check: Future[Check]
+    peers: dict[str, dict[str, Future[Baseline]]]  # By peer and config.
 
     @property
     def futures(self) -> tuple[Future[Any], ...]:
-        return (*self.baselines.values(), self.ours, self.draw, self.check)
+        of_peers = (future for configs in self.peers.values() for future in configs.values())
+        return (*self.baselines.values(), self.ours, self.draw, self.check, *of_peers)
 
 
 def run(
@@ -77,6 +80,7 @@ def run(
     *,
     rounds: int,
     threads: int,
+    peer_names: Sequence[str],
     on_compiled: Callable[[int, int], None],
 ) -> Iterator[Result]:
     """Fills in the results, and yields each when it is done. A failure stops only its own row."""
@@ -86,15 +90,18 @@ def run(
     with ThreadPoolExecutor(threads) as executor:
         shared = functools.cache(executor.submit)
 
+        def submit_all(ways: Mapping[str, Way], gemm: Gemm) -> dict[str, Future[Baseline]]:
+            return {name: shared(way, gemm) for name, way in ways.items()}
+
         def submit(result: Result) -> _Programs:
             gemm, group = result.row.gemm, groups[result.group]
-            ways = _ways(result.row, group)
             data = replace(gemm, precision=None)
             return _Programs(
-                {name: shared(way, baselines.counterpart(gemm)) for name, way in ways.items()},
+                submit_all(_ways(result.row, group), baselines.counterpart(gemm)),
                 executor.submit(compile_ours, gemm, {"family": result.row.family, **group.options}),
                 shared(pool.compile_draw, data),
                 shared(Check, data),
+                {name: submit_all(_peer_ways(result, name), gemm) for name in peer_names},
             )
 
         rows = list(map(submit, results))
@@ -114,8 +121,16 @@ def run(
         yield result
 
 
-def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
+def _peer_ways(result: Result, name: str) -> dict[str, Way]:
+    """Enters the peer in the result, with the reason if it offers nothing."""
+    result.peers[name] = PeerResult()
+    try:
+        return peers.ways(name, result.row.gemm)
+    except peers.Declined as reason:
+        result.peers[name].reason = str(reason)
+    except Exception as error:
+        result.peers[name].reason = describe(error)
+    return {}
 
 
 def _ways(row: Row, group: Group) -> dict[str, Way]:
@@ -162,14 +177,22 @@ def _measure(result: Result, programs: _Programs, rounds: int) -> None:
         except Exception as error:  # Our time is worth having without it.
             result.baseline_failure = f"{name}: {describe(error)}"
 
+    burst, winners = calls_per_burst(gemm), {}
+    check_peer = functools.partial(check, peer=True)
+    for name, configs in programs.peers.items():
+        if winner := trial.winner(result.peers[name], configs, operand_sets, check_peer, burst):
+            winners[name] = winner
+
     *times, result.our_us = timing.compare_us(
-        [*calls.values(), timing.Call(ours, *operand_sets)],
+        [*calls.values(), *winners.values(), timing.Call(ours, *operand_sets)],
         rounds=rounds,
-        calls=calls_per_burst(gemm),
+        calls=burst,
     )
-    if not times:
+    for name, us in zip(winners, times[len(calls) :], strict=True):
+        result.peers[name].us = us
+    if not calls:
         return
-    result.baseline_us, result.baseline = min(zip(times, calls, strict=True))
+    result.baseline_us, result.baseline = min(zip(times[: len(calls)], calls, strict=True))
     result.baseline_error = errors[result.baseline]
     most_error = math.inf if result.baseline_error is None else _TIE * result.baseline_error
     if gemm.precision == "highest" and result.error > most_error:

@@ -21,7 +21,6 @@ import jaxgemm
 from bench import machine, tables
 from bench.fit.problems import problem_of
 from bench.gemm import Gemm, Product, cube
-from jaxgemm import target as targets
 from jaxgemm.select.choose import favourite
 
 _FIRST_CALLS = (cube(4096), Gemm(127, 255, 63))
@@ -101,7 +100,7 @@ def dispatch(rounds: int = 100, calls: int = 50) -> tables.Table:
 
 def choice() -> tables.Table:
     """The cost model alone, past its memo. Its tables are built by the first call for a layout."""
-    target = targets.of_device(jax.devices()[0])
+    target = machine.card()
     rows = []
     for gemm in (*_FIRST_CALLS, Gemm(301, 517, 4191)):
         choose = partial(favourite.__wrapped__, problem_of(gemm), target, "sm90", False)

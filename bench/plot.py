@@ -65,7 +65,7 @@ def _draw_sizes(results: Sequence[Result], axes: Axes) -> None:
             ("jaxgemm", _WIN, [r.our_us for r in rows]),
             ("jnp.matmul", _BASELINE, [r.baseline_us for r in rows]),
         ):
-            speeds = [r.row.gemm.flops / us / 1e6 for r, us in zip(rows, times, strict=True) if us]
+            speeds = [r.row.gemm.tflops(us) for r, us in zip(rows, times, strict=True) if us]
             axes.plot(
                 [r.row.gemm.m for r in rows], speeds, style, color=color, label=f"{name}, {kind}"
             )

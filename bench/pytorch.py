@@ -1,4 +1,4 @@
-"""Kernels that PyTorch can call and JAX cannot: block-scaled fp8, and grouped products.
+"""Kernels on PyTorch's tensors: its block-scaled fp8 and grouped products, and those of peers.
 
 jaxgemm does not install PyTorch, and its import takes seconds, so that waits until it is needed.
 """
@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bench.gemm import Gemm
 from bench.storage import Operand
 from jaxgemm.runtime import timing
 
 
-class Work:
+class _Work:
     """What JAX's profiler waits on, in place of an array."""
 
     def block_until_ready(self) -> None:
@@ -56,6 +57,26 @@ def grouped(operand_sets: Sequence[Sequence[Operand]]) -> tuple[timing.Call, jax
     return _baseline(product, [convert(*operands) for operands in operand_sets])
 
 
+def of_kernel(
+    gemm: Gemm, kernel: Callable[[Any, Any, Any], object]
+) -> Callable[[Sequence[Sequence[Operand]]], tuple[timing.Call, jax.Array]]:
+    """The baseline for a kernel that takes A, B and the tensor to write."""
+    import torch
+
+    def baseline(operand_sets: Sequence[Sequence[Operand]]) -> tuple[timing.Call, jax.Array]:
+        # A new tensor may hold the right result of the last kernel.
+        dtype, device = getattr(torch, gemm.dtype), _tensor(operand_sets[0][0]).device
+        out = torch.full(gemm.result.shape, torch.nan, dtype=dtype, device=device)
+
+        def product(a: Any, b: Any) -> Any:
+            kernel(a, b, out)
+            return out
+
+        return _baseline(product, [tuple(map(_tensor, operands)) for operands in operand_sets])
+
+    return baseline
+
+
 def _tensor(x: jax.Array) -> Any:
     import torch
 
@@ -65,10 +86,10 @@ def _tensor(x: jax.Array) -> Any:
 def _baseline(
     product: Callable[..., Any], tensor_sets: Sequence[Sequence[Any]]
 ) -> tuple[timing.Call, jax.Array]:
-    def launch(*tensors: Any) -> Work:
+    def launch(*tensors: Any) -> _Work:
         product(*tensors)
-        return Work()
+        return _Work()
 
     out = product(*tensor_sets[0])
-    Work().block_until_ready()
+    _Work().block_until_ready()
     return timing.Call(launch, *tensor_sets), jnp.from_dlpack(out)

@@ -3,7 +3,7 @@
 import json
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,22 @@ from bench.groups import Against, Row, groups
 from bench.ragged import RaggedGemm
 
 _GROUPS = groups()
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+@dataclass
+class PeerResult:
+    """Of a peer's fastest config on a row, or the reason why it has no time."""
+
+    us: float | None = None
+    error: float | None = None
+    config: str | None = None
+    reason: str | None = None
+    trials_us: dict[str, float] = field(default_factory=dict)  # Of each config that was right.
+    failures: dict[str, str] = field(default_factory=dict)  # Of the others.
 
 
 @dataclass
@@ -30,6 +46,7 @@ class Result:
     failure: str | None = None
     baseline_failure: str | None = None
     scratch_bytes: int | None = None
+    peers: dict[str, PeerResult] = field(default_factory=dict)
 
     @property
     def ran(self) -> bool:
@@ -83,7 +100,8 @@ def load(paths: Iterable[Path]) -> Run:
             gemm = fields["row"]["gemm"]
             kind = RaggedGemm if "experts" in gemm else Gemm
             row = Row(**fields["row"] | {"gemm": kind(**gemm)})
-            result = Result(**fields | {"row": row})
+            peers = {name: PeerResult(**x) for name, x in fields.get("peers", {}).items()}
+            result = Result(**fields | {"row": row, "peers": peers})
             if result.ran or key not in merged:
                 merged[key] = result
     return Run(facts, list(merged.values()))

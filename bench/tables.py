@@ -8,13 +8,15 @@ import rich.console
 import rich.table
 from rich.text import Text
 
+from bench import peers
 from bench.groups import Against, groups
 from bench.measure import limits_us
-from bench.results import Result, Run, summarize
+from bench.results import PeerResult, Result, Run, summarize
 from jaxgemm.target import MIB
 
 _VERDICTS = {True: "met", False: "MISSED", None: ""}
 _MORE_COLUMNS = ("our speed", "ratio", "bar", "", "our error")
+_MOST_NAMED = 3  # Rows in a note.
 _STYLES = {"met": "green", "MISSED": "red", "FAILED": "bold red"}
 
 
@@ -69,11 +71,16 @@ def _tables(run: Run) -> Iterator[Table]:
     for name, results in run.by_group().items():
         group, summary = definitions[name], summarize(name, results)
         baseline = "default" if group.against_default else "baseline"
+        ran = [result for result in results if result.ran]
+        peer_names = list(dict.fromkeys(peer for result in ran for peer in result.peers))
+        times = (f"{x} µs" for x in (baseline, *map(peers.TITLES.get, peer_names), "ours"))
         yield Table(
             f"{name}: {group.title}",
-            ("MxNxK", f"{baseline} µs", "ours µs", *_MORE_COLUMNS, f"{baseline}'s"),
-            [_cells(result) for result in results if result.ran],
+            ("MxNxK", *times, *_MORE_COLUMNS, f"{baseline}'s"),
+            [_cells(result, peer_names) for result in ran],
         )
+        if peer_names:
+            yield _peer_table(name, ran)
         if any(result.row.scratch_bar for result in results):
             yield _scratch_table(name, results)
         peer = "" if group.mean_against == Against.USUAL else f" (vs {group.mean_against})"
@@ -94,6 +101,24 @@ def _tables(run: Run) -> Iterator[Table]:
     yield Table("Summary", header, summaries)
 
 
+def _peer_table(name: str, results: Sequence[Result]) -> Table:
+    rows = [
+        (
+            str(r.row),
+            peers.TITLES[peer],
+            x.config or "",
+            f"{r.row.gemm.tflops(x.us):.0f}",
+            f"{x.us / r.our_us:.3f}",
+            number(x.error, ".1e"),
+        )
+        for r in results
+        for peer, x in r.peers.items()
+        if x.us and r.our_us
+    ]
+    header = ("MxNxK", "peer", "config", "its TFLOP/s", "its time over ours", "its error")
+    return Table(f"{name}: the fastest config of each peer", header, rows)
+
+
 def _scratch_table(name: str, results: Sequence[Result]) -> Table:
     rows = [
         (str(r.row), f"{r.scratch_bytes:,}", _scratch_bar(r.scratch_bytes, r.row.scratch_bar))
@@ -107,10 +132,11 @@ def _scratch_bar(used: int, bar: int | None) -> str:
     return f"{bar // MIB} MiB, {_VERDICTS[used < bar]}" if bar else ""
 
 
-def _cells(result: Result) -> tuple[str, ...]:
+def _cells(result: Result, peer_names: Sequence[str]) -> tuple[str, ...]:
     return (
         str(result.row),
         number(result.baseline_us, ".1f"),
+        *(number(result.peers.get(name, PeerResult()).us, ".1f") for name in peer_names),
         number(result.our_us, ".1f"),
         _speed(result),
         number(result.ratio, ".3f"),
@@ -127,7 +153,7 @@ def _speed(result: Result) -> str:
     arithmetic_us, memory_us = limits_us(result.row.gemm)
     if memory_us > arithmetic_us:
         return f"{result.row.gemm.bytes_moved / result.our_us / 1e6:.2f} TB/s"
-    return f"{result.row.gemm.flops / result.our_us / 1e6:.0f} TFLOP/s"
+    return f"{result.row.gemm.tflops(result.our_us):.0f} TFLOP/s"
 
 
 def _notes(run: Run) -> list[str]:
@@ -141,4 +167,20 @@ def _notes(run: Run) -> list[str]:
             for r in run.results
             if r.baseline_failure
         ),
+        *_peer_notes(run),
     ]
+
+
+def _peer_notes(run: Run) -> Iterator[str]:
+    """Each reason for a blank once, and each config that failed."""
+    blanks: dict[tuple[str, str], list[str]] = {}
+    for result in filter(lambda result: result.ran, run.results):
+        for name, peer in result.peers.items():
+            title = peers.TITLES[name]
+            if peer.reason:
+                blanks.setdefault((title, peer.reason), []).append(str(result.row))
+            for config, failure in peer.failures.items():
+                yield f"{title} failed on {result.row} with {config}: {failure:.300}"
+    for (title, reason), rows in blanks.items():
+        where = ", ".join(rows) if len(rows) <= _MOST_NAMED else f"{len(rows)} rows"
+        yield f"No {title} for {where}: {reason:.300}"

@@ -15,7 +15,7 @@ from bench.check import Check
 from bench.gemm import Gemm, Product, cube
 from bench.ladder import bfloat16, float32
 from bench.operands import Draw, Pool
-from jaxgemm import target as targets
+from bench.results import describe
 from jaxgemm.runtime import direct, timing
 from jaxgemm.runtime.launch import Launch
 
@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--markdown", action="store_true", help="print the tables as Markdown")
     args = parser.parse_args(argv)
     machine.require_gpu()
-    card = targets.of_device(jax.devices()[0])
+    card = machine.card()
     print(tables.facts_line(machine.describe()), flush=True)
 
     launches = {
@@ -92,7 +92,7 @@ def _measure(ladder: _Ladder) -> None:
             call = _checked(rung, ladder)
             (rung.us,) = timing.burst_us(call, 1)
         except Exception as error:
-            rung.failure = measure.describe(error)
+            rung.failure = describe(error)
             continue
         if rung.us < _SLOW_US:
             fast.append((rung, call))

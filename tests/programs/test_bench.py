@@ -13,7 +13,7 @@ import pytest
 
 import jaxgemm
 from bench import __main__ as cli
-from bench import baselines, machine, measure, overhead, results
+from bench import baselines, chart, machine, measure, overhead, results
 from bench.check import Check
 from bench.gemm import LAYOUTS, Gemm, cube
 from bench.groups import Against, Row, groups, random_gemms
@@ -357,6 +357,19 @@ def test_saved_runs_merge_and_render(tmp_path, capsys):
     assert "| 1x14336x4096 NN | 1000.0 | 2000.0 | 0.06 TB/s |" in markdown
     assert picture.read_bytes().startswith(b"\x89PNG")
     assert max(map(len, capsys.readouterr().out.splitlines())) <= 130
+
+
+def test_the_chart_has_every_headline_and_the_model(tmp_path):
+    saved, models, picture = (tmp_path / name for name in ("run", "models", "chart.png"))
+    rows = [timed(name, row.gemm, 3, 2) for name, group in groups().items() for row in group.rows]
+    Run(FACTS, rows).save(saved)
+    gpt2 = {"name": "gpt2", "failure": None, "sides": [{"gpu_us": 8}, {"gpu_us": 4}]}
+    models.write_text(json.dumps({"results": [gpt2]}))
+    ratios = [bar.ratio for bar in chart.bars(Run(FACTS, rows), models)]
+    assert ratios == pytest.approx([2, *[1.5] * (len(chart._HEADLINES) + 1)])
+    options = ["--load", saved, "--models", models, "--chart", picture]
+    assert cli.main(["large", *map(str, options)]) == 0
+    assert picture.read_bytes().startswith(b"\x89PNG")
 
 
 def test_runs_from_different_cards_do_not_merge(tmp_path):
