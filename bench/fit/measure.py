@@ -22,6 +22,7 @@ from bench.gemm import Gemm
 from bench.measure import calls_per_burst
 from jaxgemm.kernels import plan as plans
 from jaxgemm.kernels.config import Config
+from jaxgemm.kernels.direct import DirectConfig
 from jaxgemm.runtime import cache, direct, timing
 from jaxgemm.select.choose import ranked
 from jaxgemm.select.trial import DECODE_ROWS
@@ -55,8 +56,11 @@ def batches(gemm: Gemm, target: Target, family: str, count: int, alone: bool) ->
     rng = random.Random(str(gemm))
     picked = best + rng.sample(rest, min(count - len(best), len(rest)))
     rng.shuffle(picked)
-    # Compiling each for its shape would take long, and would shorten all of them alike.
-    picked = [(replace(config, fixed_shape=False), us) for config, us in picked]
+    # Compiling a pipeline for each shape would take long, and would shorten all of them alike.
+    picked = [
+        (config if isinstance(config, DirectConfig) else replace(config, fixed_shape=False), us)
+        for config, us in picked
+    ]
     trials = [Trial(config, plans.build(problem, config, target), us) for config, us in picked]
     size = 1 if alone else max(1, int(_CALL_US / np.mean([trial.estimate_us for trial in trials])))
     for start in range(0, len(trials), size):

@@ -26,6 +26,7 @@ _NAMED_STAKE = 10
 _PRIOR_WEIGHT = 0.1  # Holds a weight that the data say nothing about where it started.
 _KNOWN, _KNOWN_WEIGHT = ("mma", "memory"), 30  # These follow from the datasheet.
 _NOISE = 0.03
+_FIXED_SHAPE_SAVING_US = 0.6
 
 
 class Samples(NamedTuple):
@@ -44,6 +45,11 @@ def is_direct(record: dict[str, Any]) -> bool:
     return "staged" in record["config"]
 
 
+def _us_for_any_shape(record: dict[str, Any]) -> float:
+    """All estimates are for kernels that read their sizes, so that they can be compared."""
+    return sum(record["kernel_us"]) + _FIXED_SHAPE_SAVING_US * record["config"]["fixed_shape"]
+
+
 def _key(config: dict[str, Any]) -> tuple[Any, ...]:
     return tuple(value for name, value in config.items() if name != "fixed_shape")
 
@@ -53,7 +59,7 @@ def samples(records: Iterable[dict[str, Any]], target: Target, family: str) -> S
     for record in records:
         if record["family"] == family and not is_direct(record):
             key = _key(record["config"])
-            measured[Gemm(**record["gemm"])].setdefault(key, []).append(sum(record["kernel_us"]))
+            measured[Gemm(**record["gemm"])].setdefault(key, []).append(_us_for_any_shape(record))
 
     rows = []
     for number, (gemm, times) in enumerate(measured.items()):
@@ -110,7 +116,7 @@ def fit_direct(records: Iterable[dict[str, Any]], target: Target) -> dict[str, f
     times: dict[Gemm, dict[int, float]] = defaultdict(dict)
     for record in records:
         if (key := _key(record["config"])) in shapes:
-            times[Gemm(**record["gemm"])][shapes.index(key)] = sum(record["kernel_us"])
+            times[Gemm(**record["gemm"])][shapes.index(key)] = _us_for_any_shape(record)
     rows, importance = [], []
     for gemm, by_shape in times.items():
         counts, best_us = direct_cost.counts(problem_of(gemm), target), min(by_shape.values())

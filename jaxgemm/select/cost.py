@@ -76,6 +76,7 @@ class Weights(NamedTuple):
     memory_clustered: float = 0.01
     memory_unpaired: float = 0.01
     memory_partials: float = 0.4
+    memory_clipped_writes: float = 2.6
     repack_launch: float = 2.3
     repack: float = 1.3
     reduce_launch: float = 1.4
@@ -125,12 +126,19 @@ def estimate_us(load: Workload, w: Weights) -> Any:
     )
     launch = w.launch + w.cluster_launch * load.clustered + w.launch_on_every_sm * load.busy_share
     last_store = storing + w.last_out_line * load.out_lines
-    return launch + last_store + _other_kernels_us(load, w) + _overlap(computing, memory, showing)
+    total = launch + last_store + _other_kernels_us(load, w) + _overlap(computing, memory, showing)
+    return _overlap(total, _clipped_writes_us(load, w), w.show_memory)
 
 
 def repack_us(w: Weights, reading_us: Any) -> Any:
     """Of a pass over operands that take this long to read at peak bandwidth, or of none."""
     return w.repack_launch * (reading_us > 0) + w.repack * reading_us
+
+
+def _clipped_writes_us(load: Workload, w: Weights) -> Any:
+    """A pipeline has few warps, and their stores of single elements cannot keep memory busy."""
+    writes_us = load.misses * load.write_share * load.memory_us
+    return w.memory_clipped_writes * writes_us * (load.clipped_lines > 0)
 
 
 def _function_us(load: Workload, w: Weights) -> Any:

@@ -8,15 +8,13 @@ import numpy as np
 from jaxgemm.kernels import direct, mma
 from jaxgemm.kernels.config import Config
 from jaxgemm.kernels.passes import prepared
-from jaxgemm.problem import LINE_BYTES, Algorithm, Problem
+from jaxgemm.problem import LINE_BYTES, SECTOR_BYTES, Algorithm, Problem
 from jaxgemm.select import cost, fused_counts
 from jaxgemm.target import TARGETS, Target
 
 _LONGEST_K = 1024  # Beyond this they lose to a pipeline, and were not fitted.
 _LEAST_US_TO_REPACK = 10  # A shorter call cannot win back a second launch.
-# The config for `_only_stores`, and its measured time over that of the result at peak bandwidth.
-_STORING = [(c.tile_m, c.tile_n) for c in direct.CONFIGS["sm80"]].index((64, 128))
-_STORING_SLOWDOWN = 1.6
+_INSTRUCTIONS_A_LOAD = 6  # What an input of a fused function costs.
 
 
 def applies(problem: Problem) -> bool:
@@ -52,10 +50,7 @@ def candidates(problem: Problem, target: Target, family: str) -> tuple[list[Conf
 def _estimate_us(problem: Problem, target: Target) -> np.ndarray:
     weights = cost.saved_weights("direct")
     times = sum((weights[name] * x for name, x in counts(problem, target).items()), np.zeros(1))
-    times += _slower_mma_us(problem, target)
-    if _only_stores(problem, target):
-        times[_STORING] = _STORING_SLOWDOWN * problem.out.nbytes / target.bytes_per_us
-    return times
+    return times + _slower_mma_us(problem, target)
 
 
 def _slower_mma_us(problem: Problem, target: Target) -> float:
@@ -63,16 +58,6 @@ def _slower_mma_us(problem: Problem, target: Target) -> float:
     fitted_rate = TARGETS["h100"].sm_flops_per_us * mma.SHARE_OF_HOPPER_PEAK
     us_per_flop = max(1 / target.sm_flops_per_us - 1 / fitted_rate, 0)
     return problem.flops * problem.bits / 16 / target.sm_count * us_per_flop
-
-
-def _only_stores(problem: Problem, target: Target) -> bool:
-    """One block of K into a large unaligned result. Then the blocks of an SM do overlap, and their
-    many warps store it faster than a pipeline's eight."""
-    a, b, out = problem.a, problem.b, problem.out
-    is_shallow = problem.layers == 1 and problem.k <= direct.CONFIGS["sm80"][_STORING].tile_k
-    is_large = out.nbytes > max(target.l2_bytes, 8 * (a.nbytes + b.nbytes))
-    is_plain = problem.fusion is None and a.bits == b.bits == 16 and a.aligned and b.aligned
-    return is_plain and is_shallow and is_large and not out.aligned
 
 
 def counts(problem: Problem, target: Target) -> dict[str, np.ndarray]:
@@ -90,27 +75,33 @@ def counts(problem: Problem, target: Target) -> dict[str, np.ndarray]:
         tile_m * tile_n * filled * sum(x.dtype.itemsize for x in problem.results) / LINE_BYTES
     )
     clipped = staged * (not out.aligned)
-    nbytes = fused_counts.read_bytes(problem) + sum(x.nbytes for x in problem.results)
+    splits_sectors = out.aligned and out.alignment < SECTOR_BYTES
+    written = sum(x.nbytes for x in problem.results)
+    missing = max(fused_counts.read_bytes(problem) + written - target.l2_bytes / 2, 0)
     fused = fused_counts.counts(problem, stages_inputs=False)
+    loads = fused.row_loads / 4 + fused.scattered_loads
+    once = np.ones_like(tiles)
     return {
         # One after the other, in a wave.
-        "launch": np.ones_like(tiles),
-        "wave": waves,
         "block": waves * k_blocks,
         "chunk_a_thread": waves * elements / threads,
-        "element_a_thread": waves * elements / threads * unaligned,
         "staging": waves * staged,
         "clipped_piece": waves * clipped * tile_m * tile_n / threads,
         # Shared by an SM's blocks.
-        "tile": tiles,
-        "chunk": tiles * elements,
+        "thread": tiles * threads,
+        "mma": tiles * tile_m * tile_n * tile_k * k_blocks,
         "element": tiles * elements * unaligned,
         "scattered_line": tiles * out_lines * (1 - staged),
-        "staged_line": tiles * out_lines * staged,
         "clipped_line": tiles * out_lines * clipped,
-        "instruction": tiles * tile_m * tile_n * fused.instructions,
-        "input": tiles * tile_m * tile_n * (fused.row_loads / 4 + fused.scattered_loads),
-        "memory": np.full_like(tiles, max(nbytes - target.l2_bytes / 2, 0) / target.bytes_per_us),
+        "split_line": tiles * out_lines * splits_sectors,
+        "instruction": tiles
+        * tile_m
+        * tile_n
+        * (fused.instructions + _INSTRUCTIONS_A_LOAD * loads),
+        # Of the call.
+        "launch": once,
+        "writes": once * written / target.bytes_per_us,
+        "memory": once * missing / target.bytes_per_us,
     }
 
 

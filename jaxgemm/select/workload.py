@@ -24,8 +24,9 @@ from jaxgemm.target import Target
 _WAVES_TO_FILL = np.array([[0], [0.5], [1], [2], [3]])  # By splitting K. 0 leaves it whole.
 # L2 is two halves that each keep their own copy of a line, so misses begin when about half is used.
 _L2_SHARE_WITHOUT_MISSES, _L2_SHARE_WITHOUT_HITS = 0.5, 0.8
-# An SM's unequal share of the bandwidth shows with so many tiles, or half as many deep ones.
-_MANY_TILES, _MANY_BLOCKS = 8, 128
+# Over more tiles than this, SMs drift apart, because they get unequal shares of the bandwidth.
+# The tiles of an SM that has so many blocks of K in all count double.
+_DRIFTING_TILES, _DRIFTING_BLOCKS = 8, 128
 _TOLERABLE_SPILLS = 16  # Registers a thread.
 
 
@@ -98,22 +99,12 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
 
     clusters = ragged.tile_rows(problem, configs.a.span) * np.ceil(problem.n / configs.b.span)
     whole_tiles = clusters * configs.cluster * problem.batch
-    all_blocks = ragged.k_blocks(problem, configs.depth)
-    partial_bytes = plan.partial_bytes(problem)
-    is_deep = problem.layers * problem.k > plan.SHORTEST_SPLIT_K
-    most_splits = plan.most_splits(problem) if may_split and is_deep else 1
-    waves = _WAVES_TO_FILL if most_splits > 1 else _WAVES_TO_FILL[:1]
-    wanted = np.floor(waves * (configs.sms * configs.blocks_per_sm) / whole_tiles)
-    parts = np.minimum(np.maximum(wanted, 1), most_splits)
-    k_blocks = np.minimum(np.ceil(all_blocks / parts), all_blocks)
-    splits = np.ceil(all_blocks / k_blocks)
+    k_blocks, splits = _ways_to_split(problem, configs, whole_tiles, may_split)
     is_split = splits > 1
     mean_tiles = whole_tiles * splits / target.sm_count
     tiles = np.ceil(whole_tiles * splits / configs.sms)
     relaunches = ~configs.persistent & (tiles > configs.blocks_per_sm)
-    is_long = (tiles > _MANY_TILES) | (
-        (tiles > _MANY_TILES // 2) & (tiles * k_blocks >= _MANY_BLOCKS)
-    )
+    drifts = tiles * (1 + (tiles * k_blocks >= _DRIFTING_BLOCKS)) > _DRIFTING_TILES
     fits_at_once = tiles <= TILES_PER_SHORT_LIVED_BLOCK * configs.blocks_per_sm
 
     both = _load(a, configs.a, repack_a) + _load(b, configs.b, repack_b)
@@ -143,7 +134,7 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
         transposed=configs.transposed,
         stages=configs.stages,
         clustered=configs.cluster > 1,
-        static=is_long & (configs.persistent | fits_at_once),
+        static=drifts & (configs.persistent | fits_at_once),
         relaunches=relaunches,
         k_blocks=k_blocks,
         out_lines=out_lines,
@@ -164,7 +155,7 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
         * np.square(64 / configs.b.rows),
         repack_us=repack_bytes * (1 + misses) / target.bytes_per_us,
         splits=splits,
-        partials_us=is_split * splits * (partial_bytes / target.bytes_per_us),
+        partials_us=is_split * splits * (plan.partial_bytes(problem) / target.bytes_per_us),
     )
     shape = (len(repacks), len(splits), len(configs.configs))
 
@@ -175,6 +166,20 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
         )
 
     return Candidates(workload, shape, _usable(workload, configs), config)
+
+
+def _ways_to_split(
+    problem: Problem, configs: Table, whole_tiles: Any, may_split: bool
+) -> tuple[Any, Any]:
+    """A part's blocks of K, and the number of parts, with a row for each of `_WAVES_TO_FILL`."""
+    all_blocks = ragged.k_blocks(problem, configs.depth)
+    is_deep = problem.layers * problem.k > plan.SHORTEST_SPLIT_K
+    most_splits = plan.most_splits(problem) if may_split and is_deep else 1
+    waves = _WAVES_TO_FILL if most_splits > 1 else _WAVES_TO_FILL[:1]
+    wanted = np.floor(waves * (configs.sms * configs.blocks_per_sm) / whole_tiles)
+    parts = np.minimum(np.maximum(wanted, 1), most_splits)
+    k_blocks = np.minimum(np.ceil(all_blocks / parts), all_blocks)
+    return k_blocks, np.ceil(all_blocks / k_blocks)
 
 
 def _fused(problem: Problem, family: str, configs: Table, is_split: Any) -> dict[str, Any]:
