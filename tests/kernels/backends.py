@@ -28,11 +28,11 @@ class Backend(ABC):
     def options(self, family, *, sms=None, card=None):
         """Makes the matmuls that are traced inside run this family's kernels, or fail.
 
-        Few `sms` make persistent blocks take several tiles of a small problem. `card` is the GPU
-        that the emulator poses as.
+        Without a `family`, the selector chooses one. Few `sms` make persistent blocks take several
+        tiles of a small problem. `card` is the GPU that the emulator poses as.
         """
         target = self.target(family, card)
-        if family not in target.families:
+        if (family or target.default_family) not in target.families:
             pytest.skip(f"{target.name} cannot run the {family} kernels")
         target = replace(target, name="under test", sm_count=sms or target.sm_count)
         with (
@@ -56,7 +56,7 @@ class Backend(ABC):
 
 class Emulator(Backend):
     def target(self, family, card):
-        return targets.named(card or {"sm80": "a100", "sm90": "h100", "simt": "h100"}[family])
+        return targets.named(card or ("a100" if family == "sm80" else "h100"))
 
     def run(self, fn, *args, offsets=ALIGNED, seed=0):
         # Late timing shows the most faults, so by default only the other two take turns.
@@ -72,18 +72,19 @@ class Gpu(Backend):
         return targets.of_device(jax.devices()[0])
 
     def run(self, fn, *args, offsets=ALIGNED, seed=0):
-        return _run_twice(fn, *args) if offsets == ALIGNED else _run_on_slices(fn, args, offsets)
+        if offsets == ALIGNED:
+            return self.execute(fn, *args)
+        return _run_on_slices(self.execute, fn, args, offsets)
+
+    def execute(self, fn, *args):
+        jitted = jax.jit(lambda *args: fn(*args))
+        first, second = (jax.device_get(jitted(*args)) for _ in range(2))
+        for x, y in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
+            assert x.tobytes() == y.tobytes(), "two runs gave different bits"
+        return first
 
 
-def _run_twice(fn, *args):
-    jitted = jax.jit(lambda *args: fn(*args))
-    first, second = (jax.device_get(jitted(*args)) for _ in range(2))
-    for x, y in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
-        assert x.tobytes() == y.tobytes(), "two runs gave different bits"
-    return first
-
-
-def _run_on_slices(fn, args, offsets):
+def _run_on_slices(execute, fn, args, offsets):
     """Every array is a slice of a longer one, with poison around it.
 
     XLA hands the kernel a pointer into the longer array if the slice's bytes are a multiple of 256.
@@ -101,7 +102,7 @@ def _run_on_slices(fn, args, offsets):
         operands = [flats[i][spans[i]].reshape(x.shape) for i, x in enumerate(args)]
         return lax.dynamic_update_slice(flats[-1], fn(*operands).ravel(), (offsets[-1],))
 
-    flat = _run_twice(sliced, *flats)
+    flat = execute(sliced, *flats)
     around = np.delete(flat, spans[-1]).astype(np.float32)
     untouched = _poison(margin, result.dtype).astype(np.float32)
     assert np.array_equal(around, untouched, equal_nan=True), "the kernel wrote outside its result"

@@ -21,6 +21,7 @@ DTYPES = {
     "bf16": jnp.bfloat16,
     "f16": jnp.float16,
     "f32": jnp.float32,
+    "f64": jnp.float64,
     "e4m3": jnp.float8_e4m3fn,
     "e5m2": jnp.float8_e5m2,
     "i4": jnp.int4,

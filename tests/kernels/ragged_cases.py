@@ -78,7 +78,7 @@ class RaggedCase:
         everything that belongs to no group."""
         seed = zlib.crc32(repr((self, sizes, m)).encode()) >> 8
         rng = np.random.default_rng(seed)
-        runs = _runs(sizes, m)
+        runs = runs_of(sizes, m)
         second = (m, self.n) if self.gradient else (len(sizes), self.k, self.n)
         a, b = (
             operands.draw(rng, shape, DTYPES[name], "integers", block)
@@ -193,7 +193,7 @@ def _epilogue(acc, by_row, by_column, full):
     return acc * by_row + by_column + full, acc - by_column
 
 
-def _runs(sizes, m):
+def runs_of(sizes, m):
     """A negative size counts as 0, and the groups end where the rows do."""
     ends = np.minimum(np.cumsum(np.maximum(np.array(sizes, np.int64), 0)), m).tolist()
     return list(map(slice, [0, *ends], ends))

@@ -1,0 +1,56 @@
+"""Where a check runs, and which kernels it has run."""
+
+import contextlib
+from unittest import mock
+
+from jaxgemm import target as targets
+from jaxgemm.kernels import plan
+from jaxgemm.problem import Algorithm
+from tests.kernels.backends import Emulator, Gpu
+
+
+class Device(Gpu):
+    """JAX's own device. In a dry run that is the CPU, where XLA stands in for the kernels."""
+
+    def __init__(self, settings):
+        self.settings = settings
+
+    def target(self, family, card):
+        return targets.named("h100") if self.settings.dry else super().target(family, card)
+
+
+def backend_for(settings):
+    return Emulator() if settings.dry else Gpu()
+
+
+@contextlib.contextmanager
+def kernels_lowered():
+    """Gives the traits of the kernels that are lowered inside, as figures."""
+    figures, build = {}, plan.build
+
+    def noting(problem, config, target):
+        built = build(problem, config, target)
+        figures[f"family: {config.family}"] = 1
+        figures.update({f"kernel: {x}": 1 for x in _traits(problem, config, built)})
+        return built
+
+    with mock.patch.object(plan, "build", noting):
+        yield figures
+    assert figures, "no kernel of jaxgemm's ran"
+
+
+def _traits(problem, config, built):
+    for launch in built.launches:
+        yield "_".join(x for x in launch.entry.split("_")[1:] if not x[0].isdigit())
+    traits = {
+        "cluster": built.gemm.cluster > 1,
+        "paired": getattr(config, "paired", False),
+        "transposed": getattr(config, "transposed", False),
+        "short-lived": not getattr(config, "persistent", True),
+        "promoted": problem.algorithm == Algorithm.PROMOTED,
+        "weights": problem.has_weights,
+        "block scales": any(problem.scales),
+        "layers": problem.layers > 1,
+        "one shape" if config.fixed_shape else "any shape": True,
+    }
+    yield from (name for name, applies in traits.items() if applies)

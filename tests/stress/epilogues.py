@@ -1,0 +1,71 @@
+"""What a random problem does to its product, in JAX and in NumPy, and how much that may err."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+ROUNDING = 2**-22  # Of a few operations in float32.
+FAST_FUNCTIONS = 2**-13
+
+
+class Epilogue(NamedTuple):
+    function: Callable
+    # The inputs' shapes, by the result's axes: "m" and "n", "1", or "*" for the whole result.
+    inputs: tuple[str, ...] = ()
+    slope: float = 1  # The most that it magnifies the product's error.
+    in_numpy: Callable | None = None  # Unless `function` will do.
+    is_exact: bool = True  # On small integers.
+    results: int = 1
+
+    def expected(self, product, error, inputs):
+        """Each result, and the most that it may be off. An `error` of None means exact."""
+        inputs = [x.astype(np.float64) for x in inputs]
+        results = jax.tree.leaves((self.in_numpy or self.function)(product, *inputs))
+        if error is None and self.is_exact:
+            return [(result, None) for result in results]
+        magnitude = self.slope * abs(product) + sum(map(abs, inputs))
+        own = (ROUNDING if self.is_exact else FAST_FUNCTIONS) * magnitude
+        return [(x, own if error is None else own + self.slope * error) for x in results]
+
+
+def silu(x):
+    return x * (1 + np.tanh(x / 2)) / 2
+
+
+def _gelu(x):
+    return x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x * x * x))) / 2
+
+
+def _activation(function, in_numpy, **fields):
+    """The product is scaled down to where the function bends."""
+    return Epilogue(
+        lambda acc, bias: function(acc / 16 + bias),
+        ("n",),
+        slope=1.2 / 16,
+        in_numpy=lambda acc, bias: in_numpy(acc / 16 + bias),
+        **fields,
+    )
+
+
+# These keep an integer an integer.
+LINEAR = {
+    "bias": Epilogue(lambda acc, bias: acc + bias, ("n",)),
+    "affine": Epilogue(lambda acc, rows, bias: acc * rows + bias, ("m1", "n"), slope=2),
+    "residual": Epilogue(lambda acc, factor, x: acc * factor + x, ("", "*"), slope=2),
+    "two results": Epilogue(lambda acc, x, y: (acc + x, y - acc), ("mn", "m1"), results=2),
+}
+ACTIVATIONS = {
+    "relu": _activation(jax.nn.relu, lambda x: np.maximum(x, 0)),
+    "clip": _activation(lambda x: jnp.clip(x, -2, 3), lambda x: np.clip(x, -2, 3)),
+    "gelu": _activation(jax.nn.gelu, _gelu, is_exact=False),
+    "silu": _activation(jax.nn.silu, silu, is_exact=False),
+}
+# For `gemm`, whose inputs are c and beta. With a beta of 0, c is NaN.
+SCALINGS = {
+    "beta": Epilogue(lambda acc, c, beta: acc / 2 + beta * c, ("*", ""), slope=0.5),
+    "beta 0": Epilogue(lambda acc, c, beta: acc / 2, ("*", ""), slope=0.5),
+}
+EPILOGUES = {None: Epilogue(lambda acc: acc), **LINEAR, **ACTIVATIONS, **SCALINGS}

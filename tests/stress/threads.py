@@ -1,0 +1,58 @@
+"""Eight threads compile and call at once, from an empty cache."""
+
+import os
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import jax
+
+import jaxgemm
+from tests.stress import problems
+from tests.stress.backends import Device
+
+THREADS = 8
+_ROUNDS, _CALLS = 6, 50
+
+
+def check(_, settings):
+    start = threading.Barrier(THREADS)
+
+    def draw(number):
+        call = problems.draw(f"threads {settings.seed}", number, is_small=True)
+        call = problems.runnable(call, Device(settings))
+        return call, jax.jit(call.function)
+
+    def work(call, jitted):
+        options = jaxgemm.options(family=call.family, fallback="error")
+        with options, jax.enable_x64(call.dtype == "f64"):
+            start.wait()
+            arrays = jax.device_put(call.arrays)
+            first, *others = jax.device_get([jitted(*arrays) for _ in range(_CALLS)])
+        try:
+            call.verify(first)
+            assert {_bits(x) for x in others} == {_bits(first)}, "two calls gave different bits"
+        except AssertionError as error:
+            error.add_note(repr(call))
+            raise
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, JAXGEMM_CACHE_DIR=folder),
+        ThreadPoolExecutor(THREADS) as pool,
+    ):
+        for turn in range(_ROUNDS):
+            numbers = range(turn * THREADS, (turn + 1) * THREADS)
+            # In turn: one jitted function, one kernel in a function each, and a problem each.
+            if turn % 3 == 0:
+                jobs = [draw(numbers[0])] * THREADS
+            else:
+                jobs = [draw(numbers[0] if turn % 3 == 1 else number) for number in numbers]
+            for future in [pool.submit(work, *job) for job in jobs]:
+                future.result()
+    return {"threads": THREADS, "calls": _ROUNDS * THREADS * _CALLS}
+
+
+def _bits(results):
+    return b"".join(x.tobytes() for x in jax.tree.leaves(results))
