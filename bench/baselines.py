@@ -1,6 +1,7 @@
 """What jaxgemm is compared with. Of several ways to write a product, the fastest counts."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,8 @@ from jax import lax
 import jaxgemm
 from bench import pytorch
 from bench.gemm import Gemm, Product
+from bench.groups import Against, Group, Row
+from bench.ours import compile_ours
 from bench.ragged import RaggedGemm
 from bench.storage import Operand, decode
 from jaxgemm.runtime import timing
@@ -27,7 +30,19 @@ _XLA_PRECISIONS: dict[str | None, str | None] = {
 }
 
 
+def of_row(row: Row, group: Group) -> dict[str, Way]:
+    match row.against:
+        case Against.NOTHING:
+            return {}
+        case Against.TORCH:
+            return {"torch._grouped_mm": _grouped_mm}
+        case Against.FORWARD:
+            return {"jaxgemm, forward": functools.partial(_our_forward, options=group.options)}
+    return {"jaxgemm": _our_default} if group.against_default else ways(row.gemm)
+
+
 def ways(gemm: Gemm) -> dict[str, Way]:
+    """Those of a row with the usual baseline."""
     if isinstance(gemm, RaggedGemm):
         return {"lax.ragged_dot": _matmul}
     if gemm.storage is None:
@@ -46,16 +61,26 @@ def counterpart(gemm: Gemm) -> Gemm:
     return replace(gemm, precision=_XLA_PRECISIONS.get(gemm.precision, gemm.precision))
 
 
-def of_compiled(product: Product) -> Baseline:
+def of_jax(gemm: Gemm, product: Product) -> Baseline:
+    with gemm.dtypes_enabled():
+        return _of_compiled(jax.jit(product).lower(*gemm.operands).compile())
+
+
+def _of_compiled(product: Product) -> Baseline:
     return lambda operand_sets: (timing.Call(product, *operand_sets), product(*operand_sets[0]))
 
 
-def of_jax(gemm: Gemm, product: Product) -> Baseline:
-    with gemm.dtypes_enabled():
-        return of_compiled(jax.jit(product).lower(*gemm.operands).compile())
+def _our_forward(gemm: Gemm, options: Mapping[str, Any]) -> Baseline:
+    assert isinstance(gemm, RaggedGemm)
+    forward = compile_ours(gemm.forward, options).product
+    return lambda sets: (timing.Call(forward, *[(a, b, sizes) for a, b, _, sizes in sets]), None)
 
 
-def grouped_mm(gemm: Gemm) -> Baseline:
+def _our_default(gemm: Gemm) -> Baseline:
+    return _of_compiled(compile_ours(gemm, {}).product)
+
+
+def _grouped_mm(gemm: Gemm) -> Baseline:
     assert (gemm.layout, gemm.dtype) == ("NN", "bfloat16"), "PyTorch has one kernel for bfloat16"
     return pytorch.grouped
 

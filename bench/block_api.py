@@ -9,10 +9,12 @@ from pathlib import Path
 
 import jax
 
-from bench import machine, measure, tables
+from bench import machine, tables
 from bench.check import Check
 from bench.gemm import Gemm, Product, cube
 from bench.operands import Pool
+from bench.ours import compile_ours
+from bench.pace import calls_per_burst
 from jaxgemm.runtime import direct, timing
 from jaxgemm.runtime.launch import Integer, Launch, Pointer
 from jaxgemm.target import KIB
@@ -61,7 +63,7 @@ def main() -> None:
     print(tables.facts_line(machine.describe()), flush=True)
     with ThreadPoolExecutor() as executor:
         public_future = executor.submit(_compile, _GEMM, card.arch)
-        shipped_future = executor.submit(measure.compile_ours, _GEMM, {"family": "sm80"})
+        shipped_future = executor.submit(compile_ours, _GEMM, {"family": "sm80"})
         check_future = executor.submit(Check, _GEMM)
         a, b = Pool([_GEMM]).compile_draw(_GEMM)()
     shipped, check = shipped_future.result(), check_future.result()
@@ -71,10 +73,10 @@ def main() -> None:
         _SOURCE.name: timing.Call(public_future.result(), (a.ravel(), b.ravel())),
     }
     for name, call in contenders.items():
-        if wrong := check(a, b, call().reshape(_GEMM.result.shape)).wrong:
-            raise SystemExit(f"{name}: {wrong:,} elements are wrong.")
+        if complaint := check(a, b, call().reshape(_GEMM.result.shape)).complaint:
+            raise SystemExit(f"{name}: {complaint}.")
     times = timing.compare_us(
-        list(contenders.values()), rounds=_ROUNDS, calls=measure.calls_per_burst(_GEMM)
+        list(contenders.values()), rounds=_ROUNDS, calls=calls_per_burst(_GEMM)
     )
     rows = [
         (name, f"{us:.1f}", f"{_GEMM.tflops(us):.0f}", f"{times[0] / us:.3f}")

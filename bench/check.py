@@ -27,6 +27,11 @@ _TF32_TRUNCATION = 2 * 2.0**-10
 class Verdict(NamedTuple):
     wrong: int  # How many elements are further from the reference than rounding can explain.
     error: float  # The norm of the difference over the norm of the reference, in the worst output.
+    elements: int
+
+    @property
+    def complaint(self) -> str | None:
+        return f"{self.wrong:,} of {self.elements:,} elements are wrong" if self.wrong else None
 
 
 class Check:
@@ -56,7 +61,8 @@ class Check:
         with jax.enable_x64():
             found = self._compiled(arrays[:-1], tuple(jax.tree.leaves(arrays[-1])), *bounds)
             wrong, errors = zip(*jax.device_get(found), strict=True)
-        return Verdict(sum(map(int, wrong)), max(map(float, errors)))
+        elements = sum(output.size for output in self._gemm.outputs)
+        return Verdict(sum(map(int, wrong)), max(map(float, errors)), elements)
 
 
 def _compare(

@@ -9,56 +9,21 @@ from typing import Any, NamedTuple
 
 import jax
 
-import jaxgemm
 from bench import baselines, peers
 from bench.baselines import Baseline, Way
 from bench.check import Check
-from bench.gemm import Gemm, Product, bytes_of
-from bench.groups import Against, Group, Row
+from bench.gemm import Gemm, bytes_of
+from bench.groups import Group
 from bench.operands import Draw, Pool
+from bench.ours import Ours, compile_ours
+from bench.pace import calls_per_burst
 from bench.peers import trial
-from bench.ragged import RaggedGemm
 from bench.results import PeerResult, Result, describe
 from jaxgemm.runtime import timing
-from jaxgemm.target import MIB, TARGETS
+from jaxgemm.target import MIB
 
 _ROTATION_BYTES = 512 * MIB  # Several times any card's L2.
-_BURST_US = 2000  # Short enough that the card does not throttle.
 _TIE = 1.01  # Errors this close come from equally exact sums in different orders.
-
-
-class Ours(NamedTuple):
-    product: Product
-    kernel: str
-    config: str
-    scratch_bytes: int | None  # Of the whole program, so with any copy that XLA makes.
-
-
-def compile_ours(gemm: Gemm, options: Mapping[str, Any]) -> Ours:
-    product = gemm.with_jaxgemm()
-    with gemm.dtypes_enabled(), jaxgemm.options(fallback="error", **options):
-        records = jaxgemm.explain(product, *gemm.operands)
-        for record in records:
-            if reason := record.reason or record.unfused:
-                raise RuntimeError(f"left to XLA, because {reason}")
-        compiled = jax.jit(product).lower(*gemm.operands).compile()
-    kernels = "; ".join(str(record.kernel) for record in records)
-    configs = "; ".join(str(record.config) for record in records)
-    memory = compiled.memory_analysis()
-    return Ours(compiled, kernels, configs, memory.temp_size_in_bytes if memory else None)
-
-
-def limits_us(gemm: Gemm) -> tuple[float, float]:
-    """How long an H100 needs at least for the arithmetic, and for the memory traffic."""
-    card = TARGETS["h100"]
-    arithmetic_us = gemm.flops / (card.sm_flops_per_us * card.sm_count)
-    if gemm.dtype == "float32":  # TF32 has half the rate, and more exact products a sixth or less.
-        arithmetic_us *= 6 if gemm.precision else 2
-    return arithmetic_us, gemm.bytes_moved / card.bytes_per_us
-
-
-def calls_per_burst(gemm: Gemm) -> int:
-    return min(max(round(_BURST_US / max(limits_us(gemm))), 3), 12)
 
 
 class _Programs(NamedTuple):
@@ -80,8 +45,8 @@ def run(
     *,
     rounds: int,
     threads: int,
-    peer_names: Sequence[str],
     on_compiled: Callable[[int, int], None],
+    peer_names: Sequence[str] = (),
 ) -> Iterator[Result]:
     """Fills in the results, and yields each when it is done. A failure stops only its own row."""
     pool = Pool(result.row.gemm for result in results)
@@ -97,7 +62,7 @@ def run(
             gemm, group = result.row.gemm, groups[result.group]
             data = replace(gemm, precision=None)
             return _Programs(
-                submit_all(_ways(result.row, group), baselines.counterpart(gemm)),
+                submit_all(baselines.of_row(result.row, group), baselines.counterpart(gemm)),
                 executor.submit(compile_ours, gemm, {"family": result.row.family, **group.options}),
                 shared(pool.compile_draw, data),
                 shared(Check, data),
@@ -133,37 +98,15 @@ def _peer_ways(result: Result, name: str) -> dict[str, Way]:
     return {}
 
 
-def _ways(row: Row, group: Group) -> dict[str, Way]:
-    match row.against:
-        case Against.NOTHING:
-            return {}
-        case Against.TORCH:
-            return {"torch._grouped_mm": baselines.grouped_mm}
-        case Against.FORWARD:
-            return {"jaxgemm, forward": functools.partial(_our_forward, options=group.options)}
-    return {"jaxgemm": _our_default} if group.against_default else baselines.ways(row.gemm)
-
-
-def _our_forward(gemm: Gemm, options: Mapping[str, Any]) -> Baseline:
-    assert isinstance(gemm, RaggedGemm)
-    forward = compile_ours(gemm.forward, options).product
-    return lambda sets: (timing.Call(forward, *[(a, b, sizes) for a, b, _, sizes in sets]), None)
-
-
-def _our_default(gemm: Gemm) -> Baseline:
-    return baselines.of_compiled(compile_ours(gemm, {}).product)
-
-
 def _measure(result: Result, programs: _Programs, rounds: int) -> None:
     gemm = result.row.gemm
     ours, result.kernel, result.config, result.scratch_bytes = programs.ours.result()
     draw = programs.draw.result()
     a, b, *rest = draw()
     check = functools.partial(programs.check.result(), a, b, *rest, precision=gemm.precision)
-    wrong, result.error = check(ours(a, b, *rest))
-    if wrong:
-        elements = sum(output.size for output in gemm.outputs)
-        result.failure = f"{wrong:,} of {elements:,} elements are wrong"
+    verdict = check(ours(a, b, *rest))
+    result.error, result.failure = verdict.error, verdict.complaint
+    if result.failure:
         return
 
     copies = _ROTATION_BYTES // bytes_of(b) if result.row.rotate_weights else 0
@@ -177,23 +120,21 @@ def _measure(result: Result, programs: _Programs, rounds: int) -> None:
         except Exception as error:  # Our time is worth having without it.
             result.baseline_failure = f"{name}: {describe(error)}"
 
-    burst, winners = calls_per_burst(gemm), {}
-    check_peer = functools.partial(check, peer=True)
+    winners, check_peer = {}, functools.partial(check, peer=True)
     for name, configs in programs.peers.items():
-        if winner := trial.winner(result.peers[name], configs, operand_sets, check_peer, burst):
+        if winner := trial.winner(result.peers[name], gemm, configs, operand_sets, check_peer):
             winners[name] = winner
 
     *times, result.our_us = timing.compare_us(
         [*calls.values(), *winners.values(), timing.Call(ours, *operand_sets)],
         rounds=rounds,
-        calls=burst,
+        calls=calls_per_burst(gemm),
     )
     for name, us in zip(winners, times[len(calls) :], strict=True):
         result.peers[name].us = us
-    if not calls:
-        return
-    result.baseline_us, result.baseline = min(zip(times[: len(calls)], calls, strict=True))
-    result.baseline_error = errors[result.baseline]
+    if calls:
+        result.baseline_us, result.baseline = min(zip(times[: len(calls)], calls, strict=True))
+        result.baseline_error = errors[result.baseline]
     most_error = math.inf if result.baseline_error is None else _TIE * result.baseline_error
     if gemm.precision == "highest" and result.error > most_error:
         result.failure = "its error is larger than the baseline's"

@@ -10,6 +10,7 @@ from typing import Any
 from bench.gemm import Gemm
 from bench.groups import Against, Row, groups
 from bench.ragged import RaggedGemm
+from jaxgemm.runtime import files
 
 _GROUPS = groups()
 
@@ -80,9 +81,8 @@ class Run:
 
     def save(self, path: Path) -> None:
         rows = [{"name": str(r.row), "ratio": r.ratio} | asdict(r) for r in self.results]
-        draft = path.with_name(path.name + ".part")
-        draft.write_text(json.dumps({"facts": self.facts, "results": rows}, indent=1) + "\n")
-        draft.replace(path)
+        text = json.dumps({"facts": self.facts, "results": rows}, indent=1) + "\n"
+        files.publish(path, text.encode())
 
 
 def load(paths: Iterable[Path]) -> Run:

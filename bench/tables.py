@@ -10,7 +10,7 @@ from rich.text import Text
 
 from bench import peers
 from bench.groups import Against, groups
-from bench.measure import limits_us
+from bench.pace import limits_us
 from bench.results import PeerResult, Result, Run, summarize
 from jaxgemm.target import MIB
 

@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
-from bench import machine, measure, tables
+from bench import machine, tables
 from bench.check import Check
 from bench.gemm import Gemm
 from bench.groups import groups
 from bench.operands import Draw, Pool
+from bench.ours import Ours, compile_ours
+from bench.pace import calls_per_burst
 from jaxgemm.runtime import timing
 
 try:
@@ -32,10 +34,10 @@ _CONFIGS = (
 )
 
 
-def _compare(gemm: Gemm, ours: measure.Ours, draw: Draw, check: Check) -> tuple[str, ...]:
+def _compare(gemm: Gemm, ours: Ours, draw: Draw, check: Check) -> tuple[str, ...]:
     a, b = jax.block_until_ready(draw())
-    if check(a, b, ours.product(a, b)).wrong:
-        raise SystemExit(f"{gemm}: jaxgemm's result is wrong.")
+    if complaint := check(a, b, ours.product(a, b)).complaint:
+        raise SystemExit(f"{gemm}, jaxgemm: {complaint}.")
 
     calls = {}
     for config in _CONFIGS:
@@ -46,13 +48,13 @@ def _compare(gemm: Gemm, ours: measure.Ours, draw: Draw, check: Check) -> tuple[
             calls[config], out = way(config, gemm)([(a, b)])
         except triton.OutOfResources:  # Too much shared memory for this card.
             continue
-        if check(a, b, out).wrong:
-            raise SystemExit(f"{gemm}: Triton's result is wrong with {config}.")
+        if complaint := check(a, b, out).complaint:
+            raise SystemExit(f"{gemm}, Triton with {config}: {complaint}.")
 
     our_us, *their_us = timing.compare_us(
         [timing.Call(ours.product, (a, b)), *calls.values()],
         rounds=4,
-        calls=measure.calls_per_burst(gemm),
+        calls=calls_per_burst(gemm),
     )
     best_us, best = min(zip(their_us, calls, strict=True))
     speeds = (f"{gemm.tflops(us):.0f}" for us in (best_us, our_us))
@@ -67,7 +69,7 @@ def main() -> None:
     gemms = [row.gemm for row in group.rows]
     pool = Pool(gemms)
     with ThreadPoolExecutor() as executor:
-        ours = executor.map(lambda gemm: measure.compile_ours(gemm, group.options), gemms)
+        ours = executor.map(lambda gemm: compile_ours(gemm, group.options), gemms)
         draws, checks = executor.map(pool.compile_draw, gemms), executor.map(Check, gemms)
         for gemm in {gemm.layout: gemm for gemm in gemms}.values():  # Sizes share their kernels.
             for config in _CONFIGS:

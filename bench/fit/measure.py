@@ -19,7 +19,7 @@ from jax.experimental.mosaic.gpu.profiler import Cupti
 
 from bench.fit.problems import problem_of
 from bench.gemm import Gemm
-from bench.measure import calls_per_burst
+from bench.pace import calls_per_burst
 from jaxgemm.kernels import plan as plans
 from jaxgemm.kernels.config import Config
 from jaxgemm.kernels.direct import DirectConfig

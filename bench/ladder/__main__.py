@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 import jax
 
-from bench import machine, measure, tables
+from bench import machine, tables
 from bench.check import Check
 from bench.gemm import Gemm, Product, cube
 from bench.ladder import bfloat16, float32
 from bench.operands import Draw, Pool
+from bench.pace import calls_per_burst
 from bench.results import describe
 from jaxgemm.runtime import direct, timing
 from jaxgemm.runtime.launch import Launch
@@ -97,7 +98,7 @@ def _measure(ladder: _Ladder) -> None:
         if rung.us < _SLOW_US:
             fast.append((rung, call))
     times = timing.compare_us(
-        [call for _, call in fast], rounds=_ROUNDS, calls=measure.calls_per_burst(ladder.gemm)
+        [call for _, call in fast], rounds=_ROUNDS, calls=calls_per_burst(ladder.gemm)
     )
     for (rung, _), us in zip(fast, times, strict=True):
         rung.us = us
@@ -106,9 +107,10 @@ def _measure(ladder: _Ladder) -> None:
 def _checked(rung: _Rung, ladder: _Ladder) -> timing.Call:
     product, check = rung.product.result(), ladder.check.result()
     a, b = ladder.draw.result()()  # New ones, so that the last rung's result cannot pass for this.
-    wrong, rung.error = check(a, b, product(a, b), precision=ladder.gemm.precision)
-    if wrong:
-        raise ArithmeticError(f"{wrong:,} of {ladder.gemm.result.size:,} elements are wrong")
+    verdict = check(a, b, product(a, b), precision=ladder.gemm.precision)
+    rung.error = verdict.error
+    if verdict.complaint:
+        raise ArithmeticError(verdict.complaint)
     return timing.Call(product, (a, b))
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from bench.baselines import Baseline
 from bench.check import Verdict
+from bench.gemm import Gemm
+from bench.pace import calls_per_burst
 from bench.results import PeerResult, describe
 from bench.storage import Operand
 from jaxgemm.runtime import timing
@@ -15,27 +17,29 @@ _ROUNDS = 2
 
 def winner(
     result: PeerResult,
+    gemm: Gemm,
     configs: Mapping[str, Future[Baseline]],
     operand_sets: Sequence[Sequence[Operand]],
     check: Callable[[Any], Verdict],
-    calls_per_burst: int,
 ) -> timing.Call | None:
     """Fills in all but the time. That is measured anew, because the least of several is lucky."""
     calls, errors = {}, {}
     for config, baseline in configs.items():
         try:
             call, out = baseline.result()(operand_sets)
-            wrong, errors[config] = check(out)
-            if wrong:
-                raise ArithmeticError(f"{wrong:,} of {out.size:,} elements are wrong")
-            calls[config] = call
+            verdict = check(out)
         except Exception as error:
             result.failures[config] = describe(error)
+            continue
+        if verdict.complaint:
+            result.failures[config] = verdict.complaint
+        else:
+            calls[config], errors[config] = call, verdict.error
     if not calls:
         result.reason = result.reason or "every config failed"
         return None
     try:
-        times = timing.compare_us([*calls.values()], rounds=_ROUNDS, calls=calls_per_burst)
+        times = timing.compare_us([*calls.values()], rounds=_ROUNDS, calls=calls_per_burst(gemm))
     except Exception as error:
         result.reason = describe(error)
         return None

@@ -115,7 +115,7 @@ def test_check_finds_a_single_wrong_element(dtype):
     a, b = (rng.normal(size=x.shape).astype(x.dtype) for x in gemm.operands)
     out = (a.astype(np.float64).T @ b.astype(np.float64)).astype(a.dtype)
     check = Check(gemm)
-    wrong, error = check(a, b, out)
+    wrong, error, _ = check(a, b, out)
     assert wrong == 0 and 0 < error < jnp.finfo(dtype).eps
     for value in (float(out[32, 64]) * 1.02 + 0.01, math.nan):
         out[32, 64] = value
