@@ -54,14 +54,16 @@ def test_readme_examples(capsys):
 
 
 def test_api_examples():
+    pytest.importorskip("flax")
     names = run_examples("api")
     assert "jaxgemm_launch_v1" in names["exported"].mlir_module()
     assert names["y"].shape == (128, 256) and names["dx"].shape == names["x"].shape
 
 
 def test_accelerate_examples():
+    nnx = pytest.importorskip("flax.nnx")
     names = run_examples("accelerate")
-    _, optimizer = names["nnx"].merge(names["graph"], names["state"])
+    _, optimizer = nnx.merge(names["graph"], names["state"])
     assert optimizer.step[...] == 1
 
 
