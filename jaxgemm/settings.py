@@ -12,6 +12,8 @@ from jaxgemm import target as targets
 
 @dataclass(frozen=True)
 class Options:
+    """The settings in force. `options` says what each means."""
+
     target: str | None = None
     family: str | None = None
     batch_invariant: bool = False
@@ -51,9 +53,9 @@ def options(
     """
     if target is not None:
         target = targets.named(target).name
-    _check("family", family, targets.FAMILIES)
-    _check("batch_invariant", batch_invariant, (False, True))
-    _check("fallback", fallback, ("xla", "error"))
+    _check_choice("family", family, targets.FAMILIES)
+    _check_choice("batch_invariant", batch_invariant, (False, True))
+    _check_choice("fallback", fallback, ("xla", "error"))
     given: dict[str, Any] = {
         "target": target,
         "family": family,
@@ -64,6 +66,6 @@ def options(
         yield
 
 
-def _check(name: str, value: object, choices: tuple[object, ...]) -> None:
+def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value is not None and value not in choices:
         raise ValueError(f"unknown {name} {value!r}: choose {' or '.join(map(repr, choices))}")

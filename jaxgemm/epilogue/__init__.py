@@ -1,6 +1,6 @@
-"""From an elementwise JAX function to a CUDA functor."""
+"""Private. From an elementwise JAX function to a CUDA functor."""
 
-from jaxgemm.epilogue.translation import Translation, translate
+from jaxgemm.epilogue.translation import translate
 from jaxgemm.epilogue.unfusable import Unfusable
 
-__all__ = ["Translation", "Unfusable", "translate"]
+__all__ = ["Unfusable", "translate"]

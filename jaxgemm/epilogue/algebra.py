@@ -28,7 +28,7 @@ def simplify(node: Call) -> Node:
 
 
 def _without_cancellation(node: Call) -> Node:
-    """A sigmoid's distance from its limit has a function of its own, which is right in the tail."""
+    """`1 + tanh(x)` and its like cancel in the tail. These forms of them stay accurate there."""
     match node:
         case Call("add", (Literal(1), Call("tanh", (x,)))):
             return scale(2, call("logistic", scale(2, x)))

@@ -1,6 +1,6 @@
-"""A jaxpr as a graph of arrays, with its calls inlined and its dead code out of reach."""
+"""A jaxpr as a graph of arrays and steps, which epilogues and `accelerate` both work on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,19 +9,12 @@ from jax.extend import core
 from jaxgemm.epilogue.unfusable import Unfusable
 from jaxgemm.epilogue.walk import postorder
 
-# Primitives that only call the jaxpr that they hold. Derivatives have been taken by now.
-_CALLS = frozenset(
-    {
-        "closed_call",
-        "composite",
-        "custom_jvp_call",
-        "custom_vjp_call",
-        "custom_vmap_call",
-        "eval_jaxpr",
-        "jit",
-        "remat2",
-    }
+# Calls that exist only to carry a transformation's rule. By lowering, those have been applied.
+WRAPPERS = frozenset(
+    {"closed_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "eval_jaxpr"}
 )
+# In an epilogue, these calls mean no more than their jaxprs either.
+_CALLS = WRAPPERS | {"composite", "jit", "remat2"}
 
 
 @dataclass(eq=False)
@@ -40,6 +33,8 @@ class Array:
 
 @dataclass(eq=False)
 class Step:
+    """An equation, with arrays in the place of its variables."""
+
     equation: core.JaxprEqn
     inputs: list[Array]
     outputs: list[Array] = field(default_factory=list)
@@ -53,8 +48,17 @@ class Step:
         return self.equation.params
 
 
-def inline(jaxpr: Any, arguments: Sequence[Array]) -> list[Array]:
-    """The results of a jaxpr, closed or not."""
+def _constant(literal: core.Literal) -> Array:
+    return Array(literal.aval, constant=literal.val)
+
+
+def build(
+    jaxpr: Any,
+    arguments: Sequence[Array],
+    outputs_of: Callable[[core.JaxprEqn, list[Array]], list[Array]],
+    array_of: Callable[[core.Literal], Array] = _constant,
+) -> list[Array]:
+    """The results of a jaxpr, closed or not. The callbacks take each equation and each literal."""
     consts = getattr(jaxpr, "consts", ())
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     arrays = dict(zip(jaxpr.invars, arguments, strict=True))
@@ -62,25 +66,38 @@ def inline(jaxpr: Any, arguments: Sequence[Array]) -> list[Array]:
         arrays[variable] = Array(variable.aval, constant=const)
 
     def read(atom: Any) -> Array:
-        is_literal = isinstance(atom, core.Literal)
-        return Array(atom.aval, constant=atom.val) if is_literal else arrays[atom]
+        return array_of(atom) if isinstance(atom, core.Literal) else arrays[atom]
 
     for equation in jaxpr.eqns:
-        outputs = _outputs(equation, [read(atom) for atom in equation.invars])
+        outputs = outputs_of(equation, [read(atom) for atom in equation.invars])
         arrays.update(zip(equation.outvars, outputs, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _outputs(equation: core.JaxprEqn, inputs: list[Array]) -> list[Array]:
+def inline(jaxpr: Any, arguments: Sequence[Array]) -> list[Array]:
+    """The results of an epilogue's jaxpr, with its calls inlined. Raises `Unfusable`."""
+    return build(jaxpr, arguments, _inlined_outputs)
+
+
+def _inlined_outputs(equation: core.JaxprEqn, inputs: list[Array]) -> list[Array]:
     step = Step(equation, inputs)
     if step.name in _CALLS:
-        (callee,) = (x for x in step.params.values() if hasattr(x, "eqns"))
-        return inline(callee, inputs)
+        return inline(callee_of(equation), inputs)
     if equation.effects:
         raise Unfusable(f"`{step.name}` has a side effect")
     from_product = any(x.from_product for x in inputs)
     step.outputs = [Array(x.aval, step, from_product=from_product) for x in equation.outvars]
     return step.outputs
+
+
+def is_jaxpr(param: Any) -> bool:
+    """Closed or not."""
+    return hasattr(param, "eqns")
+
+
+def callee_of(call: core.JaxprEqn) -> Any:
+    (callee,) = filter(is_jaxpr, call.params.values())
+    return callee
 
 
 def evaluate(wanted: Sequence[Array], arguments: Mapping[Array, Any]) -> list[Any]:
@@ -90,15 +107,22 @@ def evaluate(wanted: Sequence[Array], arguments: Mapping[Array, Any]) -> list[An
         if array in values:
             continue
         if step := array.step:
-            outputs = _bind(step.equation, [values[x] for x in step.inputs])
+            outputs = bind(step.equation, [values[x] for x in step.inputs])
             values.update(zip(step.outputs, outputs, strict=True))
         else:
             values[array] = array.constant
     return [values[array] for array in wanted]
 
 
-def _bind(equation: core.JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+def bind(equation: core.JaxprEqn, inputs: Sequence[Any], **changes: Any) -> list[Any]:
+    """Applies an equation to values, with these changes to its parameters."""
     primitive = equation.primitive
     with equation.ctx.manager:
-        outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+        outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params | changes))
     return outputs if primitive.multiple_results else [outputs]
+
+
+def bind_elementwise(step: Step, inputs: Sequence[Any]) -> Any:
+    """Applies a step to values of another shape, to which a sharding that it names cannot apply."""
+    params = step.params | {name: None for name in step.params if name.endswith("sharding")}
+    return step.equation.primitive.bind(*inputs, **params)

@@ -30,7 +30,7 @@ class Literal:
 class Element:
     """An element of a product or of an input."""
 
-    origin: Hashable
+    origin: Hashable  # A `View` or an `Iota`.
     dtype: np.dtype
 
 
@@ -39,7 +39,7 @@ class Call:
     operation: str  # A key of `operations.OPERATIONS`.
     arguments: tuple["Node", ...]
     dtype: np.dtype
-    format: str | None = None  # The dtype that the operation is about, if not that of its result.
+    format: str | None = None  # The dtype for `{T}` in its code, if that is not its result's.
     _hash: int = field(init=False, repr=False)
 
     def __post_init__(self) -> None:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 FAST = "fast "  # Marks the variant of an operation that is accurate enough for 16-bit results.
+COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
 
 # NumPy's letters for kinds of dtype.
 _FLOATS = "f"
@@ -14,8 +15,8 @@ _ANY = _NUMBERS + "b"
 
 class Operation(NamedTuple):
     code: str  # {0}, {1} and {2} are the arguments, and {T} is a type.
-    instructions: int  # Roughly, on floats if it takes them.
-    kinds: str = _FLOATS  # Of its last argument.
+    instructions: int  # A rough count: that for floats, if it takes them.
+    kinds: str = _FLOATS  # The kinds of dtype that its last argument may have.
 
 
 OPERATIONS = {

@@ -18,11 +18,10 @@ from jaxgemm.epilogue.expression import (
     register_dtype,
     rewrite,
 )
-from jaxgemm.epilogue.operations import FAST, OPERATIONS
+from jaxgemm.epilogue.operations import COMPARISONS, FAST, OPERATIONS
 
-# The least error in the argument of one of these can change its result by a whole step.
-_STEPS = frozenset({"ceil", "convert", "floor", "round_away", "round_to_even", "sign", "to_bits"})
-_COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
+# The least error in the argument of one of these can make its result jump.
+_JUMPING = frozenset({"ceil", "convert", "floor", "round_away", "round_to_even", "sign", "to_bits"})
 
 # The hardware's exponential has base 2. The change of base can often join another factor.
 _IN_BASE_TWO = {
@@ -38,10 +37,11 @@ def optimize(results: Sequence[Node], dtypes: Sequence[np.dtype]) -> list[Node]:
     results = rewrite(results, lambda node, _: simplify(node))
     precise = _precise_nodes(results, dtypes)
     results = rewrite(results, lambda node, old: node if old in precise else _relax(node))
-    return rewrite(_contract(results), lambda node, _: shorten_cubic(node))
+    return rewrite(_with_fmas(results), lambda node, _: shorten_cubic(node))
 
 
 def _unrounded(result: Node, dtype: np.dtype) -> Node:
+    """Without a last rounding that the store does anyway."""
     match result:
         case Call("narrow", (x,), format=dtype.name):
             return x
@@ -49,20 +49,20 @@ def _unrounded(result: Node, dtype: np.dtype) -> Node:
 
 
 def _precise_nodes(results: Sequence[Node], dtypes: Sequence[np.dtype]) -> set[Node]:
-    """All that reaches a step, or a result other than a narrow float."""
+    """Those that reach an operation that can jump, or a result that is not a narrow float."""
     wide = [x for x, dtype in zip(results, dtypes, strict=True) if register_dtype(dtype) == dtype]
-    steps = [x for x in in_order(results) if _is_step(x)]
-    return set(in_order(wide + steps))
+    jumps = [x for x in in_order(results) if _can_jump(x)]
+    return set(in_order(wide + jumps))
 
 
-def _is_step(node: Node) -> bool:
+def _can_jump(node: Node) -> bool:
     if not isinstance(node, Call) or node.arguments[0].dtype != FLOAT:
         return False
-    if node.operation in _COMPARISONS:
+    if node.operation in COMPARISONS:
         x, y = node.arguments
         # No small error makes a NaN or an infinity, which is all that some comparisons look for.
         return x != y and not (isinstance(y, Literal) and math.isinf(y.value))
-    return node.operation in _STEPS
+    return node.operation in _JUMPING
 
 
 def _relax(node: Call) -> Node:
@@ -79,7 +79,7 @@ def _relax(node: Call) -> Node:
     return simplify(node)
 
 
-def _contract(results: Sequence[Node]) -> list[Node]:
+def _with_fmas(results: Sequence[Node]) -> list[Node]:
     """Makes an FMA of each sum with a product that has no other use.
 
     The compiler may make none of its own, as its choice could differ from one kernel to another.

@@ -1,7 +1,7 @@
 """A fusable function for any part of the product, such as one device's shard.
 
-Its jaxpr has the whole product's shapes, and may know an element's position. Both stay in
-`prepare`. What is left takes arrays that line up with the product, and computes element by element.
+An epilogue's jaxpr has the whole product's shapes, and may use an element's position. `prepare`
+computes all that depends on those. The rest takes arrays of any one shape, element by element.
 """
 
 from collections.abc import Hashable, Sequence
@@ -72,7 +72,7 @@ def _constant(view: View) -> Any:
 
 
 def _origin(view: View) -> Hashable:
-    """None for the index along an axis of size 1."""
+    """What `inputs_from` makes it of: the view or an `Iota`. None for an iota that is all zeros."""
     step = view.array.step
     if step is None or step.name != "iota":
         return view
@@ -81,6 +81,5 @@ def _origin(view: View) -> Hashable:
 
 
 def _bind(step: Step, inputs: Sequence[jax.Array]) -> jax.Array:
-    params = step.params | {name: None for name in step.params if name.endswith("sharding")}
-    result: Any = step.equation.primitive.bind(*inputs, **params)
+    result = dataflow.bind_elementwise(step, inputs)
     return lax.convert_element_type(result, step.outputs[0].aval.dtype)

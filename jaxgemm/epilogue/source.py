@@ -31,8 +31,8 @@ def write(results: Sequence[Node], parameters: Mapping[Element, str]) -> Functor
         return _literal(node) if isinstance(node, Literal) else names[node]
 
     def line(node: Call) -> str:
-        about = cuda_type(node.format or node.dtype.name)
-        code = OPERATIONS[node.operation].code.format(*map(spell, node.arguments), T=about)
+        named_type = cuda_type(node.format or node.dtype.name)
+        code = OPERATIONS[node.operation].code.format(*map(spell, node.arguments), T=named_type)
         return f"    const {cuda_type(node.dtype.name)} {names[node]} = {code};\n"
 
     source = _TEMPLATE.format(

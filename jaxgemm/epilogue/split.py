@@ -31,7 +31,7 @@ def split(results: Sequence[Array], product: Array) -> list[Node]:
     """An expression for each result. Its elements have a `View` or an `Iota` as their origin."""
     for array in postorder(results, lambda array: array.sources):
         if array.from_product and array.step:
-            _check(array.step)
+            _check_fusable(array.step)
     for result in results:
         if long_sizes(result) != long_sizes(product):
             shapes = result.aval.shape, product.aval.shape
@@ -46,7 +46,7 @@ def split(results: Sequence[Array], product: Array) -> list[Node]:
     return [nodes[root] for root in roots]
 
 
-def _check(step: Step) -> None:
+def _check_fusable(step: Step) -> None:
     if _has_expression(step):
         return
     shapes = {x.aval.shape for x in (*step.inputs, *step.outputs) if x.from_product}
@@ -57,7 +57,7 @@ def _check(step: Step) -> None:
 
 
 def _is_fused(step: Step) -> bool:
-    """Whether the functor computes it. XLA is left what needs no product and has no translation."""
+    """Whether the functor computes it. XLA does, if it needs no product and cannot be fused."""
     if step.outputs[0].from_product:
         return True
     dtypes = {x.aval.dtype.name for x in (*step.inputs, *step.outputs)}
@@ -66,9 +66,9 @@ def _is_fused(step: Step) -> bool:
 
 
 def _is_free_mask(array: Array) -> bool:
-    """Whether it is bools that come of a kernel that XLA runs anyway, like a dropout mask.
+    """Whether it is a mask, such as dropout's, whose sources XLA needs a kernel for anyway.
 
-    That kernel may as well write them, since they are the least for the functor to read.
+    That kernel may as well write the bools, which are fewer bytes for the functor to read.
     """
     if array.aval.dtype != BOOL:
         return False
@@ -98,6 +98,7 @@ def as_literal(array: Array) -> Literal | None:
 
 
 def sources_of(view: View) -> list[View]:
+    """What the functor computes it from. Nothing, for a literal or an array that it reads."""
     step = view.array.step
     if step is None or as_literal(view.array):
         return []

@@ -1,4 +1,4 @@
-"""The stages of a translation, in order."""
+"""From a jaxpr to a functor: inline it, split off what XLA computes, optimize, write CUDA."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -50,6 +50,7 @@ def translate(jaxpr: ClosedJaxpr, products: int) -> Translation:
 def inputs_from(
     origins: Sequence[Hashable], operands: dict[Array, Any], shape: tuple[int, ...]
 ) -> list[jax.Array]:
+    """The array for each `View` or `Iota`, lined up with a product of this shape."""
     arrays = [origin.array for origin in origins if isinstance(origin, View)]
     values = dict(zip(arrays, dataflow.evaluate(arrays, operands), strict=True))
 

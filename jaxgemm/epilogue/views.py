@@ -10,10 +10,9 @@ from jaxgemm.epilogue.dataflow import Array, Step
 
 # These keep the elements as they are, provided that they only add and remove axes of size 1.
 _RESHAPES = frozenset({"reduce_sum", "reshape", "slice", "squeeze"})
-# A kernel sees only one device's arrays, so not even those that name a sharding move anything.
-_IDENTITIES = frozenset(
-    {"copy", "name", "pvary", "reshard", "sharding_constraint", "stage", "stop_gradient"}
-)
+IDENTITIES = frozenset({"copy", "name", "stop_gradient"})
+# A kernel sees only one device's arrays, so these move nothing in it either.
+_PLACEMENTS = frozenset({"pvary", "reshard", "sharding_constraint", "stage"})
 
 
 class View(NamedTuple):
@@ -34,7 +33,7 @@ class View(NamedTuple):
 
     @classmethod
     def reshaped(cls, array: Array, long_axes: Iterable[int]) -> "View":
-        """The array with its axes along these, apart from those of size 1."""
+        """The array with its axes that are longer than 1 along these, in order."""
         axes = iter(long_axes)
         return cls(array, tuple(None if size == 1 else next(axes) for size in array.aval.shape))
 
@@ -44,10 +43,11 @@ class View(NamedTuple):
 
 
 def only_rearranges(step: Step) -> bool:
+    """Whether its result is another view of its input."""
     if step.name in _RESHAPES:
         transposes = step.name == "reshape" and step.params["dimensions"] is not None
         return not transposes and long_sizes(step.inputs[0]) == long_sizes(step.outputs[0])
-    return step.name in _IDENTITIES or step.name in ("broadcast_in_dim", "transpose")
+    return step.name in IDENTITIES | _PLACEMENTS | {"broadcast_in_dim", "transpose"}
 
 
 def look_through(step: Step, view: View) -> View:
@@ -69,4 +69,5 @@ def align(value: jax.Array, view: View, rank: int) -> jax.Array:
 
 
 def long_sizes(array: Array) -> list[int]:
+    """Its shape, without the axes of size 1."""
     return [size for size in array.aval.shape if size != 1]

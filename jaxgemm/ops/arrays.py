@@ -1,4 +1,4 @@
-"""What counts as an array."""
+"""Checks of the arrays that users pass."""
 
 from contextlib import suppress
 from typing import Any
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 
 def as_array(x: Any, user: str) -> jax.Array:
-    """Unlike `jnp.asarray`, refuses sequences and whatever else can merely be iterated."""
+    """Unlike `jnp.asarray`, refuses lists and the like. `user` is named in the error."""
     if convert := getattr(x, "__jax_array__", None):
         x = convert()
     with suppress(TypeError):
@@ -17,3 +17,8 @@ def as_array(x: Any, user: str) -> jax.Array:
     raise TypeError(
         f"{user} requires numeric arrays, not this {type(x).__name__}. Convert it to one first."
     )
+
+
+def broadcasts_to(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(shape), reversed(wanted), strict=False)
+    return len(shape) <= len(wanted) and all(size in (1, full) for size, full in pairs)

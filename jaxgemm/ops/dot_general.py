@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,8 +9,6 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxgemm import settings
-from jaxgemm.ops.fused import with_epilogue
 from jaxgemm.ops.product import (
     INLINE,
     Keywords,
@@ -19,13 +16,12 @@ from jaxgemm.ops.product import (
     Product,
     as_operand,
     check_keywords,
+    check_reduction_order,
     hashable_precision,
     params_like,
     plain_types,
 )
 from jaxgemm.primitive.contraction import Contraction, DimensionNumbers, Labels
-from jaxgemm.primitive.core import bind
-from jaxgemm.primitive.reference import check_fallback
 from jaxgemm.primitive.scaled import any_scaled
 
 
@@ -61,86 +57,43 @@ def dot_general(
     keywords = Keywords(False, False, precision, preferred_element_type, out_sharding)
     if reduction_order is not None:
         return _in_order(lhs, rhs, dimension_numbers, keywords, reduction_order)
-    return contract(lhs, rhs, dimension_numbers, keywords)
+    return _dot_general(lhs, rhs, _hashable(dimension_numbers), keywords)
 
 
-def contract(
-    lhs: Operand,
-    rhs: Operand,
-    dimension_numbers: lax.DotDimensionNumbers,
-    keywords: Keywords,
-    *,
-    permutation: Sequence[int] | None = None,
-    epilogue: Callable[..., Any] | None = None,
-    epilogue_args: Sequence[Any] = (),
-) -> Any:
-    """`epilogue(transpose(dot_general(...), permutation), *epilogue_args)`, as one operation.
-
-    The epilogue is that of `matmul`. `keywords.out_sharding` is for the axes of `dot_general`.
-    """
-    numbers, order = _hashable(dimension_numbers), tuple(permutation) if permutation else None
-    if epilogue is not None:
-        product = functools.partial(describe, dimension_numbers=numbers, permutation=order)
-        return with_epilogue(product, lhs, rhs, keywords, epilogue, epilogue_args)
-    return _dot_general(lhs, rhs, keywords, numbers, order)
-
-
-def describe(
-    lhs: Any,
-    rhs: Any,
-    keywords: Keywords,
-    dimension_numbers: DimensionNumbers,
-    permutation: Labels | None,
-) -> Product:
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=INLINE)
+def _dot_general(lhs: Any, rhs: Any, numbers: DimensionNumbers, keywords: Keywords) -> jax.Array:
     check_keywords(keywords)
     lhs, rhs = as_operand(lhs, "dot_general"), as_operand(rhs, "dot_general")
     # lax.dot_general itself checks the rest, and settles the result's type and the precision.
-    types = plain_types(lhs, rhs, keywords)
-    traced = _with_lax.trace(*types, keywords, dimension_numbers, permutation).jaxpr
+    traced = _jitted_with_lax.trace(*plain_types(lhs, rhs, keywords), numbers, keywords).jaxpr
     result: Any = traced.out_avals[0]
-    permutation = permutation or tuple(range(result.ndim))
-    contraction = Contraction.of(lhs.ndim, rhs.ndim, dimension_numbers, permutation)
-    return Product(contraction, lhs, rhs, params_like(traced, keywords))
+    contraction = Contraction.of(lhs.ndim, rhs.ndim, numbers, tuple(range(result.ndim)))
+    return Product(contraction, lhs, rhs, params_like(traced, keywords)).compute()
 
 
-def check_reduction_order() -> None:
-    """Raises if the options forbid leaving a product to XLA, as one with a given order is."""
-    options = settings.current()
-    if options.target or jax.default_backend() == "gpu":
-        check_fallback(options, "reduction_order is set")
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=INLINE)
-def _dot_general(*args: Any) -> jax.Array:
-    product = describe(*args)
-    return bind(product.contraction, product.lhs, product.rhs, **product.params)
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _with_lax(
-    lhs: jax.Array,
-    rhs: jax.Array,
-    keywords: Keywords,
-    dimension_numbers: DimensionNumbers,
-    permutation: Labels | None,
-) -> jax.Array:
-    product = lax.dot_general(lhs, rhs, dimension_numbers, **_for_lax(keywords))
-    return product if permutation is None else lax.transpose(product, permutation)
-
-
-def _in_order(lhs: Any, rhs: Any, dimension_numbers: Any, keywords: Keywords, order: Any) -> Any:
+def _in_order(lhs: Any, rhs: Any, numbers: Any, keywords: Keywords, order: Any) -> jax.Array:
+    """XLA's product, summed in the given order."""
     check_reduction_order()
     lhs, rhs = as_operand(lhs, "dot_general"), as_operand(rhs, "dot_general")
     if any_scaled(lhs, rhs):
         dtype = plain_types(lhs, rhs, keywords)[0].dtype
         lhs, rhs = lhs.astype(dtype), rhs.astype(dtype)
-    ordered = _for_lax(keywords) | {"reduction_order": order}
-    return lax.dot_general(lhs, rhs, dimension_numbers, **ordered)
+    return _with_lax(lhs, rhs, numbers, keywords, reduction_order=order)
 
 
-def _for_lax(keywords: Keywords) -> dict[str, Any]:
-    names = "precision", "preferred_element_type", "out_sharding"
-    return {name: getattr(keywords, name) for name in names}
+def _with_lax(lhs: Any, rhs: Any, numbers: Any, keywords: Keywords, **others: Any) -> jax.Array:
+    return lax.dot_general(
+        lhs,
+        rhs,
+        numbers,
+        keywords.precision,
+        keywords.preferred_element_type,
+        out_sharding=keywords.out_sharding,
+        **others,
+    )
+
+
+_jitted_with_lax = jax.jit(_with_lax, static_argnums=(2, 3))
 
 
 def _hashable(dimension_numbers: Any) -> DimensionNumbers:

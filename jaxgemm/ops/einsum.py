@@ -12,8 +12,16 @@ from jax.extend.core import JaxprEqn, Literal, primitives
 from jax.typing import DTypeLike
 
 from jaxgemm import settings
-from jaxgemm.ops.dot_general import check_reduction_order
-from jaxgemm.ops.product import INLINE, Keywords, as_operand, check_keywords, plain_types
+from jaxgemm.epilogue import dataflow
+from jaxgemm.ops.product import (
+    INLINE,
+    Keywords,
+    as_operand,
+    check_keywords,
+    check_reduction_order,
+    params_for,
+    plain_types,
+)
 from jaxgemm.primitive.contraction import Contraction
 from jaxgemm.primitive.core import bind
 from jaxgemm.primitive.scaled import Scaled, any_scaled, values_of
@@ -87,6 +95,7 @@ def _einsum(
 
 
 def _arguments(notation: Any, arrays: Sequence[jax.Array]) -> list[Any]:
+    """For `jnp.einsum`. `notation` is a string, or the labels of each array and the result."""
     if isinstance(notation, str):
         return [notation, *arrays]
     pairs = [x for pair in zip(arrays, notation, strict=False) for x in pair]
@@ -105,6 +114,7 @@ def _plain_types(operands: Sequence[Any], keywords: Keywords) -> list[Any]:
 
 
 def _run(plan: Any, operands: Sequence[Any]) -> jax.Array:
+    """Evaluates the jaxpr of `jnp.einsum`. A product absorbs the transpose that follows it."""
     jaxpr = plan.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*plan.consts, *operands], strict=True))
     transposes = {x.invars[0]: x for x in jaxpr.eqns if x.primitive is primitives.transpose_p}
@@ -113,7 +123,7 @@ def _run(plan: Any, operands: Sequence[Any]) -> jax.Array:
         inputs = [x.val if isinstance(x, Literal) else values[x] for x in eqn.invars]
         with eqn.ctx.manager:
             if _is_matmul(eqn):
-                # Each step of a plan has one reader, so the product is needed in no other order.
+                # Each result in a plan has one reader, so nothing else needs it untransposed.
                 last = transposes.get(eqn.outvars[0], eqn)
                 values[eqn.outvars[0]] = values[last.outvars[0]] = _product(eqn, last, *inputs)
             elif eqn.outvars[0] not in values:
@@ -129,28 +139,20 @@ def _product(dot: JaxprEqn, last: JaxprEqn, lhs: Any, rhs: Any) -> jax.Array:
     """`last` is the transpose that follows the product, or else `dot` again."""
     result: Any = last.outvars[0].aval
     permutation = last.params.get("permutation", tuple(range(result.ndim)))
-    return bind(
-        Contraction.of(lhs.ndim, rhs.ndim, dot.params["dimension_numbers"], permutation),
-        lhs,
-        rhs,
-        precision=dot.params["precision"],
-        dtype=result.dtype,
-        weak_type=result.weak_type,
-        out_sharding=None if dot.params["out_sharding"] is None else result.sharding,
-        config=None,
-        options=settings.current(),
-    )
+    contraction = Contraction.of(lhs.ndim, rhs.ndim, dot.params["dimension_numbers"], permutation)
+    is_sharded = dot.params["out_sharding"] is not None
+    params = params_for(result, dot.params["precision"], is_sharded, settings.current())
+    return bind(contraction, lhs, rhs, **params)
 
 
 def _other_step(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
-    if eqn.primitive is primitives.squeeze_p:  # Of an axis that broadcasts. Scales outlast that.
+    if eqn.primitive is primitives.squeeze_p:  # A `Scaled` can drop an axis and stay quantized.
         return [inputs[0].squeeze(eqn.params["dimensions"])]
     arrays = [_as_planned(x, var.aval) for x, var in zip(inputs, eqn.invars, strict=True)]
-    results = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params))
-    return results if eqn.primitive.multiple_results else [results]
+    return dataflow.bind(eqn, arrays)
 
 
 def _as_planned(x: Any, planned: Any) -> Any:
-    """Only a product can take an operand that is narrower than its stand-in."""
+    """Widens an operand to its dtype in the plan. Only our products take a narrower one."""
     is_narrow = isinstance(x, Scaled) or jax.typeof(x).dtype != planned.dtype
     return x.astype(planned.dtype) if is_narrow else x

@@ -11,9 +11,9 @@ from jax.typing import DTypeLike
 
 from jaxgemm.ops.arrays import as_array
 from jaxgemm.ops.product import Keywords, Product, as_operand
-from jaxgemm.primitive.arithmetic import BF16, INT8, holds
 from jaxgemm.primitive.core import bind_fused
-from jaxgemm.primitive.epilogue import Operands
+from jaxgemm.primitive.dtypes import BF16, INT8, holds
+from jaxgemm.primitive.operands import Operands
 from jaxgemm.primitive.scaled import Scaled, values_of
 
 Dtypes = tuple[DTypeLike | None, ...]
@@ -52,8 +52,8 @@ def fuse(
 ) -> Any:
     """`epilogue(*accumulators, *args)`, for products that differ only in their `rhs`.
 
-    `dtypes` has one for each result. Where there is none, the products' dtype stands in for the
-    accumulator's.
+    `dtypes` has a dtype or None for each result. Without a dtype, a result that has the
+    accumulator's is cast to the products' own, and any other result is kept.
     """
     contraction, lhs, rhs, params, sizes = products[0]
     accumulator = accumulator_dtype(lhs, rhs)
@@ -78,7 +78,7 @@ def fuse(
 
 
 def accumulator_dtype(*terms: Any) -> np.dtype:
-    """Of operands, arrays and Python's scalars."""
+    """The dtype of an unrounded sum of products of these operands, arrays or Python scalars."""
     promoted = jnp.result_type(*map(_promotable, terms))
     if promoted.itemsize >= 4:
         return promoted
@@ -86,7 +86,7 @@ def accumulator_dtype(*terms: Any) -> np.dtype:
 
 
 def _promotable(x: Any) -> Any:
-    """JAX promotes neither float8 nor int4, so these stand in for them."""
+    """JAX promotes neither float8 nor int4, so bfloat16 and int8 stand in for them."""
     dtype = jnp.result_type(values_of(x))
     if isinstance(x, Scaled) or (dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating)):
         return BF16
@@ -107,6 +107,6 @@ def _one_each(dtypes: Dtypes | None, results: Sequence[Any]) -> Dtypes:
 def _cast(x: jax.Array, dtype: DTypeLike | None, accumulator: np.dtype, default: np.dtype) -> Any:
     if dtype is None:
         # In 64-bit mode, `where(acc > 0, 1.0, 0.0)` is a weak float64.
-        yields = jax.typeof(x).weak_type and x.dtype.kind == accumulator.kind
-        dtype = default if yields or x.dtype == accumulator else x.dtype
+        is_weak = jax.typeof(x).weak_type and x.dtype.kind == accumulator.kind
+        dtype = default if is_weak or x.dtype == accumulator else x.dtype
     return lax.convert_element_type(x, dtype)

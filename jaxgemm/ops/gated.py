@@ -10,8 +10,9 @@ from jax.typing import DTypeLike
 
 from jaxgemm.ops.arrays import as_array
 from jaxgemm.ops.fused import accumulator_dtype, fuse
-from jaxgemm.ops.product import INLINE, Keywords, Operand, Product, as_operand, describe
-from jaxgemm.primitive.arithmetic import HALVES
+from jaxgemm.ops.matmul import describe
+from jaxgemm.ops.product import INLINE, Keywords, Operand, Product, as_operand
+from jaxgemm.primitive.dtypes import HALVES
 from jaxgemm.primitive.scaled import any_scaled
 
 
@@ -71,7 +72,10 @@ def _gated(x: Any, w_gate: Any, w_up: Any, activation: Any, keywords: Keywords) 
 
 
 def _in_turn(gate: Product, up: Product, activation: Callable[..., jax.Array]) -> jax.Array:
-    """If float32 passed between the two, the gradient would have to widen the gate's weights."""
+    """Two kernels, of which the second reads the first one's activation.
+
+    That has 16 bits if the result has. In float32, its gradient would widen the gate's weights.
+    """
     dtype = up.params["dtype"]
     between = dtype if dtype in HALVES else accumulator_dtype(gate.lhs, gate.rhs)
     activated = fuse([gate], activation, (), (between,))

@@ -11,9 +11,10 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxgemm.ops.arrays import as_array
+from jaxgemm.ops.arrays import as_array, broadcasts_to
 from jaxgemm.ops.fused import accumulator_dtype, fuse
-from jaxgemm.ops.product import INLINE, Keywords, Operand, as_operand, default_dtype, describe
+from jaxgemm.ops.matmul import describe
+from jaxgemm.ops.product import INLINE, Keywords, Operand, as_operand, default_dtype
 from jaxgemm.primitive.core import bind
 from jaxgemm.primitive.scaled import any_scaled
 
@@ -65,12 +66,14 @@ def _is_exactly(x: object, value: int) -> bool:
 def _gemm(
     a: Any, b: Any, c: Any, scales: dict[str, Any], reads_c: bool, keywords: Keywords
 ) -> jax.Array:
-    """A scale of 1 is None."""
+    """`scales` has alpha and beta, or None for one that multiplies nothing."""
     factors = [as_operand(x, "gemm") for x in (a, b)]
     addends = [] if c is None else [as_array(c, "gemm")]
     product = describe(a, b, keywords)
-    if addends:
-        _check_broadcasts(addends[0].shape, product.shape)
+    if addends and not broadcasts_to(addends[0].shape, product.shape):
+        raise ValueError(
+            f"gemm cannot broadcast c of shape {addends[0].shape} to the product's {product.shape}"
+        )
     scalars = {name: _scalar(x, name) for name, x in scales.items() if x is not None}
 
     # As Python's scalars do, alpha and beta can make a result float or complex, but not wider.
@@ -97,12 +100,6 @@ def _scalar(x: Any, name: str) -> jax.Array:
     return scalar
 
 
-def _check_broadcasts(shape: tuple[int, ...], product: tuple[int, ...]) -> None:
-    pairs = zip(reversed(shape), reversed(product), strict=False)
-    if len(shape) > len(product) or any(size not in (1, full) for size, full in pairs):
-        raise ValueError(f"gemm cannot broadcast c of shape {shape} to the product's {product}")
-
-
 def _scale_and_add(acc: jax.Array, terms: dict[str, jax.Array], dtype: np.dtype) -> jax.Array:
     """All in `dtype`, so that `beta * c` is not rounded to the 16 bits of c."""
     acc, terms = jax.tree.map(lambda x: x.astype(dtype), (acc, terms))
@@ -119,8 +116,8 @@ def _times_unless_zero(beta: jax.Array, c: jax.Array) -> jax.Array:
 
 
 @functools.partial(_times_unless_zero.defjvp, symbolic_zeros=True)
-def _as_for_a_product(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """The derivative of `where` would give a beta that starts at 0 no gradient."""
+def _times_unless_zero_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """That of a plain product. The derivative of `where` would give a beta of 0 no gradient."""
     (beta, c), (beta_dot, c_dot) = primals, tangents
     terms = [] if isinstance(beta_dot, SymbolicZero) else [beta_dot * c]
     if not isinstance(c_dot, SymbolicZero):

@@ -1,18 +1,31 @@
-"""`jaxgemm.matmul`."""
+"""`jaxgemm.matmul`, and the rules of `jnp.matmul`, which `gemm` and `gated_matmul` follow too."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
 from jaxgemm.ops.fused import Dtypes, with_epilogue
-from jaxgemm.ops.product import INLINE, Keywords, Operand, describe
-from jaxgemm.primitive.core import bind
+from jaxgemm.ops.product import (
+    INLINE,
+    Keywords,
+    Operand,
+    Product,
+    as_operand,
+    check_keywords,
+    params_like,
+    plain_types,
+)
+from jaxgemm.primitive.contraction import Contraction, Labels
 
 _NO_ARGS = ()
+
+# Labels of the matrix axes. Batch axes count down from -1, as they line up from the right.
+_M, _N, _K = range(3)
 
 
 def matmul(
@@ -57,7 +70,7 @@ def matmul(
       The product, of shape `(..., M, N)`, less the axis that a vector lacks. With an epilogue, what
       that returns.
     """
-    # Each line on the way adds to the cost of an eager call, and so does each static argument.
+    # The commonest call comes first, because every check and static argument slows an eager call.
     if epilogue is None and (epilogue_args is _NO_ARGS or not jax.tree.leaves(epilogue_args)):
         if precision is preferred_element_type is out_sharding is config is None and (
             transpose_a is transpose_b is False
@@ -76,5 +89,59 @@ def matmul(
 
 @functools.partial(jax.jit, static_argnums=range(2, 8), inline=INLINE)
 def _matmul(a: Operand, b: Operand, *keywords: Any) -> jax.Array:
-    contraction, lhs, rhs, params, _ = describe(a, b, Keywords(*keywords))
-    return bind(contraction, lhs, rhs, **params)
+    return describe(a, b, Keywords(*keywords)).compute()
+
+
+def describe(a: Any, b: Any, keywords: Keywords) -> Product:
+    """Checks the operands, and labels their axes."""
+    check_keywords(keywords)
+    a, b = as_operand(a, "matmul"), as_operand(b, "matmul")
+    # jnp.matmul itself checks the rest, and settles the result's type and the precision.
+    traced = _with_jnp.trace(*plain_types(a, b, keywords), keywords).jaxpr
+    result: Any = traced.out_avals[0]
+
+    lhs, rhs = _labels(a, b, keywords.transpose_a, keywords.transpose_b)
+    out = tuple(sorted({*lhs, *rhs} - {_K}))
+    sizes = dict(zip(out, result.shape, strict=True))
+    a, lhs = _drop_broadcast_axes(a, lhs, sizes)
+    b, rhs = _drop_broadcast_axes(b, rhs, sizes)
+    return Product(Contraction(lhs, rhs, out), a, b, params_like(traced, keywords))
+
+
+@functools.partial(jax.jit, static_argnames="keywords")
+def _with_jnp(a: jax.Array, b: jax.Array, keywords: Keywords) -> jax.Array:
+    transpose_a, transpose_b, precision, preferred_element_type, out_sharding, _ = keywords
+    lhs, rhs = _labels(a, b, transpose_a, transpose_b)
+    if lhs and rhs and a.shape[lhs.index(_K)] != b.shape[rhs.index(_K)]:
+        raise TypeError(
+            f"matmul cannot contract shapes {a.shape} and {b.shape} with {transpose_a=} and "
+            f"{transpose_b=}: K is {a.shape[lhs.index(_K)]} in a but {b.shape[rhs.index(_K)]} in "
+            "b. Check the operands' order and the transpose flags."
+        )
+    return jnp.matmul(
+        a.mT if transpose_a and a.ndim > 1 else a,
+        b.mT if transpose_b and b.ndim > 1 else b,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+    )
+
+
+def _labels(
+    a: jax.Array, b: jax.Array, transpose_a: bool, transpose_b: bool
+) -> tuple[Labels, Labels]:
+    def of(x: jax.Array, matrix: tuple[int, int]) -> Labels:
+        return (_K,) * x.ndim if x.ndim < 2 else (*range(2 - x.ndim, 0), *matrix)
+
+    lhs = of(a, (_K, _M) if transpose_a else (_M, _K))
+    rhs = of(b, (_N, _K) if transpose_b else (_K, _N))
+    return lhs, rhs
+
+
+def _drop_broadcast_axes(x: Any, labels: Labels, sizes: dict[int, int]) -> tuple[Any, Labels]:
+    """Removes batch axes of size 1 that broadcast. An operand is shared along what it lacks."""
+    axes = [
+        axis for axis, label in enumerate(labels) if label < 0 and x.shape[axis] != sizes[label]
+    ]
+    kept = tuple(label for axis, label in enumerate(labels) if axis not in axes)
+    return x.squeeze(axes) if axes else x, kept

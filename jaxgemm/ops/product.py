@@ -1,6 +1,5 @@
-"""What every operation starts with: the checks and the rules of `jnp.matmul`."""
+"""What the operations share: their keywords, their operands, and the product that they describe."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,16 +12,16 @@ from jaxgemm import settings
 from jaxgemm.kernels.config import Config
 from jaxgemm.ops.arrays import as_array
 from jaxgemm.ops.quantized import Quantized, as_scaled
-from jaxgemm.primitive.arithmetic import BF16
 from jaxgemm.primitive.contraction import Contraction
+from jaxgemm.primitive.core import bind
+from jaxgemm.primitive.dtypes import BF16
+from jaxgemm.primitive.fallback import check_early_fallback
 from jaxgemm.primitive.scaled import Scaled, any_scaled, values_of
+from jaxgemm.settings import Options
 
 Operand = ArrayLike | Quantized
 
-# Labels of the matrix axes. Batch axes count down from -1, as they line up from the right.
-_M, _N, _K = range(3)
-
-# For a jit around an operation, or lowering could not see the transpose in `matmul(x, w.T)`.
+# The jit around an operation is inlined, so that lowering sees the transpose in `matmul(x, w.T)`.
 INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 
@@ -48,24 +47,12 @@ class Product(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        labels = self.contraction.lhs + self.contraction.rhs
-        sizes = dict(zip(labels, self.lhs.shape + self.rhs.shape, strict=True))
-        return tuple(sizes[label] for label in self.contraction.out)
+        extents = self.contraction.extents(self.lhs.shape, self.rhs.shape)
+        return tuple(extents[label] for label in self.contraction.out)
 
-
-def describe(a: Any, b: Any, keywords: Keywords) -> Product:
-    check_keywords(keywords)
-    a, b = as_operand(a, "matmul"), as_operand(b, "matmul")
-    # jnp.matmul itself checks the rest, and settles the result's type and the precision.
-    traced = _with_jnp.trace(*plain_types(a, b, keywords), keywords).jaxpr
-    result: Any = traced.out_avals[0]
-
-    lhs, rhs = _labels(a, b, keywords.transpose_a, keywords.transpose_b)
-    out = tuple(sorted({*lhs, *rhs} - {_K}))
-    sizes = dict(zip(out, result.shape, strict=True))
-    a, lhs = _drop_broadcast_axes(a, lhs, sizes)
-    b, rhs = _drop_broadcast_axes(b, rhs, sizes)
-    return Product(Contraction(lhs, rhs, out), a, b, params_like(traced, keywords))
+    def compute(self) -> jax.Array:
+        """Without an epilogue."""
+        return bind(self.contraction, self.lhs, self.rhs, self.sizes, **self.params)
 
 
 def hashable_precision(precision: Any) -> lax.PrecisionLike:
@@ -86,6 +73,11 @@ def check_keywords(keywords: Keywords) -> None:
         )
 
 
+def check_reduction_order() -> None:
+    """Only XLA can follow a `reduction_order`. Raises if the options forbid leaving it to XLA."""
+    check_early_fallback(settings.current(), "reduction_order is set")
+
+
 def plain_types(a: Any, b: Any, keywords: Keywords) -> list[Any]:
     """What stands in for the operands when JAX's own function is traced."""
     types = [jax.typeof(values_of(x)) for x in (a, b)]
@@ -97,14 +89,20 @@ def plain_types(a: Any, b: Any, keywords: Keywords) -> list[Any]:
 
 def params_like(traced: Any, keywords: Keywords) -> dict[str, Any]:
     """The primitive's parameters, from the jaxpr of JAX's own function."""
-    result = traced.out_avals[0]
+    precision, is_sharded = _precision_of(traced.jaxpr), keywords.out_sharding is not None
+    params = params_for(traced.out_avals[0], precision, is_sharded, settings.current())
+    return params | {"config": keywords.config}
+
+
+def params_for(result: Any, precision: Any, is_sharded: bool, options: Options) -> dict[str, Any]:
+    """Those for a result of this type. `is_sharded` says whether to ask for its sharding."""
     return {
-        "precision": _precision_of(traced.jaxpr),
+        "precision": precision,
         "dtype": result.dtype,
         "weak_type": result.weak_type,
-        "out_sharding": None if keywords.out_sharding is None else result.sharding,
-        "config": keywords.config,
-        "options": settings.current(),
+        "out_sharding": result.sharding if is_sharded else None,
+        "config": None,
+        "options": options,
     }
 
 
@@ -125,48 +123,6 @@ def _check_inexact(dtype: Any) -> None:
             f"the product of a Quantized operand is a float, not {np.dtype(dtype)}. Multiply its "
             "`.values` for exact integers, or round in an epilogue."
         )
-
-
-@functools.partial(jax.jit, static_argnames="keywords")
-def _with_jnp(a: jax.Array, b: jax.Array, keywords: Keywords) -> jax.Array:
-    transpose_a, transpose_b, precision, preferred_element_type, out_sharding, _ = keywords
-    lhs, rhs = _labels(a, b, transpose_a, transpose_b)
-    if lhs and rhs and a.shape[lhs.index(_K)] != b.shape[rhs.index(_K)]:
-        raise TypeError(
-            f"matmul cannot contract shapes {a.shape} and {b.shape} with {transpose_a=} and "
-            f"{transpose_b=}: K is {a.shape[lhs.index(_K)]} in a but {b.shape[rhs.index(_K)]} in "
-            "b. Check the operands' order and the transpose flags."
-        )
-    return jnp.matmul(
-        a.mT if transpose_a and a.ndim > 1 else a,
-        b.mT if transpose_b and b.ndim > 1 else b,
-        precision=precision,
-        preferred_element_type=preferred_element_type,
-        out_sharding=out_sharding,
-    )
-
-
-def _labels(
-    a: jax.Array, b: jax.Array, transpose_a: bool, transpose_b: bool
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    def of(x: jax.Array, matrix: tuple[int, int]) -> tuple[int, ...]:
-        return (_K,) * x.ndim if x.ndim < 2 else (*range(2 - x.ndim, 0), *matrix)
-
-    lhs = of(a, (_K, _M) if transpose_a else (_M, _K))
-    rhs = of(b, (_N, _K) if transpose_b else (_K, _N))
-    return lhs, rhs
-
-
-def _drop_broadcast_axes(
-    x: Any, labels: tuple[int, ...], sizes: dict[int, int]
-) -> tuple[Any, tuple[int, ...]]:
-    """An operand that lacks an axis is shared along it."""
-    axes = [
-        axis for axis, label in enumerate(labels) if label < 0 and x.shape[axis] != sizes[label]
-    ]
-    return x.squeeze(axes) if axes else x, tuple(
-        label for i, label in enumerate(labels) if i not in axes
-    )
 
 
 def _precision_of(jaxpr: Any) -> Any:

@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxgemm.ops.arrays import as_array
-from jaxgemm.primitive.arithmetic import BF16, F32, HALVES, holds
+from jaxgemm.ops.arrays import as_array, broadcasts_to
+from jaxgemm.primitive.dtypes import BF16, F32, HALVES, holds
 from jaxgemm.primitive.scaled import Scaled, spread
 from jaxgemm.problem import FLOAT8, WEIGHTS, ceil_div
 
@@ -45,7 +45,7 @@ class Quantized:
         self, values: Any, scale: Any, *, block: Sequence[int | None] | None = None
     ) -> None:
         vars(self).update(values=values, scale=scale, block=_as_block(block))
-        # The fields may also say something about arrays, as vmap's `in_axes` and shardings do.
+        # Only arrays are checked. The fields may also be shardings, or vmap's `in_axes`.
         if hasattr(values, "dtype") and (hasattr(scale, "dtype") or np.isscalar(scale)):
             _check(self)
 
@@ -113,7 +113,7 @@ def quantize(
 
 
 def as_scaled(x: Quantized) -> Scaled:
-    """A transformation may have changed the shapes, so they are checked again."""
+    """The primitive's form. Checks again, as a transformation may have changed its shapes."""
     values, scale = (as_array(getattr(x, name), f"Quantized's {name}") for name in _FIELDS)
     _check(x)
     scale = scale if scale.dtype in HALVES else scale.astype(F32)
@@ -143,6 +143,7 @@ def _quantize(x: jax.Array, dtype: np.dtype, block: Block) -> tuple[jax.Array, j
 
 
 def _largest_of_each(magnitudes: jax.Array, axis: int, size: int | None) -> jax.Array:
+    """The maximum of each block of this size along the axis. None is the whole axis."""
     if size is None:
         return magnitudes.max(axis, keepdims=True, initial=0)
     if size == 1:
@@ -189,15 +190,14 @@ def _check(x: Quantized) -> None:
     if np.iscomplexobj(x.scale):
         raise TypeError("Quantized takes a real scale, not a complex one")
     if x.block is None:
-        wanted, exact = shape, 0
+        wanted = shape
         rule = "Without `block`, it must broadcast to the values' shape"
     else:
         sizes = zip(shape, _by_axis(x.block, shape), strict=True)
-        wanted, exact = tuple(ceil_div(n, size) if size else 1 for n, size in sizes), 2
+        wanted = tuple(ceil_div(n, size) if size else 1 for n, size in sizes)
         rule = f"With one scale for each block of {x.block}, it must have the shape {wanted}"
-    pairs = zip(reversed(scale_shape), reversed(wanted), strict=False)
-    broadcasts = len(scale_shape) <= len(wanted) and all(n in (1, full) for n, full in pairs)
-    if not broadcasts or (exact and scale_shape[-exact:] != wanted[-exact:]):
+    has_each_block = x.block is None or scale_shape[-2:] == wanted[-2:]
+    if not (has_each_block and broadcasts_to(scale_shape, wanted)):
         raise ValueError(
             f"a scale of shape {scale_shape} does not match values of shape {shape}. {rule}."
         )

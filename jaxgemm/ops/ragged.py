@@ -11,7 +11,6 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm.ops.arrays import as_array
-from jaxgemm.ops.dot_general import check_reduction_order
 from jaxgemm.ops.fused import Dtypes, with_epilogue
 from jaxgemm.ops.product import (
     INLINE,
@@ -20,13 +19,13 @@ from jaxgemm.ops.product import (
     Product,
     as_operand,
     check_keywords,
+    check_reduction_order,
     hashable_precision,
     params_like,
     plain_types,
 )
 from jaxgemm.ops.quantized import Quantized
 from jaxgemm.primitive.contraction import GROUP, RAGGED, Contraction
-from jaxgemm.primitive.core import bind
 
 _N, _K = range(2)
 _LARGEST_SIZE = np.iinfo(np.int32).max
@@ -78,7 +77,7 @@ def ragged_dot(
         if not is_plain or isinstance(lhs, Quantized) or isinstance(rhs, Quantized):
             raise NotImplementedError("a reduction_order rules out an epilogue and a Quantized")
         check_reduction_order()
-        return _by_jax(lhs, rhs, group_sizes, keywords, reduction_order=reduction_order)
+        return _with_lax(lhs, rhs, group_sizes, keywords, reduction_order=reduction_order)
 
     if isinstance(group_sizes, np.ndarray) and group_sizes.dtype in (np.int64, np.uint64):
         group_sizes = _as_int32(group_sizes)  # JAX would let them wrap.
@@ -90,23 +89,24 @@ def ragged_dot(
 
 @functools.partial(jax.jit, static_argnames="keywords", inline=INLINE)
 def _ragged_dot(lhs: Any, rhs: Any, group_sizes: Any, keywords: Keywords) -> jax.Array:
-    contraction, lhs, rhs, params, sizes = _describe(lhs, rhs, keywords, group_sizes)
-    return bind(contraction, lhs, rhs, sizes, **params)
+    return _describe(lhs, rhs, keywords, group_sizes).compute()
 
 
 def _describe(lhs: Any, rhs: Any, keywords: Keywords, group_sizes: Any) -> Product:
     check_keywords(keywords)
     lhs, rhs = as_operand(lhs, "ragged_dot"), as_operand(rhs, "ragged_dot")
     sizes = as_array(group_sizes, "ragged_dot")
-    _check(lhs.shape, rhs.shape, sizes, keywords.transpose_b)
+    _check_types(lhs.shape, rhs.shape, sizes, keywords.transpose_b)
     # lax.ragged_dot itself checks the rest, and settles the result's type and the precision.
-    traced = _jitted_by_jax.trace(*plain_types(lhs, rhs, keywords), jax.typeof(sizes), keywords)
+    traced = _jitted_with_lax.trace(*plain_types(lhs, rhs, keywords), jax.typeof(sizes), keywords)
     matrix = (_N, _K) if keywords.transpose_b else (_K, _N)
     contraction = Contraction((RAGGED, _K), (GROUP, *matrix), (RAGGED, _N))
     return Product(contraction, lhs, rhs, params_like(traced.jaxpr, keywords), _as_int32(sizes))
 
 
-def _check(lhs: tuple[int, ...], rhs: tuple[int, ...], sizes: jax.Array, transpose_b: bool) -> None:
+def _check_types(
+    lhs: tuple[int, ...], rhs: tuple[int, ...], sizes: jax.Array, transpose_b: bool
+) -> None:
     matrix = "N, K" if transpose_b else "K, N"
     wanted = f"ragged_dot takes lhs (M, K), rhs (G, {matrix}) and group_sizes (G,)"
     given = f"{wanted}, but they are {lhs}, {rhs} and {sizes.shape}"
@@ -126,7 +126,7 @@ def _as_int32(sizes: Any) -> Any:
     return sizes if sizes.dtype == np.int32 else sizes.astype(np.int32)
 
 
-def _by_jax(lhs: Any, rhs: Any, sizes: Any, keywords: Keywords, **others: Any) -> jax.Array:
+def _with_lax(lhs: Any, rhs: Any, sizes: Any, keywords: Keywords, **others: Any) -> jax.Array:
     return lax.ragged_dot(
         lhs,
         jnp.swapaxes(rhs, 1, 2) if keywords.transpose_b else rhs,
@@ -138,4 +138,4 @@ def _by_jax(lhs: Any, rhs: Any, sizes: Any, keywords: Keywords, **others: Any) -
     )
 
 
-_jitted_by_jax = jax.jit(_by_jax, static_argnames="keywords")
+_jitted_with_lax = jax.jit(_with_lax, static_argnames="keywords")

@@ -1,12 +1,17 @@
-"""Private. The JAX primitive and its rules."""
+"""Private. The JAX primitive and its rules.
+
+`core` defines the primitive, and `reference` says what it means. `rules/` transforms it. `lowering`
+asks `sharding/` for one device's part and `planning/` for its kernels, which `hlo/` then emits.
+"""
 
 from jax.interpreters import ad, mlir, partial_eval
 from jax.interpreters import batching as jax_batching
 
 from jaxgemm.primitive import lowering
 from jaxgemm.primitive.core import matmul_p
-from jaxgemm.primitive.rules import batching, derivatives, pruning
+from jaxgemm.primitive.rules import batching, derivatives, eager, pruning
 
+matmul_p.def_impl(eager.run)
 ad.primitive_jvps[matmul_p] = derivatives.jvp
 ad.primitive_transposes[matmul_p] = derivatives.transpose
 jax_batching.fancy_primitive_batchers[matmul_p] = batching.batch

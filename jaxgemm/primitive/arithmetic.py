@@ -7,41 +7,51 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgemm.primitive.dtypes import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    HALVES,
+    INT4,
+    INT8,
+    INT32,
+    holds,
+    is_float,
+    is_float8,
+)
 from jaxgemm.problem import ELEMENT_TYPES, FLOAT8, WEIGHTS, Algorithm
 from jaxgemm.target import Target
 
 Preset = lax.DotAlgorithmPreset
 
-INT4, INT8, INT32 = map(np.dtype, (jnp.int4, jnp.int8, jnp.int32))
-BF16, F16, F32, F64 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64))
-HALVES = (BF16, F16)
-
-# So many products of int8 may overflow an int32.
+# A sum of this many products of int8 can overflow an int32.
 _OVERFLOWING_DEPTH = 2**31 // 128**2
 
-# These round the operands to a dtype.
-_ROUNDING = {
+# Presets that round both operands to one dtype.
+_ROUNDING_PRESETS = {
     Preset.BF16_BF16_F32: (BF16, Algorithm.FASTEST),
     Preset.F16_F16_F32: (F16, Algorithm.FASTEST),
     Preset.F16_F16_F16: (F16, Algorithm.HALF_SUMS),
     Preset.F32_F32_F32: (F32, Algorithm.FMA),
     Preset.F64_F64_F64: (F64, Algorithm.FMA),
 }
-# These cut float32 into narrower parts. Operands that fit the listed dtypes are one part already.
-_CUTTING = {
+# Presets that cut float32 into narrower parts. An operand that fits a listed dtype is one already.
+_CUTTING_PRESETS = {
     Preset.TF32_TF32_F32: (HALVES, Algorithm.TF32),
     Preset.TF32_TF32_F32_X3: (HALVES, Algorithm.TF32_X3),
     Preset.BF16_BF16_F32_X3: ((BF16,), Algorithm.BF16_X3),
     Preset.BF16_BF16_F32_X6: ((BF16,), Algorithm.BF16_X6),
     Preset.BF16_BF16_F32_X9: ((BF16,), Algorithm.BF16_X9),
 }
-_OF_FLOAT8 = {
+_FLOAT8_PRESETS = {
     Preset.ANY_F8_ANY_F8_F32: Algorithm.PROMOTED,
     Preset.ANY_F8_ANY_F8_ANY: Algorithm.PROMOTED,
     Preset.ANY_F8_ANY_F8_F32_FAST_ACCUM: Algorithm.FASTEST,
     Preset.ANY_F8_ANY_F8_ANY_FAST_ACCUM: Algorithm.FASTEST,
 }
-_OF_ONE_LAYER = (
+# These may store the parts of a float32 as the layers of a problem, which must have no others.
+_SPLITTING = (
     Algorithm.HIGHEST,
     Algorithm.BF16_X3,
     Algorithm.BF16_X6,
@@ -65,36 +75,39 @@ class Arithmetic:
 
     @property
     def needs_one_layer(self) -> bool:
-        return self.algorithm in _OF_ONE_LAYER
+        return self.algorithm in _SPLITTING
 
-    def stores(self, wanted: np.dtype) -> np.dtype:
+    def stored_dtype(self, wanted: np.dtype) -> np.dtype:
         """The dtype that the kernel writes. If it is not the wanted one, XLA converts it."""
         is_direct = wanted.name in ELEMENT_TYPES and self.accumulator != F64
         return wanted if is_direct else self.accumulator
 
     def without_int4(self) -> "Arithmetic":
+        """With int4 widened to int8."""
         lhs, rhs = (INT8 if x == INT4 else x for x in self.dtypes)
         return Arithmetic((lhs, rhs), self.algorithm)
 
     def without_weights(self) -> "Arithmetic":
+        """With int8 or int4 weights widened to the 16 bits of the other operand."""
         half = next((x for x in self.dtypes if x in HALVES), None)
         return self if half is None else Arithmetic((half, half), self.algorithm)
 
-    def without_narrow_floats(self) -> "Arithmetic":
+    def without_float8(self) -> "Arithmetic":
+        """With float8 widened to bfloat16."""
         return Arithmetic((BF16, BF16)) if is_float8(self.dtypes[0]) else self
 
 
-def of(
+def choose_arithmetic(
     lhs: np.dtype, rhs: np.dtype, out: np.dtype, precision: Any, depth: int, target: Target
 ) -> Arithmetic | str:
-    """Or why no kernel will do. `depth` is the number of products in each sum."""
+    """How a kernel computes this product, or why none can. `depth` is the length of each sum."""
     if isinstance(precision, lax.DotAlgorithm):
         precision = _preset_like(precision, lhs, rhs) or precision
     uncovered = f"no kernel covers {lhs} x {rhs} -> {out}"
     if any(jnp.issubdtype(x, jnp.complexfloating) for x in (lhs, rhs, out)):
         return uncovered
     if isinstance(precision, Preset | lax.DotAlgorithm) and precision != Preset.DEFAULT:
-        found = _by_preset(lhs, rhs, precision, target) if _is_float(out) else None
+        found = _by_preset(lhs, rhs, precision, target) if is_float(out) else None
         return found or f"{uncovered} with the algorithm {precision}"
 
     if lhs != rhs and not (is_float8(lhs) and is_float8(rhs)):
@@ -103,51 +116,22 @@ def of(
     return _by_dtypes(lhs, rhs, out, _is_highest(precision), depth, target) or uncovered
 
 
-def meeting_dtype(lhs: np.dtype, rhs: np.dtype, precision: Any) -> np.dtype:
-    """What a quantized operand is dequantized to, if it must be: the other's, if that is wide."""
+def dequantized_dtype(lhs: np.dtype, rhs: np.dtype, precision: Any) -> np.dtype:
+    """The dtype that XLA dequantizes an operand to: the other operand's, if that is wide."""
     widest = max(lhs, rhs, key=lambda dtype: dtype.itemsize)
     if widest.itemsize == 1:
         return F32 if _is_highest(precision) else BF16
     return widest if jnp.issubdtype(widest, jnp.inexact) else F32
 
 
-def at_least_float32(dtype: np.dtype) -> np.dtype:
-    return dtype if dtype.itemsize >= F32.itemsize else F32
-
-
-def fitting(precision: Any, lhs: np.dtype, rhs: np.dtype) -> Any:
-    """A preset for float8 says nothing of the other products that come of it, as gradients do."""
-    return (
-        None if precision in _OF_FLOAT8 and not (is_float8(lhs) and is_float8(rhs)) else precision
-    )
-
-
-def holds(wide: np.dtype, narrow: np.dtype) -> bool:
-    """Whether every value of `narrow` is one of `wide`."""
-    if wide == narrow or narrow == np.bool_:
-        return True
-    if wide == np.bool_ or (_is_float(narrow) and not _is_float(wide)):
-        return False
-    if _is_float(narrow):
-        outer, inner = jnp.finfo(wide), jnp.finfo(narrow)
-        reaches = outer.maxexp >= inner.maxexp and outer.minexp <= inner.minexp
-        return reaches and outer.nmant >= inner.nmant
-    values = jnp.iinfo(narrow)
-    if _is_float(wide):
-        return max(values.max, -values.min) <= 2 ** (jnp.finfo(wide).nmant + 1)
-    return jnp.iinfo(wide).min <= values.min and values.max <= jnp.iinfo(wide).max
-
-
-def is_float8(dtype: np.dtype) -> bool:
-    return dtype.name.startswith("float8")
-
-
-def _is_float(dtype: np.dtype) -> bool:
-    return jnp.issubdtype(dtype, jnp.floating)
+def applicable_precision(precision: Any, lhs: np.dtype, rhs: np.dtype) -> Any:
+    """Drops a float8 preset if the operands are no longer both float8, as in a gradient."""
+    is_stale = precision in _FLOAT8_PRESETS and not (is_float8(lhs) and is_float8(rhs))
+    return None if is_stale else precision
 
 
 def _is_highest(precision: Any) -> bool:
-    """Like XLA, this serves both operands as the more demanding one asks."""
+    """As in XLA, the higher of the two operands' precisions applies to both."""
     return isinstance(precision, tuple) and lax.Precision.HIGHEST in precision
 
 
@@ -155,10 +139,10 @@ def _by_dtypes(
     lhs: np.dtype, rhs: np.dtype, out: np.dtype, is_highest: bool, depth: int, target: Target
 ) -> Arithmetic | None:
     if holds(INT8, lhs) and holds(INT8, rhs) and out != np.bool_:
-        wraps = not _is_float(out) and out.itemsize <= INT32.itemsize
+        wraps = not is_float(out) and out.itemsize <= INT32.itemsize
         if wraps or depth < _OVERFLOWING_DEPTH:
             return Arithmetic((INT8, INT8))
-    if not _is_float(out):
+    if not is_float(out):
         return None
     if F64 in (lhs, rhs, out):
         return Arithmetic((F64, F64), Algorithm.FMA)
@@ -173,18 +157,18 @@ def _by_dtypes(
 
 
 def _by_preset(lhs: np.dtype, rhs: np.dtype, preset: Any, target: Target) -> Arithmetic | None:
-    if preset in _ROUNDING:
-        dtype, algorithm = _ROUNDING[preset]
+    if preset in _ROUNDING_PRESETS:
+        dtype, algorithm = _ROUNDING_PRESETS[preset]
         if algorithm == Algorithm.FASTEST:
-            return _against(dtype, lhs, rhs)
+            return _both_as(dtype, lhs, rhs)
         return Arithmetic((dtype, dtype), algorithm)
-    if preset in _CUTTING:
-        whole, algorithm = _CUTTING[preset]
+    if preset in _CUTTING_PRESETS:
+        whole, algorithm = _CUTTING_PRESETS[preset]
         is_whole = _each_fits(lhs, rhs, whole)
         wide = Arithmetic((F32, F32), Algorithm.FASTEST if is_whole else algorithm)
         return _in_16_bits(lhs, rhs, whole) or wide
-    if preset in _OF_FLOAT8 and is_float8(lhs) and is_float8(rhs):
-        return _of_float8(lhs, rhs, _OF_FLOAT8[preset], target)
+    if preset in _FLOAT8_PRESETS and is_float8(lhs) and is_float8(rhs):
+        return _of_float8(lhs, rhs, _FLOAT8_PRESETS[preset], target)
     return None
 
 
@@ -198,7 +182,7 @@ def _of_float8(
 
 def _in_16_bits(lhs: np.dtype, rhs: np.dtype, halves: tuple[np.dtype, ...]) -> Arithmetic | None:
     """None unless one of these dtypes holds both operands."""
-    exact = (_against(x, lhs, rhs) for x in halves if holds(x, lhs) and holds(x, rhs))
+    exact = (_both_as(x, lhs, rhs) for x in halves if holds(x, lhs) and holds(x, rhs))
     return next(exact, None)
 
 
@@ -206,8 +190,8 @@ def _each_fits(lhs: np.dtype, rhs: np.dtype, dtypes: tuple[np.dtype, ...]) -> bo
     return all(any(holds(wide, x) for wide in dtypes) for x in (lhs, rhs))
 
 
-def _against(half: np.dtype, lhs: np.dtype, rhs: np.dtype) -> Arithmetic:
-    """Both operands become `half`, but for one that the kernel can expand itself."""
+def _both_as(half: np.dtype, lhs: np.dtype, rhs: np.dtype) -> Arithmetic:
+    """Both operands become `half`, except for int8 or int4 weights, which the kernel expands."""
     if rhs.name in WEIGHTS:
         return Arithmetic((half, rhs))
     return Arithmetic((lhs if lhs.name in WEIGHTS else half, half))
@@ -221,5 +205,5 @@ def _preset_like(algorithm: lax.DotAlgorithm, lhs: np.dtype, rhs: np.dtype) -> P
         return None
     if dtypes == (lhs, rhs, F32) and is_float8(lhs) and is_float8(rhs):
         return Preset.ANY_F8_ANY_F8_F32_FAST_ACCUM if is_imprecise else Preset.ANY_F8_ANY_F8_F32
-    alike = (p for p, (x, _) in _ROUNDING.items() if dtypes == (x, x, p.accumulation_type))
+    alike = (p for p, (x, _) in _ROUNDING_PRESETS.items() if dtypes == (x, x, p.accumulation_type))
     return next(alike, None)

@@ -1,13 +1,15 @@
 """A product of two arrays, in einsum's terms. Batching and transposing it only move labels."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 Labels = tuple[int, ...]
 DimensionNumbers = tuple[tuple[Labels, Labels], tuple[Labels, Labels]]
 
-# The labels that make a product ragged, which are far from any other. One array is a stack with a
-# matrix for each group, along its first axis. The other two have the axis that is cut into groups.
+# Reserved labels, which make a product ragged. One array is a stack with a matrix for each group,
+# along its first axis, GROUP. The other two arrays have the axis that is cut into groups, RAGGED.
 GROUP, RAGGED = -1000, -1001
 
 
@@ -39,8 +41,17 @@ class Contraction:
     def is_ragged(self) -> bool:
         return any(GROUP in labels for labels in self.arrays)
 
+    def extents(self, lhs_shape: Sequence[int], rhs_shape: Sequence[int]) -> dict[int, int]:
+        """The size of each label that is on an operand."""
+        return dict(zip(self.lhs + self.rhs, (*lhs_shape, *rhs_shape), strict=True))
+
+    def depth(self, lhs_shape: Sequence[int]) -> int:
+        """The number of terms in each sum."""
+        axes = zip(self.lhs, lhs_shape, strict=True)
+        return math.prod(size for label, size in axes if label not in (*self.out, GROUP))
+
     def params(self) -> dict[str, Any]:
-        """The inverse of `of`. For a ragged product, that is of one group's."""
+        """The primitive's parameters: the inverse of `of`. If ragged, they describe one group."""
         if self.is_ragged:
             one_group = Contraction(*(_without(labels, (GROUP,)) for labels in self.arrays))
             return one_group.params() | {"ragged": self}

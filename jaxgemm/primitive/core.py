@@ -16,19 +16,18 @@ parameters:
 """
 
 import functools
-from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive, no_effects
 
 from jaxgemm.primitive import jaxprs
 from jaxgemm.primitive.contraction import Contraction
-from jaxgemm.primitive.epilogue import Epilogue, Operands
-from jaxgemm.primitive.reference import check_fallback, reference
+from jaxgemm.primitive.epilogue import Epilogue
+from jaxgemm.primitive.fallback import check_early_fallback
+from jaxgemm.primitive.operands import Operands
+from jaxgemm.primitive.reference import reference
 
 matmul_p = Primitive("jaxgemm_matmul")
 matmul_p.multiple_results = True
@@ -65,6 +64,7 @@ def bind_fused(
 
 
 def contraction_of(lhs_ndim: int, rhs_ndim: int, params: dict[str, Any]) -> Contraction:
+    """The inverse of `Contraction.params`."""
     if params["ragged"]:
         return params["ragged"]
     return Contraction.of(lhs_ndim, rhs_ndim, params["dimension_numbers"], params["permutation"])
@@ -73,14 +73,16 @@ def contraction_of(lhs_ndim: int, rhs_ndim: int, params: dict[str, Any]) -> Cont
 def _bind(*operands: Any, **params: Any) -> list[Any]:
     if params["out_sharding"] is not None and params["out_sharding"].spec.unreduced:
         # From 0.12, JAX rewrites such results before lowering, and only for its own primitives.
-        if params["options"].target or jax.default_backend() == "gpu":
-            check_fallback(params["options"], "its result is unreduced")
+        check_early_fallback(params["options"], "its result is unreduced")
         return reference(*operands, **params)
     return matmul_p.bind(*operands, **params)
 
 
 def _varying_alike(*factors: Any) -> tuple[Any, ...]:
-    """Inside shard_map, the casts are what gives an unvarying operand's gradient its psum."""
+    """Inside shard_map, makes all factors vary over the same mesh axes.
+
+    The transpose of such a cast is the psum that an unvarying operand's gradient needs.
+    """
     arrays, tree = jax.tree.flatten(factors)
     varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
     union = frozenset().union(*varying)
@@ -98,7 +100,7 @@ def _product_type(*avals: Any, **params: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _plain_reference(**params: Any) -> Any:
-    """The same function each time, whose traces JAX therefore caches."""
+    """Equal parameters give the same function object, so that JAX caches its traces."""
     return jax.jit(functools.partial(reference, epilogue=None, **params))
 
 
@@ -107,28 +109,3 @@ def _abstract_eval(*avals: Any, epilogue: Epilogue | None, **params: Any) -> tup
     if epilogue is None:
         return [_product_type(*avals, **params)], no_effects
     return epilogue.jaxpr.out_avals, epilogue.jaxpr.effects
-
-
-@dataclass(frozen=True)
-class _ByValue:
-    """Makes epilogues that compute the same share an executable. Nothing differentiates that."""
-
-    epilogue: Epilogue | None = field(compare=False)
-    fingerprint: Hashable
-
-
-@matmul_p.def_impl
-def _run_eagerly(*operands: Any, epilogue: Epilogue | None, **params: Any) -> list[Any]:
-    fingerprint = epilogue and (epilogue.products, jaxprs.fingerprint(epilogue.jaxpr))
-    # To find where a NaN came from, a jit runs its function eagerly, which would lead back here.
-    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        results = _jitted(_ByValue(epilogue, fingerprint), **params)(*operands)
-    for name, is_invalid in (("nan", jnp.isnan), ("inf", jnp.isinf)):
-        if getattr(jax.config, f"jax_debug_{name}s") and any(is_invalid(x).any() for x in results):
-            raise FloatingPointError(f"invalid value ({name}) encountered in {matmul_p.name}")
-    return results
-
-
-@functools.lru_cache(maxsize=1024)
-def _jitted(key: _ByValue, **params: Any) -> Any:
-    return jax.jit(functools.partial(matmul_p.bind, epilogue=key.epilogue, **params))

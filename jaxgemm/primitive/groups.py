@@ -23,7 +23,7 @@ def product(
     sizes: jax.Array,
 ) -> jax.Array:
     """A loop over the groups, in which `dense` multiplies all rows for each."""
-    rows = dict(zip(contraction.lhs + contraction.rhs, lhs.shape + rhs.shape, strict=True))[RAGGED]
+    rows = contraction.extents(lhs.shape, rhs.shape)[RAGGED]
     ends = ends_of(sizes, rows)
     bounds = jnp.roll(ends, 1).at[:1].set(0), ends
 
@@ -48,7 +48,7 @@ def product(
 
 
 def by_row(stack: jax.Array, sizes: jax.Array, rows: int) -> jax.Array:
-    """Each row's entry of a stack that has one for each group. Rows past the last take its."""
+    """For each row, its group's entry of the stack. Rows past the groups take the last entry."""
     indices = jnp.arange(rows, dtype=np.int32)
     group = jnp.sum(ends_of(sizes, rows)[:-1] <= indices[:, None], axis=1, dtype=np.int32)
     return stack[group]
@@ -61,6 +61,7 @@ def ends_of(sizes: jax.Array, rows: int) -> jax.Array:
 
 
 def _within(bounds: Any, labels: Labels, inside: jax.Array, outside: jax.Array) -> jax.Array:
+    """`inside` for the rows within the bounds, and `outside` for the others."""
     start, end = bounds
     row = lax.broadcasted_iota(np.int32, inside.shape, labels.index(RAGGED))
     return lax.select((start <= row) & (row < end), inside, outside)

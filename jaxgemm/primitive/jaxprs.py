@@ -71,5 +71,8 @@ def _of_param(value: Any) -> Hashable:
 
 
 def _of_constant(value: Any) -> Hashable:
-    """Bytes tell 0.0 from -0.0. A JAX array cannot change, and its jaxpr keeps it alive."""
+    """A JAX array goes by its identity: it cannot change, and its jaxpr keeps it alive.
+
+    Anything else goes by its bytes, which tell 0.0 from -0.0.
+    """
     return id(value) if isinstance(value, jax.Array) else np.asarray(value).tobytes()

@@ -9,18 +9,22 @@ from typing import Any, NamedTuple
 from jax.extend.core import no_effects
 from jax.interpreters import mlir
 
-from jaxgemm.primitive.epilogue import Epilogue, Operands
+from jaxgemm.primitive.epilogue import Epilogue
+from jaxgemm.primitive.fallback import check_fallback, check_unfused
 from jaxgemm.primitive.hlo import calls
 from jaxgemm.primitive.hlo.platforms import lower_by_platform
 from jaxgemm.primitive.hlo.producers import axis_order, buffer_of
+from jaxgemm.primitive.operands import Operands
 from jaxgemm.primitive.planning.decision import Decision, UseKernel, UseXla, UseZeros, decide
 from jaxgemm.primitive.planning.fusion import Unfused
-from jaxgemm.primitive.reference import check_fallback, reference, reference_on_cpu
+from jaxgemm.primitive.reference import reference, reference_on_cpu
 from jaxgemm.primitive.sharding import partitioning
 from jaxgemm.primitive.sharding.partitioning import Partitioned
 
 
 class Lowered(NamedTuple):
+    """What a dry run records of one matmul."""
+
     operands: Operands  # Abstract values.
     results: Sequence[Any]
     decision: Decision
@@ -63,14 +67,17 @@ def _lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, **params: An
 def _lower_on_cuda(
     ctx: mlir.LoweringRuleContext, *operands: Any, producers: Sequence[Any], **params: Any
 ) -> Any:
-    """If the operands are a function's arguments, `producers` are the values it is called on."""
+    """JAX may wrap this rule in a function, whose parameters `operands` then are.
+
+    `producers` are the values outside, which show the transposes and donations behind them.
+    """
     epilogue: Epilogue | None = params["epilogue"]
     blocks = params["blocks"]
     orders = Operands.of([*map(axis_order, producers)], epilogue, blocks)
     buffers = Operands.of([*map(buffer_of, producers)], epilogue, blocks)
     in_place = bool(epilogue and epilogue.in_place) and calls.is_free_to_overwrite(ctx, buffers)
     is_spread = partitioning.device_count(ctx) > 1
-    # A config is for a shard.
+    # The user's config is meant for one shard, so it is not tried on the whole product.
     decision = decide(ctx, orders, params | {"config": None} if is_spread else params)
     if is_spread and isinstance(decision, UseKernel):
         if not (reason := partitioning.obstacle(ctx, decision)):
@@ -105,6 +112,7 @@ def _lower_spread(matmul: Partitioned, operands: Sequence[Any]) -> Any:
 
 
 def _observe(ctx: mlir.LoweringRuleContext, params: dict[str, Any], decision: Decision) -> bool:
+    """In a dry run, records the decision. Returns whether this is one."""
     observed = _observed.get()
     if observed is not None:
         operands = Operands.of(ctx.avals_in, params["epilogue"], params["blocks"])
@@ -113,9 +121,5 @@ def _observe(ctx: mlir.LoweringRuleContext, params: dict[str, Any], decision: De
 
 
 def _check_fused(use: UseKernel) -> None:
-    unfused = use.epilogue
-    if isinstance(unfused, Unfused) and use.options.fallback == "error" and not unfused.is_best:
-        raise NotImplementedError(
-            f"jaxgemm would leave this matmul's epilogue to XLA, because {unfused.reason}. "
-            'Change the epilogue, or lift fallback="error" around it.'
-        )
+    if isinstance(use.epilogue, Unfused) and not use.epilogue.is_best:
+        check_unfused(use.options, use.epilogue.reason)

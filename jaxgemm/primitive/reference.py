@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm.primitive import arithmetic, groups
+from jaxgemm.primitive import groups
+from jaxgemm.primitive.arithmetic import applicable_precision, dequantized_dtype
 from jaxgemm.primitive.contraction import Contraction, DimensionNumbers, Labels
-from jaxgemm.primitive.epilogue import Blocks, Epilogue, Operands
+from jaxgemm.primitive.dtypes import at_least_float32
+from jaxgemm.primitive.epilogue import Epilogue
+from jaxgemm.primitive.operands import Blocks, Operands
 from jaxgemm.primitive.scaled import any_scaled
-from jaxgemm.settings import Options
 
 
 def reference(
@@ -20,8 +22,8 @@ def reference(
 ) -> list[jax.Array]:
     operands = lhs, rhs, extra, sizes = Operands.of(flat, epilogue, blocks)
     if any_scaled(lhs, *rhs):
-        dtype = arithmetic.meeting_dtype(lhs.dtype, rhs[0].dtype, params["precision"])
-        return _widened(dtype, operands, epilogue, params)
+        dtype = dequantized_dtype(lhs.dtype, rhs[0].dtype, params["precision"])
+        return _dequantized(dtype, operands, epilogue, params)
     products = [_product(lhs, x, sizes, **params) for x in rhs]
     return epilogue(*products, *extra) if epilogue else products
 
@@ -29,23 +31,24 @@ def reference(
 def reference_on_cpu(
     *flat: jax.Array, epilogue: Epilogue | None, blocks: Blocks, **params: Any
 ) -> list[jax.Array]:
-    """In some layouts, XLA's CPU backend has no float32 product of bfloat16. Widening is exact.
+    """The same, with bfloat16 and dequantized operands in float32.
 
-    Nor does it gain anything by rounding a dequantized operand to 16 bits.
+    In some layouts XLA's CPU backend cannot multiply bfloat16 into float32, and widening is exact.
+    Nor does a CPU gain anything by rounding a dequantized operand to 16 bits.
     """
     operands = lhs, rhs, *_ = Operands.of(flat, epilogue, blocks)
     if any_scaled(lhs, *rhs):
-        dtype = arithmetic.meeting_dtype(lhs.dtype, rhs[0].dtype, params["precision"])
-        return _widened(arithmetic.at_least_float32(dtype), operands, epilogue, params)
+        dtype = dequantized_dtype(lhs.dtype, rhs[0].dtype, params["precision"])
+        return _dequantized(at_least_float32(dtype), operands, epilogue, params)
     factors = [x.astype(np.float32) if x.dtype == jnp.bfloat16 else x for x in (lhs, *rhs)]
     return reference(*factors, *flat[len(factors) :], epilogue=epilogue, blocks=blocks, **params)
 
 
-def _widened(
+def _dequantized(
     dtype: np.dtype, operands: Operands, epilogue: Epilogue | None, params: dict[str, Any]
 ) -> list[jax.Array]:
     lhs, rhs = (x.astype(dtype) for x in (operands.lhs, *operands.rhs))
-    precision = arithmetic.fitting(params["precision"], dtype, dtype)
+    precision = applicable_precision(params["precision"], dtype, dtype)
     product = _product(lhs, rhs, operands.sizes, **params | {"precision": precision})
     return epilogue(product, *operands.extra) if epilogue else [product]
 
@@ -82,22 +85,12 @@ def _dense_product(
         # None would mean the default of now, not of when the matmul was traced.
         precision=precision or lax.Precision.DEFAULT,
         preferred_element_type=dtype,
-        out_sharding=None if out_sharding is None else _before(permutation, out_sharding),
+        out_sharding=None if out_sharding is None else _before_transpose(permutation, out_sharding),
     )
     return lax.transpose(product, permutation)
 
 
-def check_fallback(options: Options, reason: str) -> None:
-    """Raises if the options forbid leaving a matmul to XLA on CUDA."""
-    if options.fallback == "error" or options.batch_invariant:
-        setting = "batch_invariant=True" if options.batch_invariant else 'fallback="error"'
-        raise NotImplementedError(
-            f"jaxgemm would leave this matmul to XLA, because {reason}. "
-            f"Change the call, or lift {setting} around it."
-        )
-
-
-def _before(permutation: Labels, sharding: jax.NamedSharding) -> jax.NamedSharding:
+def _before_transpose(permutation: Labels, sharding: jax.NamedSharding) -> jax.NamedSharding:
     """The sharding that a transpose turns into this one."""
     axes = dict(zip(permutation, sharding.spec.partitions, strict=False))
     partitions = [axes.get(axis) for axis in range(len(permutation))]

@@ -15,10 +15,10 @@ Block = tuple[int, ...]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Scaled:
-    """`values * scale`. The fields are arrays, or anything that there is one of for each array.
+    """`values * scale`. The fields are arrays, or stand-ins such as their types or tangents.
 
     Both have the same rank, and `block` has a size for each axis. Along an axis, `scale` has one
-    entry for each block, or a single one. No axis is special, so this outlasts any transformation.
+    entry for each block, or a single one. No axis is special, so `vmap` can add one anywhere.
     """
 
     values: Any

@@ -40,6 +40,8 @@ class Record:
 
 
 class Report(tuple[Record, ...]):
+    """The records of a function. Those of `accelerate`'s dots print as a table."""
+
     def __repr__(self) -> str:
         table = _table([x for x in self if x._dot])
         return "\n".join([*table, *(str(x) for x in self if not x._dot)]) or "no jaxgemm matmuls"
@@ -69,6 +71,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
 
 def lower_dry(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[lowering.Lowered]:
+    """The decision for each matmul in `fn(*args, **kwargs)`. Compiles nothing."""
     leaves, tree = jax.tree.flatten((args, kwargs))
     arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
 
@@ -110,7 +113,13 @@ def _record(lowered: lowering.Lowered) -> Record:
         details.append(f"scratch  {sum(use.plan.scratch_bytes):,} bytes")
     gemm = use.plan.gemm
     return Record(
-        signature, gemm.entry, use.config, gemm.source, None, unfused, prepared, tuple(details)
+        signature,
+        kernel=gemm.entry,
+        config=use.config,
+        source=gemm.source,
+        unfused=unfused,
+        prepared=prepared,
+        _details=tuple(details),
     )
 
 
@@ -144,9 +153,13 @@ def _table(records: list[Record]) -> list[str]:
 
 
 def _dot(factors: Any, results: Any) -> str:
-    lhs, *rhs = factors
+    """A signature without the epilogue's operands, by which a note is matched to its matmul."""
+    return f"{_factors(*factors)} -> {_types(results)}"
+
+
+def _factors(lhs: Any, *rhs: Any) -> str:
     right = _types(rhs) if len(rhs) == 1 else f"({_types(rhs)})"
-    return f"{_type(lhs)} @ {right} -> {_types(results)}"
+    return f"{_type(lhs)} @ {right}"
 
 
 def _preparations(lowered: lowering.Lowered, use: UseKernel) -> Iterator[str]:
@@ -163,7 +176,7 @@ def _preparations(lowered: lowering.Lowered, use: UseKernel) -> Iterator[str]:
 
 def _signature(lowered: lowering.Lowered) -> str:
     lhs, rhs, extra, sizes = lowered.operands
-    factors = f"{_types([lhs])} @ {_types(rhs) if len(rhs) == 1 else f'({_types(rhs)})'}"
+    factors = _factors(lhs, *rhs)
     if sizes is not None:
         factors += f" in {sizes.size} groups"
     operands = f"{factors} with {_types(extra)}" if extra else factors

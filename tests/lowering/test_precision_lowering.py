@@ -12,7 +12,7 @@ from jax import lax
 
 import jaxgemm as jg
 from jaxgemm import target
-from jaxgemm.primitive import arithmetic
+from jaxgemm.primitive.arithmetic import choose_arithmetic
 from jaxgemm.problem import Algorithm
 from jaxgemm.transform.explain import lower_dry
 from tests.support import fake_compiler, lower_for_cuda, spec  # noqa: F401
@@ -24,7 +24,7 @@ HIGH, HIGHEST = ((x, lax.Precision.DEFAULT) for x in (lax.Precision.HIGH, lax.Pr
 
 
 def arithmetic_of(dtypes, precision, depth=4096, card="h100"):
-    found = arithmetic.of(*map(np.dtype, dtypes), precision, depth, target.named(card))
+    found = choose_arithmetic(*map(np.dtype, dtypes), precision, depth, target.named(card))
     return None if isinstance(found, str) else (*(x.name for x in found.dtypes), found.algorithm)
 
 

@@ -10,8 +10,6 @@ import pytest
 from jax import lax
 
 import jaxgemm as jg
-from jaxgemm.ops.dot_general import contract
-from jaxgemm.ops.product import Keywords
 from jaxgemm.transform.explain import lower_dry
 from tests.support import (  # noqa: F401
     assert_identical,
@@ -195,14 +193,6 @@ def test_quantized_operands_stay_narrow():
 def test_einsum_dequantizes_for_what_is_no_product():
     w = quantized((3, 3), scale=(3,))
     assert_identical(jg.einsum("ii", w), jnp.asarray(np.trace(dequantized(w)), jnp.bfloat16))
-
-
-def test_an_epilogue_sees_the_permuted_product():
-    a, b, bias = operands_of("ab,bc,a")
-    fused = contract(
-        a, b, PLAIN, Keywords(), permutation=(1, 0), epilogue=jnp.add, epilogue_args=(bias,)
-    )
-    assert_identical(fused, jnp.asarray((a @ b).T + bias))
 
 
 @pytest.mark.parametrize("subscripts", ["ab,bc->ca", "ab,bc,cd->da"])

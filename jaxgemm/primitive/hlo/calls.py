@@ -10,9 +10,10 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jaxgemm.primitive.epilogue import Blocks, Epilogue, Operands
+from jaxgemm.primitive.epilogue import Epilogue
 from jaxgemm.primitive.hlo.producers import may_be_donated
 from jaxgemm.primitive.jaxprs import Function
+from jaxgemm.primitive.operands import Blocks, Operands
 from jaxgemm.primitive.planning import ragged_layout
 from jaxgemm.primitive.planning.decision import UseKernel
 from jaxgemm.primitive.planning.fusion import Fused
@@ -39,7 +40,7 @@ def prepared(
     blocks: Blocks,
     in_place: bool,
 ) -> Sequence[Any]:
-    """Gives each scale to whatever applies it, and any sizes to the kernel, which it calls."""
+    """`kernel` for quantized or ragged operands, after XLA's part of applying scales and sizes."""
 
     def rearranged(*flat: Any) -> list[jax.Array]:
         scaled = use.scaling.operands(Operands.of(flat, epilogue, blocks))
@@ -84,9 +85,10 @@ def _fused(
     epilogue: Epilogue,
     in_place: bool,
 ) -> Sequence[Any]:
+    """One call, whose functor reads the inputs that XLA prepares for it."""
     end = 1 + epilogue.products + len(use.side_orders)
     inputs, input_avals = _prepare(ctx.replace(avals_in=ctx.avals_in[end:]), operands[end:], use)
-    aliases = {end + i: 0 for i in _like_the_result(ctx, input_avals)[:1]} if in_place else {}
+    aliases = {end + i: 0 for i in _typed_as_the_result(ctx, input_avals)[:1]} if in_place else {}
     # The call's results are shaped as the product. The epilogue's may differ in axes of size 1.
     results: Sequence[Any] = ctx.avals_out
     call_ctx = ctx.replace(
@@ -133,7 +135,7 @@ def _prepare(
 def _lower(
     ctx: mlir.LoweringRuleContext, function: Function, operands: Sequence[Any]
 ) -> tuple[Sequence[Any], list[Any]]:
-    """The results of plain JAX, and their types."""
+    """Lowers a function of plain JAX. Returns its results and their types."""
     avals = jax.make_jaxpr(function)(*ctx.avals_in).out_avals
     return mlir.lower_fun(function)(ctx.replace(avals_out=avals), *operands), avals
 
@@ -143,12 +145,12 @@ def is_free_to_overwrite(ctx: mlir.LoweringRuleContext, buffers: Operands) -> bo
     return any(
         buffers.extra[i] not in buffers.factors
         and may_be_donated(buffers.extra[i], ctx.module_context.module)
-        for i in _like_the_result(ctx, ctx.avals_in[len(buffers.factors) :])
+        for i in _typed_as_the_result(ctx, ctx.avals_in[len(buffers.factors) :])
     )
 
 
-def _like_the_result(ctx: mlir.LoweringRuleContext, avals: Sequence[Any]) -> list[int]:
-    """Which have the shape and dtype of the result, provided that there is only one."""
+def _typed_as_the_result(ctx: mlir.LoweringRuleContext, avals: Sequence[Any]) -> list[int]:
+    """Which have the result's shape and dtype. None do if there are several results."""
     results: Sequence[Any] = ctx.avals_out
     types = [(x.shape, x.dtype) for x in results]
     return [i for i, x in enumerate(avals) if [(x.shape, x.dtype)] == types]

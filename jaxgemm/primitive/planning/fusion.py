@@ -13,8 +13,8 @@ from jaxgemm.primitive import jaxprs
 from jaxgemm.primitive.epilogue import Epilogue
 from jaxgemm.problem import ELEMENT_TYPES, Functor
 
-# A kernel has at most 256 arguments, of 4 KiB in all. An input takes up to 9 of them, a result 10
-# with a tensor map of 128 bytes, and everything else about 65.
+# A kernel has at most 256 arguments, of 4 KiB in all. An input takes up to 9 arguments, and a
+# result 10, one of which is a tensor map of 128 bytes. The rest of the kernel takes about 65.
 MOST_INPUTS = 12
 MOST_RESULTS = 8
 # A kernel holds up to 192 copies of the function, so a longer one takes minutes to compile.
@@ -41,7 +41,7 @@ def attempt(epilogue: Epilogue, accumulator: np.dtype) -> Fused | Unfused:
     """`accumulator` is the dtype in which the kernel has the products."""
     if accumulator.name not in ELEMENT_TYPES:
         return Unfused(f"a kernel that sums in {accumulator} applies none")
-    epilogue = _taking(epilogue, accumulator)
+    epilogue = _for_accumulator(epilogue, accumulator)
     avals: list[Any] = epilogue.jaxpr.in_avals
     results: list[Any] = epilogue.jaxpr.out_avals
     product, operands = avals[0], avals[epilogue.products :]
@@ -65,7 +65,10 @@ def attempt(epilogue: Epilogue, accumulator: np.dtype) -> Fused | Unfused:
 
 
 def for_each_group(fused: Fused, epilogue: Epilogue, operand: int, ragged_axis: int) -> Fused:
-    """The epilogue takes one group's entry of this operand. `prepare` will take them all."""
+    """The same functor, with a `prepare` that takes every group's entry of this operand.
+
+    The epilogue was traced with one group's.
+    """
     jaxpr, _ = jaxprs.trace(fused.prepare, epilogue.jaxpr.in_avals[epilogue.products :])
     inputs = range(len(fused.inputs))
     by_group = tuple(i for i in inputs if jaxprs.prune(jaxpr, [j == i for j in inputs])[1][operand])
@@ -81,8 +84,8 @@ def for_each_group(fused: Fused, epilogue: Epilogue, operand: int, ragged_axis: 
     return replace(fused, prepare=prepare, by_group=by_group)
 
 
-def _taking(epilogue: Epilogue, accumulator: np.dtype) -> Epilogue:
-    """The same function of products that come in this dtype."""
+def _for_accumulator(epilogue: Epilogue, accumulator: np.dtype) -> Epilogue:
+    """The same function, taking its products in the dtype that the kernel has them in."""
     avals: list[Any] = epilogue.jaxpr.in_avals
     count, dtype = epilogue.products, avals[0].dtype
     if dtype == accumulator:

@@ -81,6 +81,7 @@ class _Task:
 
     @property
     def may_swap(self) -> bool:
+        """Whether lhs and rhs may trade places. Two products share their lhs, and cannot."""
         return self.fused is None or self.fused.products == 1
 
 
@@ -96,7 +97,7 @@ def _reorderings(task: _Task, stored: list[Labels], fixed_sum: bool) -> Iterator
         innermost[OUT] = N
     subsets = [moved for count in range(4) for moved in itertools.combinations(MATRICES, count)]
     for moved in sorted(subsets, key=lambda moved: sum(nbytes[i] for i in moved)):
-        # A moved array follows one that stays, in the order of each kind's axes.
+        # A copied array orders the axes of each kind as an array that stays does.
         models = {kind: stored[min(kind, key=moved.__contains__)] for kind in _KINDS}
         if fixed_sum:
             models[K] = task.contraction.lhs
@@ -119,7 +120,10 @@ def _grouped(
 
 
 def _cheapest(task: _Task, orders: Sequence[Labels]) -> Arrangement | None:
-    """An input with only some axes of a kind keeps them from merging, unless it is broadcast."""
+    """The better of reading a fusion's inputs as they are, and having XLA broadcast them first.
+
+    An input that has only some of the axes of M, say, keeps those axes from merging.
+    """
     out = task.contraction.out
     as_given = [
         {label for label, extent in zip(out, x.shape, strict=True) if extent > 1}
@@ -136,6 +140,7 @@ def _cheapest(task: _Task, orders: Sequence[Labels]) -> Arrangement | None:
 def _arrangement(
     task: _Task, orders: Sequence[Labels], inputs: Sequence[set[int]]
 ) -> Arrangement | None:
+    """For arrays in these orders, and inputs with these labels. None if strides do not suffice."""
     fused = task.fused
     found = modes.express(
         [*orders, *(tuple(filter(labels.__contains__, orders[OUT])) for labels in inputs)],
@@ -164,7 +169,7 @@ def _arrangement(
 
 
 def _work(arrangement: Arrangement) -> int:
-    """In multiplications: those of whole tiles, and as many as would fit in making the inputs."""
+    """In multiplications: those of whole tiles, plus the equivalent of its inputs' bytes."""
     problem = arrangement.problem
     area = problem.batch * round_up(problem.m, modes.TILE) * round_up(problem.n, modes.TILE)
     nbytes = sum(

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxgemm.primitive.contraction import GROUP, RAGGED, Contraction, Labels
-from jaxgemm.primitive.epilogue import Operands
+from jaxgemm.primitive.operands import Operands
 from jaxgemm.primitive.planning.fusion import Fused
 from jaxgemm.primitive.planning.layout import Arrangement
 from jaxgemm.primitive.planning.modes import LHS, MATRICES, OUT, RHS
@@ -60,13 +60,13 @@ def sizes_of(contraction: Contraction, operands: Operands) -> Any:
     """In plain JAX, the groups' sizes in the problem's rows. None if there are no groups."""
     if not contraction.is_ragged:
         return None
-    shapes = operands.lhs.shape + operands.rhs[0].shape
-    extents = dict(zip(contraction.lhs + contraction.rhs, shapes, strict=True))
+    extents = contraction.extents(operands.lhs.shape, operands.rhs[0].shape)
     length, *merged = map(extents.__getitem__, _row_labels(contraction))
     return operands.sizes.clip(0, length) * math.prod(merged) if merged else operands.sizes
 
 
 def _row_labels(contraction: Contraction) -> Labels:
+    """The axes that merge into the rows: the ragged one, then those that `vmap` has added."""
     first, second = (labels for labels in contraction.arrays if RAGGED in labels)
     return (RAGGED, *(label for label in first if label in second and label != RAGGED))
 

@@ -18,14 +18,14 @@ class _Axis(NamedTuple):
 def express(
     operand: Scaled, values_order: Sequence[int], scale_order: Sequence[int], matrix: Matrix
 ) -> Scales | None:
-    """None if no strides describe them. An order has an array's axes, slowest first."""
+    """The operand's scales, or None if no strides describe them. Orders list the slowest first."""
     values_strides = _strides(operand.shape, values_order)
     scale_strides = _strides(operand.scale.shape, scale_order)
     axes = [
         _Axis(operand.shape[i], values_strides[i], operand.block[i], scale_strides[i])
         for i in reversed(values_order)
     ]
-    # Each of the matrix's axes is a run of the array's, which its stride and extent give away.
+    # Each of the matrix's axes is a run of the array's, found by its stride and its extent.
     extents = (*matrix.stack, matrix.rows, matrix.columns)
     runs = [
         _merged([x for x in axes if x.size > 1 and stride <= x.values_stride < stride * extent])

@@ -1,1 +1,1 @@
-"""How the primitive behaves under `vmap`, differentiation and dead-code elimination."""
+"""The primitive's rules for eager calls, `vmap`, derivatives and dead-code elimination."""

@@ -12,7 +12,8 @@ from jax import lax
 
 from jaxgemm.primitive.contraction import GROUP, Contraction
 from jaxgemm.primitive.core import bind, bind_fused, contraction_of, matmul_p
-from jaxgemm.primitive.epilogue import Epilogue, Operands
+from jaxgemm.primitive.epilogue import Epilogue
+from jaxgemm.primitive.operands import Operands
 from jaxgemm.primitive.scaled import Scaled, values_of
 
 Axis = int | None
@@ -33,8 +34,8 @@ def batch(
     if params["ragged"] and not _only_adds_rows(params["ragged"], axes):
         results = _in_a_loop(axis_data, flat, flat_axes, epilogue, params)
         return results, [0] * len(results)
-    lhs, lhs_axis = _mapped_as_one(axis_data, lhs, axes.lhs)
-    each = [_mapped_as_one(axis_data, *pair) for pair in zip(rhs, axes.rhs, strict=True)]
+    lhs, lhs_axis = _mapped_operand(axis_data, lhs, axes.lhs)
+    each = [_mapped_operand(axis_data, *pair) for pair in zip(rhs, axes.rhs, strict=True)]
     rhs, rhs_axis = _mapped_alike(axis_data, *map(list, zip(*each, strict=True)))
     contraction = contraction_of(_ndim(lhs, lhs_axis), _ndim(rhs[0], rhs_axis), params)
     product_axis = None if lhs_axis is None and rhs_axis is None else 0
@@ -70,6 +71,7 @@ def _in_a_loop(
     epilogue: Epilogue | None,
     params: dict[str, Any],
 ) -> list[Any]:
+    """One call for each index of the new axis, which comes first in the results."""
     if epilogue and epilogue.jaxpr.effects:  # It may name the axis, which a loop does not have.
         end = len(Operands.of(flat, epilogue, params["blocks"]).factors)
         products = _in_a_loop(axis_data, flat[:end], axes[:end], None, params)
@@ -94,6 +96,7 @@ def _sharded_in_front(x: Any, mesh_axis: Any) -> Any:
 
 
 def _ndim(x: Any, axis: Axis) -> int:
+    """Without the new axis."""
     return jnp.ndim(values_of(x)) - (axis is not None)
 
 
@@ -102,7 +105,7 @@ def _vmap(axis_data: Any, function: Any, in_axes: Sequence[Axis], out_axis: int 
     return jax.vmap(function, tuple(in_axes), out_axis, axis_size=axis_data.size, **names)
 
 
-def _mapped_as_one(axis_data: Any, x: Any, axes: Any) -> tuple[Any, Axis]:
+def _mapped_operand(axis_data: Any, x: Any, axes: Any) -> tuple[Any, Axis]:
     """Gives the values and the scale of a quantized operand the new axis in the same place."""
     if not isinstance(x, Scaled):
         return x, axes
@@ -116,7 +119,7 @@ def _mapped_as_one(axis_data: Any, x: Any, axes: Any) -> tuple[Any, Axis]:
 
 
 def _mapped_alike(axis_data: Any, arrays: list[Any], axes: list[Axis]) -> tuple[list[Any], Axis]:
-    """For arrays that need one layout, as the two rhs of a pair do, even if that takes a copy."""
+    """Gives the arrays the new axis in the same place, even if that copies or broadcasts some."""
     if len(set(axes)) == 1:
         return arrays, axes[0]
     common = next(axis for axis in axes if axis is not None)

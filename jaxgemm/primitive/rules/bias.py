@@ -1,7 +1,7 @@
-"""The gradient of a bias, as the sum of the product's rounded cotangent.
+"""Makes a bias's gradient the sum of the product's cotangent after that is rounded to 16 bits.
 
-Left alone, it would be a sum of float32 values, which the backward products need too, in 16 bits.
-If they are costly, as GELU's are, XLA then writes them to memory in float32 and reads them again.
+Otherwise the cotangent is needed twice: in float32 for this sum, and in 16 bits for the backward
+products. If it is costly to compute, as GELU's is, XLA then stores it in float32 and reads it back.
 """
 
 import functools
@@ -17,7 +17,7 @@ from jaxgemm.primitive.epilogue import Epilogue
 from jaxgemm.primitive.jaxprs import Function
 
 
-def rounding_its_tangent(epilogue: Epilogue, dtype: np.dtype) -> Function:
+def with_rounded_tangent(epilogue: Epilogue, dtype: np.dtype) -> Function:
     """The same function. If it first adds a bias, the tangent of that is rounded to `dtype`."""
     jaxpr: Any = epilogue.jaxpr.jaxpr
     product = jaxpr.invars[0]
@@ -35,7 +35,7 @@ def rounding_its_tangent(epilogue: Epilogue, dtype: np.dtype) -> Function:
     def function(*inputs: Any) -> list[Any]:
         (bias,) = jax.core.eval_jaxpr(head, (), *inputs)
         spread = bias + jnp.zeros_like(inputs[0])
-        return jax.core.eval_jaxpr(tail, (), *inputs, inputs[0] + _identity(dtype, spread))
+        return jax.core.eval_jaxpr(tail, (), *inputs, inputs[0] + _round_tangent(dtype, spread))
 
     return function
 
@@ -45,12 +45,12 @@ def _edited(jaxpr: Jaxpr, **changes: Any) -> Jaxpr:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _identity(dtype: np.dtype, x: jax.Array) -> jax.Array:
+def _round_tangent(dtype: np.dtype, x: jax.Array) -> jax.Array:
     return x
 
 
-@_identity.defjvp
-def _rounded_tangent(dtype: np.dtype, primals: Any, tangents: Any) -> tuple[Any, Any]:
+@_round_tangent.defjvp
+def _round_tangent_jvp(dtype: np.dtype, primals: Any, tangents: Any) -> tuple[Any, Any]:
     (x,), (dot,) = primals, tangents
     # This changes no value, but XLA would remove a bare pair of casts. With float16's own exponent
     # bits it would flush subnormals, which is what many cotangents are.

@@ -11,23 +11,27 @@ from jax import lax
 from jax.dtypes import float0
 from jax.interpreters import ad
 
-from jaxgemm.primitive import arithmetic
+from jaxgemm.primitive.arithmetic import applicable_precision
 from jaxgemm.primitive.contraction import Contraction
 from jaxgemm.primitive.core import bind, contraction_of
+from jaxgemm.primitive.dtypes import BF16
 from jaxgemm.primitive.scaled import Scaled, values_of
 
 
 def product(lhs: Any, rhs: Any, **params: Any) -> Any:
-    params["precision"] = arithmetic.fitting(params["precision"], _dtype(lhs), _dtype(rhs))
+    params["precision"] = applicable_precision(params["precision"], _dtype(lhs), _dtype(rhs))
     return bind(contraction_of(ndim(lhs), ndim(rhs), params), lhs, rhs, **params)
 
 
 def tangent(lhs: Any, rhs: Any, lhs_dot: Any, rhs_dot: Any, **params: Any) -> Any:
-    """None if both operands' tangents are zero."""
-    dtype = params["dtype"] if params["dtype"].itemsize > 1 else arithmetic.BF16
+    """The product rule: `lhs_dot @ rhs + lhs @ rhs_dot`. None if both tangents are zero."""
+    dtype = params["dtype"] if params["dtype"].itemsize > 1 else BF16
     terms = [
         product(*pair, **params | {"config": None})
-        for pair in ((_dense(lhs, lhs_dot, dtype), rhs), (lhs, _dense(rhs, rhs_dot, dtype)))
+        for pair in (
+            (_as_one_array(lhs, lhs_dot, dtype), rhs),
+            (lhs, _as_one_array(rhs, rhs_dot, dtype)),
+        )
         if not any(isinstance(x, ad.Zero) for x in pair)
     ]
     return functools.reduce(lax.add, terms) if terms else None
@@ -41,7 +45,7 @@ def _dtype(operand: Any) -> np.dtype:
     return jnp.result_type(values_of(operand))
 
 
-def _dense(x: Any, dot: Any, dtype: np.dtype) -> Any:
+def _as_one_array(x: Any, dot: Any, dtype: np.dtype) -> Any:
     """The tangent of an operand as one array, or as a zero. That of a `Scaled` gets this dtype."""
     if not isinstance(x, Scaled):
         return dot
@@ -54,6 +58,7 @@ def _dense(x: Any, dot: Any, dtype: np.dtype) -> Any:
 
 
 def transpose(cotangent: Any, lhs: Any, rhs: Any, **params: Any) -> list[Any]:
+    """The cotangents of lhs and rhs, of which the product is linear in one."""
     # The wanted operand and the result trade places. No axis moves, so nothing is copied.
     if ad.is_undefined_primal(lhs):
         forward = contraction_of(lhs.aval.ndim, ndim(rhs), params)
@@ -67,7 +72,8 @@ def transpose(cotangent: Any, lhs: Any, rhs: Any, **params: Any) -> list[Any]:
 def _pull_back(
     contraction: Contraction, cotangent: Any, other: Any, wanted: Any, params: dict[str, Any]
 ) -> Any:
-    # This keeps the product on the tensor cores. The other way round, it could overflow.
+    """The cotangent of the operand whose type is `wanted`."""
+    # Operands of one dtype keep the product 16-bit. Casting to float16 instead could overflow.
     if wanted.dtype == other.dtype == jnp.bfloat16 and cotangent.dtype == jnp.float16:
         cotangent = cotangent.astype(wanted.dtype)
     is_explicit = bool(wanted.sharding.mesh.explicit_axes)
@@ -76,7 +82,7 @@ def _pull_back(
         "dtype": wanted.dtype if stays_weak else cotangent.dtype,
         "weak_type": wanted.weak_type,
         "out_sharding": wanted.sharding if is_explicit else None,
-        "precision": arithmetic.fitting(params["precision"], cotangent.dtype, other.dtype),
+        "precision": applicable_precision(params["precision"], cotangent.dtype, other.dtype),
         "config": None,
     }
     gradient = bind(contraction, cotangent, other, **params | changes)

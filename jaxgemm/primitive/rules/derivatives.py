@@ -10,10 +10,12 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import ad
 
-from jaxgemm.primitive import arithmetic, jaxprs
-from jaxgemm.primitive.arithmetic import BF16, HALVES, INT4, INT8
+from jaxgemm.primitive import jaxprs
+from jaxgemm.primitive.arithmetic import dequantized_dtype
 from jaxgemm.primitive.core import bind_fused, contraction_of, matmul_p
-from jaxgemm.primitive.epilogue import Epilogue, Operands
+from jaxgemm.primitive.dtypes import BF16, HALVES, INT4, INT8
+from jaxgemm.primitive.epilogue import Epilogue
+from jaxgemm.primitive.operands import Operands
 from jaxgemm.primitive.rules import bias, bilinear
 from jaxgemm.primitive.scaled import Scaled, any_scaled
 
@@ -25,9 +27,8 @@ def jvp(
     if epilogue is None:
         (out,) = matmul_p.bind(*primals, epilogue=None, **params)
         factors = operands.lhs, *operands.rhs, dots.lhs, *dots.rhs
-        dot = (
-            bilinear.tangent(*factors, sizes=operands.sizes, **params) if _is_inexact(out) else None
-        )
+        params["sizes"] = operands.sizes
+        dot = bilinear.tangent(*factors, **params) if _is_inexact(out) else None
         return [out], [_zero(out) if dot is None else dot]
     if not any(map(_is_inexact, epilogue.jaxpr.out_avals)):
         results = matmul_p.bind(*primals, epilogue=epilogue, **params)
@@ -60,12 +61,13 @@ def _fused_jvp(
 def _derivative(
     epilogue: Epilogue, dtype: np.dtype, dots: dict[int, Any]
 ) -> tuple[ClosedJaxpr, list[Any]]:
-    """From the epilogue's inputs, then the tangents in `dots`, to the inexact results' tangents.
+    """The epilogue's derivative as a jaxpr, and the arrays that it closes over.
 
-    The products and their tangents come in `dtype`.
+    It takes the epilogue's inputs, then the tangents in `dots`, which are keyed by their input's
+    index. Products and their tangents come in `dtype`. It gives the inexact results' tangents.
     """
     avals: list[Any] = epilogue.jaxpr.in_avals
-    function = bias.rounding_its_tangent(epilogue, dtype)
+    function = bias.with_rounded_tangent(epilogue, dtype)
 
     def push_forward(*flat: Any) -> list[Any]:
         def widened(index: int, x: Any) -> Any:
@@ -109,8 +111,8 @@ def transpose(
         return [None] * len(flat)
     operands = Operands.of(flat, epilogue, params["blocks"])
     params["sizes"] = operands.sizes
-    are_linear_within = [_is_linear_within(x) for x in (operands.lhs, *operands.rhs)]
-    if epilogue is None and not any(are_linear_within):
+    have_linear_parts = [_has_linear_part(x) for x in (operands.lhs, *operands.rhs)]
+    if epilogue is None and not any(have_linear_parts):
         pair = bilinear.transpose(cotangents[0], operands.lhs, operands.rhs[0], **params)
         return pair + [None] * (len(flat) - len(pair))
 
@@ -122,7 +124,7 @@ def transpose(
         arrays = [given.get(i, x) for i, x in enumerate(flat)]
         lhs, rhs, extra, _ = Operands.of(arrays, epilogue, params["blocks"])
         dtype = _working_dtype(lhs, rhs[0], epilogue, params) if epilogue else params["dtype"]
-        pairs = zip([lhs, *rhs], are_linear_within, strict=True)
+        pairs = zip([lhs, *rhs], have_linear_parts, strict=True)
         lhs, *rhs = (x.astype(np.float32) if is_linear else x for x, is_linear in pairs)
         plain = params | {"dtype": dtype, "config": None}
         products = [bilinear.product(lhs, x, **plain).astype(params["dtype"]) for x in rhs]
@@ -133,12 +135,12 @@ def transpose(
 
 
 def _working_dtype(lhs: Any, rhs: Any, epilogue: Epilogue, params: dict[str, Any]) -> np.dtype:
-    """What a derivative rounds products to. With 16 bits, its own products are 16-bit too."""
+    """The dtype of saved products and their tangents. 16 bits keep backward products 16-bit."""
     results: list[Any] = [*filter(_is_inexact, epilogue.jaxpr.out_avals)]
     if any(x.dtype.itemsize > 2 for x in results):
         return params["dtype"]
     if any_scaled(lhs, rhs):
-        dtype = arithmetic.meeting_dtype(lhs.dtype, rhs.dtype, params["precision"])
+        dtype = dequantized_dtype(lhs.dtype, rhs.dtype, params["precision"])
     elif {lhs.dtype, rhs.dtype} <= {BF16, INT8, INT4} and BF16 in (lhs.dtype, rhs.dtype):
         dtype = BF16  # Unlike float16, it has the range for unscaled sums of such weights.
     else:
@@ -146,7 +148,8 @@ def _working_dtype(lhs: Any, rhs: Any, epilogue: Epilogue, params: dict[str, Any
     return dtype if dtype in HALVES else params["dtype"]
 
 
-def _is_linear_within(x: Any) -> bool:
+def _has_linear_part(x: Any) -> bool:
+    """Whether it is a quantized operand whose values or scale are being transposed."""
     return isinstance(x, Scaled) and any(map(ad.is_undefined_primal, (x.values, x.scale)))
 
 

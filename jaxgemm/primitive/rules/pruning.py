@@ -22,9 +22,10 @@ def prune(wanted: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     jaxpr, used = jaxprs.prune(epilogue.jaxpr, wanted)
     if not any(used[: epilogue.products]):  # The primitive has at least one product.
         jaxpr, used = jaxprs.prune(epilogue.jaxpr, wanted, keep=[True, *used[1:]])
-    pruned = replace(epilogue, jaxpr=jaxpr, products=sum(used[: epilogue.products]))
-    # Scales come after the products, but then there is only one of those, and it is needed.
-    needed = [True] * (len(eqn.invars) - len(used)) + used
+    products, extra = used[: epilogue.products], used[epilogue.products :]
+    scales_and_sizes = [True] * (len(eqn.invars) - 1 - len(used))
+    needed = [True, *products, *scales_and_sizes, *extra]
+    pruned = replace(epilogue, jaxpr=jaxpr, products=sum(products))
     return needed, eqn.replace(
         invars=[*compress(eqn.invars, needed)],
         outvars=[*compress(eqn.outvars, wanted)],

@@ -16,8 +16,8 @@ from jax.interpreters import mlir
 from jaxgemm.epilogue.pointwise import Pointwise
 from jaxgemm.primitive.contraction import Labels
 from jaxgemm.primitive.core import contraction_of
-from jaxgemm.primitive.epilogue import Operands
 from jaxgemm.primitive.hlo import calls
+from jaxgemm.primitive.operands import Operands
 from jaxgemm.primitive.planning.decision import Decision, UseKernel
 from jaxgemm.primitive.planning.fusion import Fused, Unfused
 from jaxgemm.primitive.sharding import automatic, meshes, splits

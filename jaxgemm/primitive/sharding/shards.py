@@ -17,10 +17,10 @@ from jax import lax
 
 from jaxgemm.epilogue.pointwise import Pointwise
 from jaxgemm.primitive import groups
-from jaxgemm.primitive.arithmetic import HALVES
 from jaxgemm.primitive.contraction import GROUP, RAGGED, Contraction, Labels
 from jaxgemm.primitive.core import bind, bind_fused
-from jaxgemm.primitive.epilogue import Operands
+from jaxgemm.primitive.dtypes import HALVES
+from jaxgemm.primitive.operands import Operands
 from jaxgemm.primitive.scaled import Scaled
 from jaxgemm.primitive.sharding.splits import Axes, Split
 

@@ -1,8 +1,9 @@
 """`jaxgemm.accelerate`.
 
 `call` keeps a traced function as it is until JAX has transformed it and lowers it. `rewrite` then
-flattens it into a `graph`, finds its `dots`, asks `routing` which of them to take and `fusing` what
-to do in their epilogues, and runs the result.
+flattens it into a `graph`, finds its `dots` and asks `routing` which of them to take. `planning`
+makes a `kernel` of each: it finds the `region` of steps that an epilogue could compute, and
+`fusing` picks the arrays to write. `rewrite` runs the result, and leaves `notes` for `explain`.
 """
 
 import functools
@@ -51,7 +52,7 @@ def _call(fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
 
 
 def _without_updates(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """These are copies, so what `fn` assigned to their attributes would be lost."""
+    """Calls `fn`. It is given copies, so an update of an attribute would be lost, and raises."""
     before = dict(jax.tree.leaves_with_path((fn, args, kwargs)))
     results = fn(*args, **kwargs)
     for path, leaf in jax.tree.leaves_with_path((fn, args, kwargs)):

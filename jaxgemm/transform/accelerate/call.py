@@ -15,6 +15,7 @@ from jax.interpreters import mlir
 
 from jaxgemm import target as targets
 from jaxgemm.primitive import jaxprs
+from jaxgemm.primitive.planning import devices
 from jaxgemm.settings import Options
 from jaxgemm.transform.accelerate import call_rules, rewrite
 
@@ -74,7 +75,8 @@ def _run_eagerly(*operands: Any, call_jaxpr: Any, options: Options) -> list[Any]
     platform = "cuda" if jax.default_backend() == "gpu" else jax.default_backend()
     device = _device(options, [platform], jax.devices()[0].client)
     results = rewrite.run(call_jaxpr, operands, options, device, _marked, is_eager=True)
-    # An inlined jit may repeat an array, but the caller may donate each. A constant is none yet.
+    # Constants become arrays. If inlining made two results one array, the second is copied,
+    # because the caller may donate each.
     owners: dict[int, Any] = {}
     for i, (variable, x) in enumerate(zip(call_jaxpr.jaxpr.outvars, results, strict=True)):
         if not isinstance(x, jax.Array):
@@ -96,22 +98,15 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call_jaxpr: Any, optio
 
 def _device(options: Options, platforms: Sequence[str], backend: Any) -> targets.Target | str:
     """The GPU to rewrite for, or why there is none."""
-    if options.target is not None:
-        card = targets.named(options.target)
-    elif "cuda" not in platforms:
+    if options.target is None and "cuda" not in platforms:
         return f"the platform is {'/'.join(platforms)}, not CUDA"
-    elif backend is not None and backend.platform == "gpu":
-        card = targets.of_device((backend.local_devices() or backend.devices())[0])
-    else:
-        return targets.named("h100")  # Lowering each product finds the real one, or raises.
-    if not (options.family or card.default_family):
-        return f"no kernel family is meant for {card.name} ({card.arch})"
-    return card
+    # If the GPU is not known yet, lowering each product finds the real one, or raises.
+    target = devices.known_target(options, backend) or targets.named("h100")
+    return devices.refusal(target, options) or target
 
 
-@functools.lru_cache(
-    maxsize=256
-)  # An eager call compiles an inner jit again unless it is the same.
+# Cached, because an eager call compiles an inner jit again unless its jaxpr is the same object.
+@functools.lru_cache(maxsize=256)
 def _marked(jaxpr: Any, options: Options) -> Any:
     """A jaxpr of the same kind that only calls this one.
 

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgemm.epilogue.dataflow import Array, Step
-from jaxgemm.ops.product import Product
-from jaxgemm.primitive import arithmetic
+from jaxgemm.ops.product import Product, params_for
+from jaxgemm.primitive.arithmetic import Arithmetic, choose_arithmetic
 from jaxgemm.primitive.contraction import GROUP, RAGGED, Contraction, Labels
+from jaxgemm.primitive.dtypes import HALVES, holds
 from jaxgemm.settings import Options
 from jaxgemm.target import Target
 from jaxgemm.transform.accelerate.graph import Graph
@@ -29,6 +30,8 @@ _UNDERSTOOD = frozenset(
 
 @dataclass(frozen=True)
 class Dot:
+    """A step that multiplies, with the arrays that a kernel would read and write instead."""
+
     step: Step
     contraction: Contraction
     lhs: Array
@@ -46,7 +49,7 @@ class Dot:
         return self.step.params["precision"]
 
     def axes(self, lhs: bool, rhs: bool, out: bool) -> list[int]:
-        """The labels that just these arrays have, in order, but for those of size 1."""
+        """The labels that are on exactly the flagged arrays and longer than 1, in order."""
         arrays = self.contraction.arrays
         return [
             label
@@ -75,10 +78,10 @@ class Dot:
     def depth(self) -> int:
         return self.size(*self.axes(True, True, False))
 
-    def arithmetic(self, card: Target, dtype: Any = None) -> arithmetic.Arithmetic | str:
+    def arithmetic(self, card: Target, dtype: Any = None) -> Arithmetic | str:
         """How a kernel would compute it, for a result of this dtype or its own, or why none can."""
         dtypes = self.lhs.aval.dtype, self.rhs.aval.dtype, dtype or self.out.aval.dtype
-        return arithmetic.of(*dtypes, self.precision, self.depth, card)
+        return choose_arithmetic(*dtypes, self.precision, self.depth, card)
 
     def swapped(self) -> "Dot":
         lhs, rhs, out = self.contraction.arrays
@@ -86,20 +89,13 @@ class Dot:
 
     def product(self, values: dict[Array, Any], options: Options) -> Product:
         out = self.out.aval
-        params = {
-            "precision": self.precision,
-            "dtype": out.dtype,
-            "weak_type": out.weak_type,
-            "out_sharding": out.sharding if out.sharding.mesh.explicit_axes else None,
-            "config": None,
-            "options": options,
-        }
+        params = params_for(out, self.precision, bool(out.sharding.mesh.explicit_axes), options)
         lhs, rhs, *sizes = (jnp.asarray(values[x]) for x in self.operands)
         return Product(self.contraction, lhs, rhs, params, *(x.astype(jnp.int32) for x in sizes))
 
 
 def describe(step: Step) -> Dot | str:
-    """Or why it is not a product of jaxgemm's."""
+    """The step as a product of jaxgemm's, or why it is none."""
     for name, value in step.params.items():
         if name not in _UNDERSTOOD and value is not None:
             return f"it has a {name}"
@@ -135,13 +131,18 @@ def _ragged(numbers: lax.RaggedDotDimensionNumbers, lhs: Any, rhs: Any, sizes: A
 
 
 def fold(dot: Dot, graph: Graph, card: Target) -> Dot:
-    dot = _fold_operand(_fold_operand(dot, "left").swapped(), "right").swapped()
+    """Absorbs the transposes and the widening casts before the dot, and transposes after it."""
+    dot = _fold_operands(dot)
     if (narrow := _fold_casts(dot, card)) is not dot:
-        dot = _fold_operand(_fold_operand(narrow, "left").swapped(), "right").swapped()
+        dot = _fold_operands(narrow)
     return _fold_result(dot, graph)
 
 
-def _fold_operand(dot: Dot, side: str) -> Dot:
+def _fold_operands(dot: Dot) -> Dot:
+    return _fold_lhs(_fold_lhs(dot, "left").swapped(), "right").swapped()
+
+
+def _fold_lhs(dot: Dot, side: str) -> Dot:
     """Reads lhs from before its transposes."""
     while (step := dot.lhs.step) and step.name == "transpose":
         order = step.params["permutation"]
@@ -160,8 +161,9 @@ def _fold_casts(dot: Dot, card: Target) -> Dot:
         narrow = replace(dot, lhs=pair[0], rhs=pair[1])
         found, dtypes = narrow.arithmetic(card), tuple(x.aval.dtype for x in pair)
         # Products of 8-bit operands are summed in another way than those of wider ones.
-        is_alike = not isinstance(found, str) and any(x in arithmetic.HALVES for x in dtypes)
-        if pair != (dot.lhs, dot.rhs) and is_alike and getattr(found, "dtypes", None) == dtypes:
+        is_16_bit = any(x in HALVES for x in dtypes)
+        reads_them = isinstance(found, Arithmetic) and found.dtypes == dtypes
+        if pair != (dot.lhs, dot.rhs) and is_16_bit and reads_them:
             return _noting(narrow, "widening cast")
     return dot
 
@@ -171,7 +173,7 @@ def _before_widening(array: Array) -> Array:
         (source,) = array.step.inputs
         dtypes = array.aval.dtype, source.aval.dtype
         is_real = all(jnp.issubdtype(x, jnp.floating) or x.name[:3] == "int" for x in dtypes)
-        if is_real and dtypes[0] != dtypes[1] and arithmetic.holds(*dtypes):
+        if is_real and dtypes[0] != dtypes[1] and holds(*dtypes):
             return source
     return array
 

@@ -23,7 +23,7 @@ Reads = frozenset[Array | Term]  # Members, and other arrays.
 
 
 def choose(region: Region, dot: Dot) -> list[Array]:
-    """The products themselves, unless another choice saves bytes."""
+    """The members to write: the products themselves, unless another choice saves bytes."""
     traffic = _Traffic(region, dot)
     best = region.products
     for count in range(min(len(traffic.whole), _MOST_RESULTS) + 1):
@@ -38,6 +38,12 @@ def choose(region: Region, dot: Dot) -> list[Array]:
 
 
 class _Traffic:
+    """The memory traffic of each choice of results.
+
+    `whole` are the members that must be in memory, whoever writes them. `passes` has the members
+    that each of XLA's later kernels uses, and recomputes unless they are stored.
+    """
+
     def __init__(self, region: Region, dot: Dot) -> None:
         self.region, self.dot = region, dot
         program = region.program
@@ -66,29 +72,30 @@ class _Traffic:
         if any(isinstance(x, Array) and x not in results for x in by_xla):
             return math.inf
         written = sum(map(nbytes, [*results, *unwritten]))
-        return written + sum(map(self._as_input, inputs)) + sum(map(_as_operand, by_xla))
+        return (
+            written + sum(map(self._bytes_by_kernel, inputs)) + sum(map(_bytes_as_stored, by_xla))
+        )
 
     def _reads(self, stored: Collection[Array]) -> dict[Array, Reads]:
         """What it takes to compute each member, if these are in memory."""
         reads: dict[Array, Reads] = {}
         for x, parents in self.region.parents.items():
-            is_stored = x in stored
-            reads[x] = (
-                frozenset([x]) if is_stored else _union(reads, parents) | self.region.reads[x]
-            )
+            if x in stored:
+                reads[x] = frozenset([x])
+            else:
+                reads[x] = _union(reads, parents) | self.region.reads[x]
         return reads
 
-    def _as_input(self, term: Term) -> int:
-        """Unlike XLA, a kernel cannot read an array that was never stored."""
+    def _bytes_by_kernel(self, term: Term) -> int:
+        """The bytes that a kernel's input costs, with those of XLA storing it first, if it must."""
         if not self._is_large(term):
-            return _as_operand(term)
+            return _bytes_as_stored(term)
         size = self.dot.out.aval.size * term.array.aval.dtype.itemsize
         if not term.is_large:
             return 2 * size
         array, program = term.array, self.region.program
-        return (
-            3 * size if self.region.is_private(array) and not program.is_in_memory(array) else size
-        )
+        is_stored_for_it = self.region.is_private(array) and not program.is_in_memory(array)
+        return 3 * size if is_stored_for_it else size
 
     def _is_large(self, term: Term) -> bool:
         """Whether the kernel reads as many elements as the product has."""
@@ -105,7 +112,8 @@ class _Traffic:
         return is_matrix and spans_all
 
 
-def _as_operand(x: Array | Term) -> int:
+def _bytes_as_stored(x: Array | Term) -> int:
+    """The bytes of reading it as it is stored."""
     if isinstance(x, Array):
         return nbytes(x)
     return 0 if x.is_iota else nbytes(x.array)

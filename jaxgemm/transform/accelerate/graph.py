@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jax.extend import core, source_info_util
 
+from jaxgemm.epilogue import dataflow
 from jaxgemm.epilogue.dataflow import Array, Step
 from jaxgemm.epilogue.walk import postorder
 from jaxgemm.transform.accelerate import kinds
@@ -29,7 +30,7 @@ class Graph:
         """Drops the steps that nothing needs, and finds the users of each array anew."""
         roots = [x.step for x in self.results if x.step]
         roots += [step for step in self.steps if step.equation.effects]
-        live = set(postorder(roots, sources))
+        live = set(postorder(roots, _sources))
         self.steps = [step for step in self.steps if step in live]
         self.position = {step: i for i, step in enumerate(self.steps)}
         self.returned = set(self.results)
@@ -43,40 +44,31 @@ class Graph:
         return users[0] if len(users) == 1 and array not in self.returned else None
 
     def _inline(self, jaxpr: Any, arguments: Sequence[Array], scope: Any) -> list[Array]:
-        consts = getattr(jaxpr, "consts", ())
-        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-        arrays = dict(zip(jaxpr.invars, arguments, strict=True))
-        for variable, const in zip(jaxpr.constvars, consts, strict=True):
-            arrays[variable] = Array(variable.aval, constant=const)
-
-        def read(atom: Any) -> Array:
-            return self._literal(atom) if isinstance(atom, core.Literal) else arrays[atom]
-
-        for equation in jaxpr.eqns:
-            inputs, info = [*map(read, equation.invars)], equation.source_info
+        def outputs_of(equation: core.JaxprEqn, inputs: list[Array]) -> list[Array]:
+            info = equation.source_info
             names = scope + info.name_stack
-            if (callee := self._callee(equation)) is not None:
-                outputs = self._inline(callee, inputs, names)
-            else:
-                named = equation.replace(source_info=info.replace(name_stack=names))
-                outputs = self._add(Step(named, inputs))
-            arrays.update(zip(equation.outvars, outputs, strict=True))
-        return [*map(read, jaxpr.outvars)]
+            if self._can_inline(equation):
+                return self._inline(dataflow.callee_of(equation), inputs, names)
+            named = equation.replace(source_info=info.replace(name_stack=names))
+            return self._add(Step(named, inputs))
 
-    def _callee(self, equation: core.JaxprEqn) -> Any:
-        if not kinds.only_calls(equation):
-            return None
-        (callee,) = core.jaxprs_in_params(equation.params)
-        if self._is_eager and equation.primitive.name == "jit" and kinds.holds_dot(callee):
-            return None
-        return next(x for x in equation.params.values() if hasattr(x, "eqns"))
+        return dataflow.build(jaxpr, arguments, outputs_of, self._literal)
+
+    def _can_inline(self, equation: core.JaxprEqn) -> bool:
+        is_compiled = self._is_eager and equation.primitive.name == "jit"
+        if is_compiled and kinds.holds_dot(dataflow.callee_of(equation)):
+            return False
+        return kinds.only_calls(equation)
 
     def _literal(self, atom: Any) -> Array:
         key = (atom.aval, np.asarray(atom.val).tobytes()) if atom.aval.ndim == 0 else id(atom.val)
         return self._seen.setdefault(key, Array(atom.aval, constant=atom.val))
 
     def _add(self, step: Step) -> list[Array]:
-        """XLA would merge equal dots, but not the different kernels that they might become."""
+        """Adds a step, unless it repeats an earlier one.
+
+        XLA would merge equal dots, but not the different kernels that they might become.
+        """
         is_pure = kinds.is_dot(step) or kinds.is_elementwise(step) or kinds.only_moves(step)
         if is_pure and not self._is_eager:
             key = (step.name, *step.params.items(), *step.inputs)
@@ -87,7 +79,7 @@ class Graph:
         return step.outputs
 
 
-def sources(step: Step) -> list[Step]:
+def _sources(step: Step) -> list[Step]:
     return [x.step for x in step.inputs if x.step]
 
 

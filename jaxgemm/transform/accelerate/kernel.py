@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm.epilogue.dataflow import Array
+from jaxgemm.epilogue.dataflow import Array, bind_elementwise
 from jaxgemm.epilogue.walk import postorder
 from jaxgemm.ops.fused import accumulator_dtype, fuse
 from jaxgemm.primitive import jaxprs
-from jaxgemm.primitive.core import bind
 from jaxgemm.primitive.epilogue import Epilogue
 from jaxgemm.primitive.planning import fusion
 from jaxgemm.settings import Options
@@ -64,8 +63,7 @@ class Kernel:
     def run(self, values: dict[Array, Any], options: Options) -> list[Any]:
         products = [dot.product(values, options) for dot in self.dots]
         if not self.steps:
-            ((contraction, lhs, rhs, params, sizes),) = products
-            return [bind(contraction, lhs, rhs, sizes, **params)]
+            return [products[0].compute()]
         shape = self.dots[0].out.aval.shape
         leaves = [x.aligned(values.get(x.array), shape) for x in self.leaves]
         dtypes = tuple(x.aval.dtype for x in self.results)
@@ -75,21 +73,18 @@ class Kernel:
     def _epilogue(self, *inputs: Any) -> list[Any]:
         """The original steps, all in the product's shape, which makes their reshapes vanish."""
         accumulators, leaves = inputs[: len(self.dots)], inputs[len(self.dots) :]
-        values = {x: _like(y, inputs[0]) for x, y in zip(self.leaves, leaves, strict=True)}
+        values = {x: _spread_over(y, inputs[0]) for x, y in zip(self.leaves, leaves, strict=True)}
         for dot, accumulator in zip(self.dots, accumulators, strict=True):
             values[Term.whole(dot.out)] = accumulator.astype(dot.out.aval.dtype)
 
         def read(x: Term) -> Any:
             if x.is_literal:
-                return _like(np.asarray(x.array.constant, x.array.aval.dtype), inputs[0])
+                return _spread_over(np.asarray(x.array.constant, x.array.aval.dtype), inputs[0])
             return values[x]
 
         for term in self.steps:
             assert term.array.step
-            equation = term.array.step.equation
-            # A cast may name a sharding, which is that of the shape that it had.
-            params = {k: None if k == "sharding" else v for k, v in equation.params.items()}
-            values[term] = equation.primitive.bind(*map(read, term.inputs()), **params)
+            values[term] = bind_elementwise(term.array.step, [*map(read, term.inputs())])
         return [values[Term.whole(x)] for x in self.results]
 
 
@@ -105,8 +100,8 @@ def _is_an_update(region: Region, results: Sequence[Array], leaves: Sequence[Ter
     return is_argument and large[0].aval == result.aval and not region.program.is_returned(large[0])
 
 
-def _like(x: Any, product: Any) -> Any:
-    """Broadcast over the product's axes and devices. The kernel reads it as it was."""
+def _spread_over(x: Any, product: Any) -> Any:
+    """Broadcasts over the product's axes and devices. The kernel still reads the smaller array."""
     aval = jax.typeof(product)
     if missing := aval.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying:
         x = lax.pcast(x, tuple(missing), to="varying")

@@ -6,25 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxgemm.epilogue.dataflow import Array, Step
-from jaxgemm.epilogue.operations import OPERATIONS
+from jaxgemm.epilogue.dataflow import WRAPPERS, Array, Step
+from jaxgemm.epilogue.operations import COMPARISONS, OPERATIONS
 from jaxgemm.epilogue.primitives import COMPOSITES
+from jaxgemm.epilogue.views import IDENTITIES
 
 _DOTS = frozenset({"dot_general", "ragged_dot_general"})
-# Calls whose only point was a rule for a transformation. All of those have been applied.
-_WRAPPERS = frozenset(
-    {
-        "closed_call",
-        "custom_jvp_call",
-        "custom_vjp_call",
-        "custom_vmap_call",
-        "eval_jaxpr",
-        "jaxgemm_accelerate",
-    }
-)
+_WRAPPERS = WRAPPERS | {"jaxgemm_accelerate"}
 # The primitives whose jaxprs are ordinary programs, unlike that of a Pallas kernel.
 _NESTING = _WRAPPERS | {"cond", "jit", "remat2", "scan", "shard_map", "while"}
-_IDENTITIES = frozenset({"copy", "name", "stop_gradient"})
 _MOVES = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
 # Elementwise too, but no epilogue has them.
 _UNTRANSLATED = frozenset(
@@ -34,11 +24,10 @@ _UNTRANSLATED = frozenset(
 _INDEXING = frozenset(
     {"concatenate", "dynamic_slice", "gather", "iota", "pad", "rev", "slice", "split", "stack"}
 )
-# And these with the steps before them.
+# It fuses the primitives whose names start so with the steps before them only.
 _UPDATES = ("dynamic_update_slice", "scatter")
-_GATHERING = ("argm", "reduce_", *_UPDATES)
+_CONSUMER_PREFIXES = ("argm", "reduce_", *_UPDATES)
 _CASTS = frozenset({"convert_element_type", "pvary"})
-_COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
 
 
 def is_dot(step: Step) -> bool:
@@ -50,6 +39,7 @@ def is_elementwise(step: Step) -> bool:
 
 
 def only_moves(step: Step) -> bool:
+    """Whether it copies, repeats or reorders its operand's elements, and computes nothing."""
     return step.name in _MOVES or _is_identity(step)
 
 
@@ -58,7 +48,7 @@ def _is_identity(step: Step) -> bool:
         sharding = step.params["sharding"]
         is_plain = step.params["layout"] is None and sharding.memory_kind in (None, "device")
         return is_plain and sharding.num_devices == 1
-    return step.name in _IDENTITIES
+    return step.name in IDENTITIES
 
 
 def is_alias(step: Step) -> bool:
@@ -90,7 +80,7 @@ def is_lazy(step: Step | None) -> bool:
 
 def reads_lazily(step: Step) -> bool:
     """Whether XLA can compute its operands inside it."""
-    return is_lazy(step) or step.name.startswith(_GATHERING)
+    return is_lazy(step) or step.name.startswith(_CONSUMER_PREFIXES)
 
 
 def seeks_ties(step: Step) -> bool:
@@ -98,7 +88,7 @@ def seeks_ties(step: Step) -> bool:
 
     That works only if both were rounded alike, so such a step reads arrays that are in memory.
     """
-    if step.name not in _COMPARISONS:
+    if step.name not in COMPARISONS:
         return False
     x, y = step.inputs
     is_float = jnp.issubdtype(x.aval.dtype, jnp.floating)
@@ -137,6 +127,7 @@ def is_annotated(equation: core.JaxprEqn) -> bool:
 
 
 def nests(equation: core.JaxprEqn) -> bool:
+    """Whether it holds jaxprs whose dots can be rewritten, as a loop does."""
     return equation.primitive.name in _NESTING and not is_annotated(equation)
 
 

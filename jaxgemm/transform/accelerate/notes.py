@@ -29,11 +29,11 @@ def collected() -> Iterator[list[Note]]:
         _notes.reset(token)
 
 
-def left(step: Step, reason: str) -> None:
+def add_left_to_xla(step: Step, reason: str) -> None:
     _add(Note([x.aval for x in step.inputs[:2]], [step.outputs[0].aval], reason))
 
 
-def taken(kernel: Kernel) -> None:
+def add_kernel(kernel: Kernel) -> None:
     first = kernel.dots[0]
     folded = dict.fromkeys(x for dot in kernel.dots for x in dot.folded)
     fused = dict.fromkeys(_name(x.array.step) for x in kernel.steps if x.array.step)

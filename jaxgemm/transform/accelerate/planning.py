@@ -4,22 +4,23 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from jaxgemm.epilogue.walk import postorder
-from jaxgemm.primitive.arithmetic import F32, HALVES
 from jaxgemm.primitive.contraction import GROUP
+from jaxgemm.primitive.dtypes import F32, HALVES
 from jaxgemm.settings import Options
 from jaxgemm.target import Target
 from jaxgemm.transform.accelerate import fusing
 from jaxgemm.transform.accelerate.dots import Dot
 from jaxgemm.transform.accelerate.graph import Graph
 from jaxgemm.transform.accelerate.kernel import Kernel
-from jaxgemm.transform.accelerate.region import Program, Region
+from jaxgemm.transform.accelerate.program import Program
+from jaxgemm.transform.accelerate.region import Region
 
 # How many of the next dots of an operand are tried as a second product. A weight may have many.
 _MOST_SIBLINGS = 4
 
 
 def plan(graph: Graph, dots: Sequence[Dot], card: Target, options: Options) -> list[Kernel]:
-    """`dots` are in the program's order."""
+    """A kernel for each dot, or for each pair that can share one. `dots` are in program order."""
     if options.batch_invariant:  # What is fused depends on sizes, and changes what is rounded.
         return [*map(Kernel.plain, dots)]
 
@@ -51,7 +52,7 @@ def _single(dot: Dot, program: Program, card: Target) -> Kernel:
 
 
 def _pairs(one: Dot, other: Dot) -> Iterator[tuple[Dot, Dot]]:
-    """The two as one kernel can multiply them: by one lhs, into results that are row-major."""
+    """The ways in which one kernel can compute both: from one lhs, into row-major results."""
     for first, second in ((one, other), (one.swapped(), other.swapped())):
         shared = [(x.lhs, x.sizes, x.contraction, x.precision) for x in (first, second)]
         types = [(x.rhs.aval, x.out.aval) for x in (first, second)]
@@ -78,6 +79,7 @@ def _gated(pair: tuple[Dot, Dot], program: Program, card: Target) -> Kernel | No
 
 
 def _refusal(kernel: Kernel, card: Target) -> str | None:
+    """Why the kernel cannot have its epilogue, if it cannot."""
     dot = kernel.dots[0]
     if GROUP in dot.contraction.out and (kernel.leaves or len(kernel.dots) > 1):
         return "that of a sum over ragged groups can read no other array"

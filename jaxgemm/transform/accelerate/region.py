@@ -6,58 +6,20 @@ from functools import cached_property
 
 from jaxgemm.epilogue.dataflow import Array, Step
 from jaxgemm.epilogue.walk import postorder
-from jaxgemm.transform.accelerate import kinds, terms
-from jaxgemm.transform.accelerate.graph import Graph, nbytes
+from jaxgemm.transform.accelerate import terms
+from jaxgemm.transform.accelerate.graph import nbytes
+from jaxgemm.transform.accelerate.program import Program
 from jaxgemm.transform.accelerate.terms import Term
 
-# On Hopper, so many inputs as large as the result come through shared memory. More are slow.
+# On Hopper, this many inputs of the result's size come through shared memory. More would be slow.
 MOST_LARGE_INPUTS = 2
 
 
-class Program:
-    """A graph, and what the choices so far have put in memory."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.written: set[Array] = set()  # By epilogues.
-        # For each step, the position of the last one it waits for that cannot be moved forward.
-        self._waits_for: dict[Step, int] = {}
-        for position, step in enumerate(graph.steps):
-            is_fixed = kinds.is_dot(step) or step.equation.effects or kinds.nests(step.equation)
-            latest = max(map(self.waits_for, step.inputs), default=-1)
-            self._waits_for[step] = position if is_fixed else latest
-
-    def waits_for(self, array: Array) -> int:
-        return self._waits_for[array.step] if array.step else -1
-
-    def aliases(self, array: Array) -> list[Array]:
-        """The array and its reshapes."""
-        users = self.graph.users
-        return postorder([array], lambda x: [y.outputs[0] for y in users[x] if kinds.is_alias(y)])
-
-    def users(self, array: Array) -> list[Step]:
-        steps = (step for x in self.aliases(array) for step in self.graph.users[x])
-        return [step for step in steps if not kinds.is_alias(step)]
-
-    def is_returned(self, array: Array) -> bool:
-        return not self.graph.returned.isdisjoint(self.aliases(array))
-
-    def is_needed_whole(self, array: Array) -> bool:
-        """Whether a user needs it in memory."""
-        users = self.users(array)
-        return any(not kinds.reads_lazily(step) or kinds.seeks_ties(step) for step in users)
-
-    def is_in_memory(self, array: Array) -> bool:
-        if not kinds.is_lazy(array.step) or array in self.written:
-            return True
-        return self.is_needed_whole(array) or self.is_returned(array)
-
-
 class Region:
-    """All that one kernel for these products could compute.
+    """The arrays that one kernel for these products could compute: its members.
 
-    Other operands of its steps wait for no later dot. So the kernel stays where the first product
-    was, no two kernels wait for each other, and no step is in two regions.
+    A step joins only if its other operands wait for no later dot. So the kernel stays where the
+    first product was, no two kernels wait for each other, and no step is in two regions.
     """
 
     def __init__(self, program: Program, products: Sequence[Array]) -> None:
@@ -136,7 +98,11 @@ class Region:
         return term.inputs() if term not in self._recomputed and self._can_recompute(term) else []
 
     def _can_recompute(self, term: Term) -> bool:
-        """Of what is smaller than the product, only a cast: the rest would be repeated work."""
+        """Whether an epilogue may compute it instead of reading it.
+
+        An array smaller than the product would be computed many times over, so only a cast or a
+        step on an iota qualifies there.
+        """
         step = term.array.step
         if step is None or not terms.is_fusable(step) or self.program.is_in_memory(term.array):
             return False
@@ -144,7 +110,7 @@ class Region:
         return term.is_large or is_spread or step.name == "convert_element_type"
 
     def _worth_recomputing(self, term: Term) -> frozenset[Term] | None:
-        """What it is made of, if reading that costs no more than having XLA store it would.
+        """The leaves to recompute it from, or None if having XLA store it costs less.
 
         This is how a backward pass gets an activation's derivative from the one saved array.
         """
@@ -152,7 +118,8 @@ class Region:
             return None
         leaves = self.leaves(term.inputs())
         large = [x.array for x in leaves if x.is_large]
-        passes = 3 if self.is_private(term.array) else 1  # XLA would read as much, write and read.
+        # An array that only the epilogue needs costs XLA a read and a write, and the kernel a read.
+        passes = 3 if self.is_private(term.array) else 1
         is_cheap = sum(map(nbytes, large)) <= passes * nbytes(term.array)
         is_at_hand = len(large) <= MOST_LARGE_INPUTS and all(map(self.program.is_in_memory, large))
         return leaves if is_cheap and is_at_hand else None

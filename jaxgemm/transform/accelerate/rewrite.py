@@ -7,6 +7,7 @@ from typing import Any
 
 from jax.extend import core, source_info_util
 
+from jaxgemm.epilogue import dataflow
 from jaxgemm.epilogue.dataflow import Array, Step
 from jaxgemm.epilogue.walk import postorder
 from jaxgemm.settings import Options
@@ -15,7 +16,7 @@ from jaxgemm.transform.accelerate import kinds, notes, planning, routing
 from jaxgemm.transform.accelerate.graph import Graph
 from jaxgemm.transform.accelerate.kernel import Kernel
 
-Mark = Callable[[Any, Options], Any]  # Has an inner jaxpr rewritten when its turn comes.
+Mark = Callable[[Any, Options], Any]  # Wraps an inner jaxpr, to be rewritten when it is lowered.
 Task = Step | Kernel
 
 
@@ -40,12 +41,13 @@ def run(
     uses = Counter(needed)
     for task in tasks:
         if isinstance(task, Kernel):
-            notes.taken(task)
-            with _context_of(task.dots[0].step.equation):
+            notes.add_kernel(task)
+            equation = task.dots[0].step.equation
+            with _source_of(equation), equation.ctx.manager:
                 values.update(zip(task.results, task.run(values, options), strict=True))
         else:
             if isinstance(reason := routes.get(task), str):
-                notes.left(task, reason)
+                notes.add_left_to_xla(task, reason)
             outputs = _bind(task.equation, [values[x] for x in task.inputs], options, mark)
             values.update(zip(task.outputs, outputs, strict=True))
         for x in task.inputs:  # An eager call frees each array after its last use.
@@ -56,7 +58,7 @@ def run(
 
 
 def _schedule(graph: Graph, kernels: Sequence[Kernel]) -> list[Task]:
-    """What is still needed, in the program's order but for what a kernel needs sooner."""
+    """The tasks that are still needed, in the program's order. A kernel's inputs move before it."""
     makers: dict[Array, Task] = {x: kernel for kernel in kernels for x in kernel.results}
     in_place_of: dict[Step, Task] = {dot.step: kernel for kernel in kernels for dot in kernel.dots}
 
@@ -73,23 +75,23 @@ def _schedule(graph: Graph, kernels: Sequence[Kernel]) -> list[Task]:
 
 
 def _bind(equation: core.JaxprEqn, inputs: list[Any], options: Options, mark: Mark) -> Any:
+    """Applies an equation as it is, except that its inner jaxprs are marked."""
+
     def marked(param: Any) -> Any:
         if type(param) is tuple:
             return tuple(map(marked, param))
-        return mark(param, options) if hasattr(param, "eqns") and kinds.holds_dot(param) else param
+        has_dots = dataflow.is_jaxpr(param) and kinds.holds_dot(param)
+        return mark(param, options) if has_dots else param
 
-    primitive, params = equation.primitive, equation.params
-    if kinds.nests(equation):
-        params = {name: marked(param) for name, param in params.items()}
-    with _context_of(equation):
-        outputs = primitive.bind(*inputs, **primitive.get_bind_params(params))
-    return outputs if primitive.multiple_results else [outputs]
+    nested = equation.params if kinds.nests(equation) else {}
+    with _source_of(equation):
+        return dataflow.bind(equation, inputs, **{name: marked(x) for name, x in nested.items()})
 
 
 @contextmanager
-def _context_of(equation: core.JaxprEqn) -> Iterator[None]:
-    """Its mesh and its metadata, and its name and its source line for profiles and errors."""
+def _source_of(equation: core.JaxprEqn) -> Iterator[None]:
+    """Gives what is bound inside the equation's name and source line, for profiles and errors."""
     info = equation.source_info
     names = source_info_util.current_name_stack() + info.name_stack
-    with source_info_util.user_context(info.traceback, name_stack=names), equation.ctx.manager:
+    with source_info_util.user_context(info.traceback, name_stack=names):
         yield

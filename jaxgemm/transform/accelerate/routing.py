@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxgemm.epilogue.dataflow import Array, Step
 from jaxgemm.epilogue.walk import postorder
-from jaxgemm.primitive.arithmetic import F64
+from jaxgemm.primitive.dtypes import F64
 from jaxgemm.settings import Options
 from jaxgemm.target import Target
 from jaxgemm.transform.accelerate import dots, kinds

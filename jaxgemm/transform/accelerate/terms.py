@@ -32,6 +32,7 @@ class Term(NamedTuple):
 
     @property
     def is_large(self) -> bool:
+        """Whether it takes memory for as many elements as the product has."""
         return self.array.aval.size == math.prod(self.frame) and not self.is_iota
 
     @property
@@ -61,7 +62,10 @@ class Term(NamedTuple):
         return term
 
     def extents(self, shape: Shape) -> Shape:
-        """Its shape against a product of this one. Where a reshape merges axes, it spans all."""
+        """Its shape as it broadcasts against a product of this shape.
+
+        If it varies along one of several axes that the reshape merges, it spans them all.
+        """
         spanned = set(self._own_axes())
         extents = [1] * len(shape)
         for frame_axes, axes in _runs(self.frame, shape):
@@ -87,6 +91,7 @@ class Term(NamedTuple):
         return jnp.broadcast_to(value, spread).reshape(self.extents(shape))
 
     def _own_axes(self) -> list[int]:
+        """The axes of the frame along which it varies."""
         if self.is_iota and self.array.step:
             axis = self.view.axes[self.array.step.params["dimension"]]
             return [] if axis is None else [axis]

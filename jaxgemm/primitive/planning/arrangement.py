@@ -1,0 +1,80 @@
+"""The whole `Problem` for one way to compute a product: its layout, algorithm and scales."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from jaxgemm.kernels import split, tiny
+from jaxgemm.primitive.contraction import GROUP
+from jaxgemm.primitive.operands import Operands
+from jaxgemm.primitive.planning import layout, ragged_layout, scale_strides
+from jaxgemm.primitive.planning.fusion import Fused
+from jaxgemm.primitive.planning.layout import Arrangement
+from jaxgemm.primitive.planning.modes import is_tiny
+from jaxgemm.primitive.planning.scaling import Scaling, Way
+from jaxgemm.problem import Algorithm, Scales
+from jaxgemm.settings import Options
+from jaxgemm.target import TENSOR_FAMILIES
+
+
+def arrange(
+    types: Operands,
+    orders: Operands,
+    scaling: Scaling,
+    fused: Fused | None,
+    product_dtype: np.dtype,
+    options: Options,
+) -> Arrangement:
+    """All but the scales. `orders` says how each operand is stored at no cost."""
+    contraction, arithmetic = scaling.contraction, scaling.arithmetic
+    sizes = contraction.extents(types.lhs.shape, types.rhs[0].shape)
+    out_dtype = fused.dtypes[0] if fused else arithmetic.stored_dtype(product_dtype)
+    dtypes = [*arithmetic.dtypes, out_dtype]
+    stored = [*orders.factors[:2], range(len(contraction.out))]
+    algorithm = arithmetic.algorithm
+    if options.batch_invariant and algorithm in split.SCHEMES:
+        algorithm = Algorithm.HIGHEST  # One extreme row changes how all rows are summed in parts.
+    if contraction.is_ragged:
+        sizes[GROUP] = types.sizes.size
+        found = ragged_layout.arrange(contraction, sizes, dtypes, stored, fused)
+        return _with_algorithm(found, algorithm)
+
+    allows_tiny = _allows_tiny(arithmetic.dtypes, algorithm, options)
+    arrays = contraction, sizes, dtypes, stored
+    found = layout.arrange(*arrays, options.batch_invariant, fused, allows_tiny)
+    problem = found.problem
+    if arithmetic.needs_one_layer and problem.layers > 1:
+        if allows_tiny and is_tiny(problem.m, problem.n, problem.k):
+            algorithm = Algorithm.FMA  # It is as exact, and spares the copy.
+        else:
+            found = layout.arrange(*arrays, fixed_sum=True, fused=fused)
+    return _with_algorithm(found, algorithm)
+
+
+def with_scales(
+    arrangement: Arrangement, types: Operands, orders: Operands, scaling: Scaling
+) -> Arrangement | None:
+    """Adds the scales that the kernel's main loop applies. None if no strides describe them."""
+    if Way.KERNEL not in scaling.ways:
+        return arrangement
+    scales: list[Scales | None] = [None, None]
+    for side, (x, order) in enumerate([(types.lhs, orders.lhs), (types.rhs[0], orders.rhs[0])]):
+        if scaling.ways[side] == Way.KERNEL:
+            values_order, matrix = arrangement.axis_orders[side], arrangement.operands[side]
+            scales[side] = scale_strides.express(x, values_order, order.scale, matrix)
+            if scales[side] is None:
+                return None
+    in_order = scales[::-1] if arrangement.swapped else scales
+    return replace(arrangement, problem=replace(arrangement.problem, scales=tuple(in_order)))
+
+
+def _with_algorithm(arrangement: Arrangement, algorithm: Algorithm) -> Arrangement:
+    return replace(arrangement, problem=replace(arrangement.problem, algorithm=algorithm))
+
+
+def _allows_tiny(dtypes: Sequence[np.dtype], algorithm: Algorithm, options: Options) -> bool:
+    """Whether the kernel for tiny matrices may compute the product, if its sizes suit that."""
+    is_asked_for = options.family == "simt" or algorithm in (Algorithm.FMA, Algorithm.HIGHEST)
+    is_barred = options.family in TENSOR_FAMILIES or (options.batch_invariant and not is_asked_for)
+    return not (is_barred or tiny.arithmetic_refusal(dtypes, algorithm))

@@ -1,0 +1,47 @@
+"""The GPU that a lowering is for, and whether it has kernels."""
+
+from typing import Any
+
+import jax
+
+from jaxgemm import target as targets
+from jaxgemm.settings import Options
+from jaxgemm.target import Target
+
+
+def known_target(options: Options, backend: Any) -> Target | None:
+    """The GPU that the options name, or else the backend's, if it has one."""
+    if options.target is not None:
+        return targets.named(options.target)
+    if backend is None or backend.platform != "gpu":
+        return None
+    # A topology, which serves to compile ahead of time, has no local devices.
+    return targets.of_device((backend.local_devices() or backend.devices())[0])
+
+
+def find_target(options: Options, backend: Any) -> Target:
+    """That GPU, or else the abstract mesh's. Raises if there is none."""
+    if target := known_target(options, backend or jax.devices()[0].client):
+        return target
+    abstract = jax.sharding.get_abstract_mesh().abstract_device
+    if abstract is not None and (target := targets.of_kind(abstract.device_kind)):
+        return target
+    raise RuntimeError(
+        "jaxgemm is lowering for CUDA, but JAX has no GPU to say which. Name one, as in "
+        '`with jaxgemm.options(target="h100"):`, or check the NVIDIA driver and JAX\'s CUDA plugin.'
+    )
+
+
+def check_family(target: Target, options: Options) -> None:
+    if options.family is not None and options.family not in target.families:
+        raise ValueError(
+            f"{target.name} ({target.arch}) cannot run the {options.family} kernels. "
+            "Leave `family` out of jaxgemm.options."
+        )
+
+
+def refusal(target: Target, options: Options) -> str | None:
+    """Why matmuls on this GPU are left to XLA, if they are."""
+    if options.family or target.default_family:
+        return None
+    return f"no kernel family is meant for {target.name} ({target.arch})"

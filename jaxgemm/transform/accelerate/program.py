@@ -1,0 +1,46 @@
+"""Which arrays of a graph are in memory, and how early each step could run."""
+
+from jaxgemm.epilogue.dataflow import Array, Step
+from jaxgemm.epilogue.walk import postorder
+from jaxgemm.transform.accelerate import kinds
+from jaxgemm.transform.accelerate.graph import Graph
+
+
+class Program:
+    """A graph, and what the choices so far have put in memory."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.written: set[Array] = set()  # By epilogues.
+        self._waits_for: dict[Step, int] = {}
+        for position, step in enumerate(graph.steps):
+            is_fixed = kinds.is_dot(step) or step.equation.effects or kinds.nests(step.equation)
+            latest = max(map(self.waits_for, step.inputs), default=-1)
+            self._waits_for[step] = position if is_fixed else latest
+
+    def waits_for(self, array: Array) -> int:
+        """The position of the last step that it needs and that cannot move, such as a dot."""
+        return self._waits_for[array.step] if array.step else -1
+
+    def aliases(self, array: Array) -> list[Array]:
+        """The array and its reshapes."""
+        users = self.graph.users
+        return postorder([array], lambda x: [y.outputs[0] for y in users[x] if kinds.is_alias(y)])
+
+    def users(self, array: Array) -> list[Step]:
+        """The steps that read it or a reshape of it."""
+        steps = (step for x in self.aliases(array) for step in self.graph.users[x])
+        return [step for step in steps if not kinds.is_alias(step)]
+
+    def is_returned(self, array: Array) -> bool:
+        return not self.graph.returned.isdisjoint(self.aliases(array))
+
+    def is_needed_whole(self, array: Array) -> bool:
+        """Whether a user needs it in memory."""
+        users = self.users(array)
+        return any(not kinds.reads_lazily(step) or kinds.seeks_ties(step) for step in users)
+
+    def is_in_memory(self, array: Array) -> bool:
+        if not kinds.is_lazy(array.step) or array in self.written:
+            return True
+        return self.is_needed_whole(array) or self.is_returned(array)
