@@ -28,7 +28,7 @@ PYTHON_FOLDERS := jaxgemm bench examples tests
 NATIVE_SOURCES = $(shell find ffi $(PYTHON_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 INSTALLED := $(VENV)/installed-$(EXTRA)
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-cuda12 lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/python -m jaxgemm
@@ -37,6 +37,15 @@ demo: $(INSTALLED)
 test: export JAXGEMM_TEST_SCALE ?= 0.2
 test: $(INSTALLED)-test
 	$(BIN)/python -m pytest -n auto --dist worksteal --maxprocesses 8 $(ARGS)
+
+# Compiles a sample of every kind of kernel with the oldest NVRTC that the cuda12 extra admits.
+# It cannot share an environment with CUDA 13's, and needs no GPU.
+test-cuda12: | $(BIN)/pip
+	$(BIN)/python -m venv $(VENV)/cuda12
+	$(VENV)/cuda12/bin/pip install --quiet --disable-pip-version-check --editable '.[test]' \
+	  $(subst >=,==,$(filter-out 'jax[%,$(call requirements,cuda12)))
+	JAX_PLATFORMS=cpu $(VENV)/cuda12/bin/python -m pytest -n auto --maxprocesses 8 \
+	  $(shell find tests -name 'test_compile*.py') $(ARGS)
 
 lint: $(INSTALLED)-lint $(INSTALLED)-bench
 	$(BIN)/ruff check .

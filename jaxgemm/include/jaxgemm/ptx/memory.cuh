@@ -47,6 +47,7 @@ JAXGEMM_DEVICE void atomic_max(uint32_t* address, uint32_t value) {
   asm volatile("red.global.max.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
 
+// These clobber no memory: a barrier must come before any plain access to what they wrote.
 JAXGEMM_DEVICE void store_global(void* address, uint8_t value) {
   asm volatile("st.global.b8 [%0], %1;" ::"l"(address), "r"(uint32_t{value}));
 }

@@ -6,6 +6,9 @@
 
 namespace jaxgemm::ptx {
 
+// 8-bit floats need sm_89.
+template <class A, class B = A, class Sum>
+JAXGEMM_DEVICE void mma(Sum* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #define JAXGEMM_MMA(A_, B_, depth, sum, types, constraint)                                \
   if constexpr (kIsSame<A, A_> && kIsSame<B, B_>) {                                       \
     asm volatile("mma.sync.aligned.m16n8k" depth ".row.col." sum "." types "." sum        \
@@ -13,19 +16,16 @@ namespace jaxgemm::ptx {
                  : constraint(d[0]), constraint(d[1]), constraint(d[2]), constraint(d[3]) \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));         \
   }
-
-// 8-bit floats need sm_89.
-template <class A, class B = A, class Sum>
-JAXGEMM_DEVICE void mma(Sum* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1){
-    JAXGEMM_MMA(bf16, bf16, "16", "f32", "bf16.bf16", "+f")
-        JAXGEMM_MMA(f16, f16, "16", "f32", "f16.f16", "+f")
-            JAXGEMM_MMA(float, float, "8", "f32", "tf32.tf32", "+f")
-                JAXGEMM_MMA(f8e4m3, f8e4m3, "32", "f32", "e4m3.e4m3", "+f")
-                    JAXGEMM_MMA(f8e4m3, f8e5m2, "32", "f32", "e4m3.e5m2", "+f")
-                        JAXGEMM_MMA(f8e5m2, f8e4m3, "32", "f32", "e5m2.e4m3", "+f")
-                            JAXGEMM_MMA(f8e5m2, f8e5m2, "32", "f32", "e5m2.e5m2", "+f")
-                                JAXGEMM_MMA(i8, i8, "32", "s32", "s8.s8", "+r")}
+  JAXGEMM_MMA(bf16, bf16, "16", "f32", "bf16.bf16", "+f");
+  JAXGEMM_MMA(f16, f16, "16", "f32", "f16.f16", "+f");
+  JAXGEMM_MMA(float, float, "8", "f32", "tf32.tf32", "+f");
+  JAXGEMM_MMA(f8e4m3, f8e4m3, "32", "f32", "e4m3.e4m3", "+f");
+  JAXGEMM_MMA(f8e4m3, f8e5m2, "32", "f32", "e4m3.e5m2", "+f");
+  JAXGEMM_MMA(f8e5m2, f8e4m3, "32", "f32", "e5m2.e4m3", "+f");
+  JAXGEMM_MMA(f8e5m2, f8e5m2, "32", "f32", "e5m2.e5m2", "+f");
+  JAXGEMM_MMA(i8, i8, "32", "s32", "s8.s8", "+r");
 #undef JAXGEMM_MMA
+}
 
 // The same for float16 with sums in float16: d[0] and d[1] in `upper`, the others in `lower`.
 JAXGEMM_DEVICE void mma_half_sums(uint32_t& upper, uint32_t& lower, const uint32_t (&a)[4],

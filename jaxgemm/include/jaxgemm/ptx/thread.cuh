@@ -30,6 +30,7 @@ JAXGEMM_DEVICE void sync_warp() { __syncwarp(); }
 JAXGEMM_DEVICE void sync_block() { __syncthreads(); }
 
 // Named barriers. `threads` counts those that sync and those that only arrive. sync_block is id 0.
+// All lanes of a warp must reach the same call.
 JAXGEMM_DEVICE void barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
@@ -53,7 +54,8 @@ JAXGEMM_DEVICE void cluster_arrive() {
 }
 JAXGEMM_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-// Move registers between warpgroups. Every thread of the warpgroup must call these.
+// Move registers between warpgroups. Every thread of the warpgroup must call these. Growing waits,
+// for ever if need be, until others in the block have given up enough.
 template <int kRegisters>
 JAXGEMM_DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

@@ -27,7 +27,9 @@ JAXGEMM_DEVICE void pin(uint32_t& fragment) { asm volatile("" : "+r"(fragment)::
 // The parts of the instruction's text that depend on the operands.
 namespace text {
 template <class A, class B>
-constexpr char kTypes[] = "k16.f32.bf16.bf16";
+constexpr char kTypes[] = ".no_such_types";
+template <>
+constexpr char kTypes<bf16, bf16>[] = "k16.f32.bf16.bf16";
 template <>
 constexpr char kTypes<f16, f16>[] = "k16.f32.f16.f16";
 template <>
