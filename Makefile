@@ -44,8 +44,7 @@ test-cuda12: | $(BIN)/pip
 	$(BIN)/python -m venv $(VENV)/cuda12
 	$(VENV)/cuda12/bin/pip install --quiet --disable-pip-version-check --editable '.[test]' \
 	  $(subst >=,==,$(filter-out 'jax[%,$(call requirements,cuda12)))
-	JAX_PLATFORMS=cpu $(VENV)/cuda12/bin/python -m pytest -n auto --maxprocesses 8 \
-	  $(shell find tests -name 'test_compile*.py') $(ARGS)
+	JAX_PLATFORMS=cpu $(VENV)/cuda12/bin/python -m pytest -n auto --maxprocesses 8 -k compile $(ARGS)
 
 lint: $(INSTALLED)-lint $(INSTALLED)-bench
 	$(BIN)/ruff check .

@@ -23,6 +23,7 @@ from tests.kernels.catalogue import SM90_16_BIT
 from tests.scale import SCALE, thinned
 from tests.support import problem, spec
 
+OTHER_CARDS = ("rtx5090", "a100", "rtx3090")  # Beside the H100 and the RTX 4090.
 LAYOUTS = ("NN", "NT", "TN", "TT")
 # Sizes only matter in whether the sm80 family needs its edge checks.
 VARIANTS = list(itertools.product((520, 512), (jnp.bfloat16, jnp.float32), LAYOUTS))
@@ -85,7 +86,11 @@ def test_gemm(card, config, size, dtype, layout):
 
 @pytest.mark.parametrize(
     ("layer", "card"),
-    [*((x, "h100") for x in LAYERS), *((x, "rtx4090") for x in thinned(list(LAYERS), 4))],
+    [
+        *((x, "h100") for x in LAYERS),
+        *((x, "rtx4090") for x in thinned(list(LAYERS), 4)),
+        *thinned(list(zip(LAYERS, itertools.cycle(OTHER_CARDS))), 6),
+    ],
 )
 def test_the_kernel_chosen_for_a_fused_layer(layer, card):
     gemm = Gemm(16384, 3072, 768, layer=layer)
@@ -160,6 +165,7 @@ PRECISIONS = {
     [
         *((x, "h100") for x in PRECISIONS),
         *((x, "rtx4090") for x in thinned(list(PRECISIONS)[1:], 5)),
+        *thinned(list(itertools.product(list(PRECISIONS)[1:], OTHER_CARDS)), 13),
     ],
 )
 def test_the_kernels_chosen_for_a_precision(name, card):
