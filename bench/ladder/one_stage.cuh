@@ -1,6 +1,6 @@
 // The rung before the shipped kernel: its warp tiles, its skewed shared memory and its epilogue,
 // with a mainloop in which nothing overlaps. The tiles must divide the problem.
-#include "jaxgemm/block/simt_mainloop.cuh"
+#include "jaxgemm/block/simt/mainloop.cuh"
 
 template <class Mma_, bool kLayered>
 struct OneStageMainloop {

@@ -1,4 +1,4 @@
-"""How a block's threads share the product of two boxes (block/box_product.cuh)."""
+"""How a block's threads share the product of two boxes (block/tiny/box_product.cuh)."""
 
 import functools
 import itertools

@@ -13,7 +13,7 @@ from jaxgemm.target import Target
 
 _ALGORITHMS = (Algorithm.FMA, Algorithm.HIGHEST, Algorithm.FASTEST)
 _FLOAT_BYTES = 4
-_PATCH_ROWS, _PATCH_COLUMNS = 16, 32  # The least that a warp computes: see block/warp_fma.cuh.
+_PATCH_ROWS, _PATCH_COLUMNS = 16, 32  # The least that a warp computes: see block/simt/warp_fma.cuh.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -103,7 +103,7 @@ def _grain(problem: Problem, columns: int) -> int:
 
 
 def _sliding(operand: Matrix, depth: int) -> Matrix:
-    """A layer for each block of K, wherever it starts: see tile/tma_copy.cuh."""
+    """A layer for each block of K, wherever it starts: see tile/copy/tma.cuh."""
     stack, strides = (operand.columns, 1, 1), (operand.stride, 0, 0)
     return replace(operand, columns=depth, stack=stack, stack_strides=strides)
 

@@ -1,7 +1,7 @@
 // Where the stages of a pipeline lie in shared memory.
 #pragma once
 
-#include "jaxgemm/tile/unaligned_copy.cuh"
+#include "jaxgemm/tile/copy/unaligned.cuh"
 
 namespace jaxgemm {
 

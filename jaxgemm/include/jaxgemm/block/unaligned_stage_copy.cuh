@@ -2,7 +2,7 @@
 #pragma once
 
 #include "jaxgemm/tile/operands.cuh"
-#include "jaxgemm/tile/unaligned_copy.cuh"
+#include "jaxgemm/tile/copy/unaligned.cuh"
 
 namespace jaxgemm {
 

@@ -4,9 +4,9 @@
 
 #include "jaxgemm/kernel/chunk_grid.cuh"
 #include "jaxgemm/ptx/thread.cuh"
-#include "jaxgemm/tile/element.cuh"
+#include "jaxgemm/tile/values/store_rounded.cuh"
 #include "jaxgemm/tile/fusion.cuh"
-#include "jaxgemm/tile/warp_sum.cuh"
+#include "jaxgemm/tile/values/warp_sum.cuh"
 
 namespace jaxgemm {
 

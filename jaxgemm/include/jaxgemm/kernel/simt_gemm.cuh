@@ -2,8 +2,8 @@
 // multiply-adds, in the order of K.
 #pragma once
 
-#include "jaxgemm/block/simt_epilogue.cuh"
-#include "jaxgemm/block/simt_mainloop.cuh"
+#include "jaxgemm/block/simt/epilogue.cuh"
+#include "jaxgemm/block/simt/mainloop.cuh"
 #include "jaxgemm/kernel/ragged_scheduler.cuh"
 #include "jaxgemm/kernel/scheduler.cuh"
 

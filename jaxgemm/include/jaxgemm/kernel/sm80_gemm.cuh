@@ -1,11 +1,11 @@
 // The GEMM on mma.sync, for Ampere and Ada and for small problems anywhere: one block, one tile.
 #pragma once
 
-#include "jaxgemm/block/direct_epilogue.cuh"
-#include "jaxgemm/block/direct_mainloop.cuh"
-#include "jaxgemm/block/epilogue.cuh"
-#include "jaxgemm/block/multistage_mainloop.cuh"
-#include "jaxgemm/block/vector_store.cuh"
+#include "jaxgemm/block/epilogue/direct_epilogue.cuh"
+#include "jaxgemm/block/sm80/direct_mainloop.cuh"
+#include "jaxgemm/block/epilogue/epilogue.cuh"
+#include "jaxgemm/block/sm80/multistage_mainloop.cuh"
+#include "jaxgemm/block/epilogue/vector_store.cuh"
 #include "jaxgemm/kernel/ragged_scheduler.cuh"
 #include "jaxgemm/kernel/scheduler.cuh"
 

@@ -4,13 +4,13 @@
 // and stores it while the other has the tensor cores.
 #pragma once
 
-#include "jaxgemm/block/epilogue.cuh"
-#include "jaxgemm/block/promoting_consumer.cuh"
-#include "jaxgemm/block/register_consumer.cuh"
-#include "jaxgemm/block/tma_producer.cuh"
-#include "jaxgemm/block/tma_store.cuh"
-#include "jaxgemm/block/turns.cuh"
-#include "jaxgemm/block/wgmma_consumer.cuh"
+#include "jaxgemm/block/epilogue/epilogue.cuh"
+#include "jaxgemm/block/sm90/promoting_consumer.cuh"
+#include "jaxgemm/block/sm90/register_consumer.cuh"
+#include "jaxgemm/block/sm90/tma_producer.cuh"
+#include "jaxgemm/block/epilogue/tma_store.cuh"
+#include "jaxgemm/block/sm90/turns.cuh"
+#include "jaxgemm/block/sm90/wgmma_consumer.cuh"
 #include "jaxgemm/kernel/ragged_scheduler.cuh"
 #include "jaxgemm/kernel/scheduler.cuh"
 

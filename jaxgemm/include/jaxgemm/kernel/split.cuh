@@ -5,7 +5,7 @@
 
 #include "jaxgemm/kernel/chunk_grid.cuh"
 #include "jaxgemm/kernel/extremes.cuh"
-#include "jaxgemm/tile/chunk.cuh"
+#include "jaxgemm/tile/copy/chunk.cuh"
 
 namespace jaxgemm {
 

@@ -5,9 +5,9 @@
 // multiplies, the others wait for memory.
 #pragma once
 
-#include "jaxgemm/block/box_epilogue.cuh"
-#include "jaxgemm/block/box_product.cuh"
-#include "jaxgemm/tile/box_copy.cuh"
+#include "jaxgemm/block/tiny/box_epilogue.cuh"
+#include "jaxgemm/block/tiny/box_product.cuh"
+#include "jaxgemm/tile/copy/box.cuh"
 #include "jaxgemm/tile/divisor.cuh"
 
 namespace jaxgemm {

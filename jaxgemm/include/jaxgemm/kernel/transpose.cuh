@@ -3,7 +3,7 @@
 #pragma once
 
 #include "jaxgemm/kernel/chunk_grid.cuh"
-#include "jaxgemm/tile/unaligned_copy.cuh"
+#include "jaxgemm/tile/copy/unaligned.cuh"
 
 namespace jaxgemm {
 

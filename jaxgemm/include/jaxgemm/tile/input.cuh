@@ -3,7 +3,7 @@
 
 #include "jaxgemm/ptx/memory.cuh"
 #include "jaxgemm/tile/accumulator.cuh"
-#include "jaxgemm/tile/pair.cuh"
+#include "jaxgemm/tile/values/pair.cuh"
 #include "jaxgemm/tile/work.cuh"
 
 namespace jaxgemm {

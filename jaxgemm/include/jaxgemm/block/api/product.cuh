@@ -2,9 +2,9 @@
 #pragma once
 
 #include "jaxgemm/block/api/tile.cuh"
-#include "jaxgemm/block/epilogue.cuh"
-#include "jaxgemm/block/multistage_mainloop.cuh"
-#include "jaxgemm/block/vector_store.cuh"
+#include "jaxgemm/block/epilogue/epilogue.cuh"
+#include "jaxgemm/block/sm80/multistage_mainloop.cuh"
+#include "jaxgemm/block/epilogue/vector_store.cuh"
 
 namespace jaxgemm {
 

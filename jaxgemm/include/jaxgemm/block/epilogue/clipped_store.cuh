@@ -1,0 +1,90 @@
+// Sends pieces to any result with ordinary stores: lines may start anywhere and end at an edge.
+#pragma once
+
+#include "jaxgemm/block/epilogue/piece.cuh"
+#include "jaxgemm/tile/global_tensor.cuh"
+
+namespace jaxgemm {
+
+// Stores that the writers make themselves need one buffer, which is free once all have moved on.
+template <class Piece>
+struct ThreadStore {
+  static constexpr int kBuffers = 1;
+
+  static JAXGEMM_DEVICE void start() {}
+  static JAXGEMM_DEVICE void finish() {}
+  static JAXGEMM_DEVICE SharedAddress acquire(const typename Piece::Writers& writers) {
+    writers.sync();
+    return writers.buffer();
+  }
+};
+
+// A lane moves one Word at a time, so a warp's stores coalesce at any alignment. Shifting lines
+// into aligned chunks would take four times the instructions, and write as many sectors.
+// It holds kLines lines in registers at a time.
+template <class Piece_, int kLines, class Word = Bits<typename Piece_::T>>
+struct ClippedStore : ThreadStore<Piece_> {
+  using Piece = Piece_;
+  using T = typename Piece::T;
+  using Tile = typename Piece::Tile;
+  using Writers = typename Piece::Writers;
+
+  GlobalTensor<T> tensor;
+
+  JAXGEMM_DEVICE void send(const Writers& writers, const Position& at, int width) const {
+    if constexpr (kPerWord > 1) {
+      if (bytes_past_chunk(tensor.data) % sizeof(Word) != 0) {
+        return ClippedStore<Piece, 1>{.tensor = tensor}.send(writers, at, width);
+      }
+    }
+    // Otherwise the addresses of all pieces are computed at once, and hold registers.
+    const uint32_t rank = ptx::opaque(writers.rank()) % Writers::kThreads;
+    const int inner = rank % kWarpSize * kPerWord;
+    int line = rank / kWarpSize * kLinesPerWarp;
+    Window<T> to = Piece::clip(tensor.window(at), width).moved(line, inner);
+    to.outer_left = to.inner_left > 0 ? min_of(to.outer_left, kLinesPerWarp) : 0;
+    writers.sync();
+    send_batches<min_of(kLines, kLinesPerWarp)>(to, writers.buffer(), line, inner);
+    if constexpr (kLines > 1) send_batches<1>(to, writers.buffer(), line, inner);
+  }
+
+ private:
+  static constexpr int kPerWord = sizeof(Word) / sizeof(T);
+  static constexpr int kPerStore = kWarpSize * kPerWord;
+  static constexpr int kStoresPerLine = ceil_div(Tile::kInner, kPerStore);
+  static constexpr int kLinesPerWarp = Tile::kOuter / Piece::kWarps;
+
+  // Moves `to` and `line` on by as many whole batches of lines as are left. A batch's loads come
+  // first, so that their latencies overlap.
+  template <int kBatch>
+  static JAXGEMM_DEVICE void send_batches(Window<T>& to, SharedAddress tile, int& line, int inner) {
+#pragma unroll 1
+    for (; to.outer_left >= kBatch; line += kBatch) {
+      Word words[kBatch][kStoresPerLine];
+#pragma unroll
+      for (int i = 0; i < kStoresPerLine; ++i) {
+        // Past the edge a lane loads its first word again, which is quicker than a branch.
+        const int along = inner + (i * kPerStore < to.inner_left ? i * kPerStore : 0);
+#pragma unroll
+        for (int j = 0; j < kBatch; ++j) {
+          ptx::load_shared(words[j][i], tile + (Tile::offset(line, along) ^ Tile::offset(j, 0)));
+        }
+      }
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j, to = to.moved(1, 0)) {
+        to.origin = ptx::opaque(to.origin);  // Or it is worked out from the start for each batch.
+#pragma unroll
+        for (int i = 0; i < kStoresPerLine; ++i) {
+          if (i > 0 && i * kPerStore >= to.inner_left) continue;
+          ptx::store_global(to.origin + i * kPerStore, words[j][i]);
+        }
+      }
+    }
+  }
+};
+
+// For the fast stores, where XLA gives them a misaligned pointer. That is rare, so this is short.
+template <class Piece>
+using SpareStore = ClippedStore<Piece, 1>;
+
+}  // namespace jaxgemm

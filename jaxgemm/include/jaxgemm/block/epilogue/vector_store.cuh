@@ -1,0 +1,36 @@
+// Sends pieces to a result whose lines are whole chunks, a chunk a lane.
+#pragma once
+
+#include "jaxgemm/block/epilogue/clipped_store.cuh"
+
+namespace jaxgemm {
+
+// Without kEdges, the tiles must divide M and N.
+template <class Piece_, bool kEdges>
+struct VectorStore : ThreadStore<Piece_> {
+  using Piece = Piece_;
+  using Writers = typename Piece::Writers;
+  using Tile = typename Piece::Tile;
+
+  GlobalTensor<typename Piece::T> tensor;
+
+  JAXGEMM_DEVICE void send(const Writers& writers, const Position& at, int width) const {
+    constexpr int kElements = kChunkElements<typename Piece::T>;
+    constexpr int kLanesPerLine = Tile::kInner / kElements;
+    if (!tensor.is_aligned()) return SpareStore<Piece>{.tensor = tensor}.send(writers, at, width);
+    const int inner = writers.rank() % kLanesPerLine * kElements;
+    writers.sync();
+    if (!Piece::kColumnMajor && inner >= width) return;
+#pragma unroll
+    for (int first = 0; first < Tile::kOuter; first += Writers::kThreads / kLanesPerLine) {
+      const int line = first + writers.rank() / kLanesPerLine;
+      if (Piece::kColumnMajor && line >= width) return;
+      const auto to = tensor.window(at).moved(line, inner);
+      Chunk chunk;
+      ptx::load_shared(chunk, writers.buffer() + Tile::offset(line, inner));
+      if (!kEdges || (to.outer_left > 0 && to.inner_left > 0)) ptx::store_global(to.origin, chunk);
+    }
+  }
+};
+
+}  // namespace jaxgemm

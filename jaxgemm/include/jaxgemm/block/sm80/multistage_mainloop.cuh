@@ -1,0 +1,121 @@
+// Ampere's K loop. Every thread copies and multiplies: cp.async runs several stages ahead of the
+// tensor cores, and the fragments one step ahead.
+#pragma once
+
+#include "jaxgemm/block/stages.cuh"
+#include "jaxgemm/block/unaligned_stage_copy.cuh"
+#include "jaxgemm/block/sm80/warp_mma.cuh"
+#include "jaxgemm/tile/copy/aligned.cuh"
+
+namespace jaxgemm {
+
+// Without kEdges, the tiles must divide M, N and K. kBatch is UnalignedCopy's.
+template <class Mma_, int kStageCount, bool kEdges, int kBatch>
+struct MultistageMainloop {
+  using Mma = Mma_;
+  using A = typename Mma::A;
+  using B = typename Mma::B;
+  using Acc = typename Mma::Acc;
+  using Memory = Stages<A, B, kStageCount>;
+  static constexpr int kThreads = Mma::kThreads;
+  static_assert(Mma::kSteps % 2 == 0, "the two sets of fragments must alternate across blocks");
+
+  GlobalOperands<A, B> operands;
+
+  // Adds the work's product to `acc`. On return no thread uses `stages` any more.
+  JAXGEMM_DEVICE void run(Acc& acc, const Work& work, Mma& mma, Memory stages) const {
+    if (operands.is_aligned()) {
+      run_aligned(acc, work, mma, stages);
+    } else {
+      run_unaligned(acc, work, mma, stages);
+    }
+    ptx::sync_block();
+  }
+
+  JAXGEMM_DEVICE void run_aligned(Acc& acc, const Work& work, Mma& mma, Memory stages) const {
+    constexpr int kAhead = kStageCount - 1;
+    constexpr int kLastStep = Mma::kSteps - 1;
+    AlignedCopy<A, kThreads, kEdges> copy_a(ptx::thread_index(),
+                                            operands.a_block(work, work.k_begin));
+    AlignedCopy<B, kThreads, kEdges> copy_b(
+        ptx::thread_index(), operands.b_block(work, work.k_begin), operands.twin_distance());
+    const auto fetch = [&](int block, int stage, int share, int shares) {
+      copy_a.issue(block < work.k_end, stages.a(stage), share, shares);
+      copy_b.issue(block < work.k_end, stages.b(stage), share, shares);
+      if (share + 1 < shares) return;
+      ptx::cp_async_commit();
+      const Division next = operands.blocks_per_layer.divide(block + 1);
+      const bool ends_layer = next.remainder == 0;
+      const int blocks = ends_layer ? 1 - operands.blocks_per_layer.value : 1;
+      copy_a.move(blocks, ends_layer ? jump<A>(operands.a, next.quotient) : 0);
+      copy_b.move(blocks, ends_layer ? jump<B>(operands.b, next.quotient) : 0);
+    };
+    // Groups are committed even when empty, so that this always means "the next block is here".
+    const auto await_next_block = [] {
+      ptx::cp_async_wait<kAhead - 1>();
+      ptx::sync_block();
+    };
+
+#pragma unroll 1
+    for (int stage = 0; stage < kAhead; ++stage) fetch(work.k_begin + stage, stage, 0, 1);
+    await_next_block();
+
+    typename Mma::Fragments fragments[2];
+    int reading = 0;
+    int writing = kAhead;
+    mma.load(fragments[0], stages.a(reading), stages.b(reading), 0);
+#pragma unroll 1
+    for (int block = work.k_begin;; ++block) {
+      mma.start_block(block - work.k_begin);
+#pragma unroll
+      for (int step = 0; step < kLastStep; ++step) {
+        mma.load(fragments[(step + 1) % 2], stages.a(reading), stages.b(reading), step + 1);
+        fetch(block + kAhead, writing, step, kLastStep);
+        mma.multiply(acc, fragments[step % 2], step);
+      }
+      if (block + 1 == work.k_end) break;
+      // The last step's fragments are in registers, so this one barrier also frees their stage.
+      await_next_block();
+      writing = reading;
+      reading = next_stage(reading, kStageCount);
+      mma.load(fragments[0], stages.a(reading), stages.b(reading), 0);
+      mma.multiply(acc, fragments[kLastStep % 2], kLastStep);
+    }
+    mma.multiply(acc, fragments[kLastStep % 2], kLastStep);
+    ptx::cp_async_wait<0>();  // Copies past the end may still be writing zeros.
+  }
+
+  // The same sums in the same order, with a pass over each stage to align its lines.
+  JAXGEMM_DEVICE void run_unaligned(Acc& acc, const Work& work, Mma& mma, Memory stages) const {
+    constexpr int kCount = Memory::kUnalignedCount;
+    constexpr int kAhead = kCount - 1;
+    static_assert(kAhead >= 1, "the pipeline needs more stages");
+    const UnalignedStageCopy<A, B, kThreads, kBatch> copy(operands, ptx::thread_index());
+
+    int writing = 0;
+#pragma unroll 1
+    for (int block = work.k_begin - kAhead; block < work.k_end; ++block) {
+      if (block + kAhead < work.k_end) copy.issue(stages, writing, work, block + kAhead);
+      ptx::cp_async_commit();
+      writing = next_stage(writing, kCount);
+      if (block < work.k_begin) continue;
+
+      const int reading = writing;  // The oldest stage is the next to be written.
+      mma.start_block(block - work.k_begin);
+      ptx::cp_async_wait<kAhead>();
+      copy.settle(stages, reading, work, block);
+      ptx::sync_block();
+      mma.template multiply<1>(acc, stages.a(reading), stages.b(reading));
+      ptx::sync_block();
+    }
+  }
+
+  // The elements from the layer before to this one.
+  template <class Operand, class Tensor>
+  static JAXGEMM_DEVICE int64_t jump(const Tensor& tensor, int layer) {
+    const int layers = Operand::stored_layer(layer) - Operand::stored_layer(layer - 1);
+    return layers * tensor.stack_stride[0];
+  }
+};
+
+}  // namespace jaxgemm

@@ -1,0 +1,101 @@
+// A block multiplies two shared tiles with mma.sync.
+#pragma once
+
+#include "jaxgemm/block/sm80/warp_grid.cuh"
+#include "jaxgemm/block/sm80/warp_operand.cuh"
+#include "jaxgemm/block/sm80/warp_sums.cuh"
+
+namespace jaxgemm {
+
+template <class A_, class B_, int kWarpsM, int kWarpsN, class Sums = PlainSums>
+class WarpMma {
+ public:
+  using A = A_;
+  using B = B_;
+  using TA = Factor<A, B>;
+  using TB = Factor<B, A>;
+  using Grid =
+      WarpGrid<A::kRows, B::kRows, kWarpsM, kWarpsN, B::kParts, typename Sums::template Sum<TA>>;
+  using Acc = typename Grid::Acc;
+  using RowsOfA = WarpOperand<A, TA, Grid::kRows, false>;
+  using RowsOfB = WarpOperand<B, TB, Grid::kColumns, true>;
+  static constexpr int kThreads = Grid::kThreads;
+  static constexpr int kSteps = A::kDepth / kMmaDepth<TA>;
+
+  // This warp's operands for one step along K.
+  struct Fragments {
+    typename RowsOfA::Loaded a;
+    typename RowsOfB::Loaded b;
+  };
+
+  const WarpOrigin origin;
+
+  JAXGEMM_DEVICE WarpMma(int warp, int lane, const GlobalOperands<A, B>& operands = {},
+                         const Work& work = {})
+      : origin(Grid::origin(warp)),
+        a_(origin.row, lane, operands.a_scales, work),
+        b_(origin.column, lane, operands.b_scales, work) {}
+
+  // Call before the first `multiply` of each of a work's blocks of K, counted from 0.
+  JAXGEMM_DEVICE void start_block(uint32_t count) {
+    a_.start_block(count % kRoundBlocks);
+    b_.start_block(count % kRoundBlocks);
+  }
+
+  JAXGEMM_DEVICE void load(Fragments& fragments, SharedAddress a, SharedAddress b, int step) const {
+    a_.load(fragments.a, a, step * kMmaDepth<TA>);
+    b_.load(fragments.b, b, step * kMmaDepth<TA>);
+  }
+
+  JAXGEMM_DEVICE void multiply(Acc& acc, const Fragments& fragments, int step) const {
+    const int k = step * kMmaDepth<TA>;
+    Fragment a[Acc::kStrips];
+#pragma unroll
+    for (int strip = 0; strip < Acc::kStrips; ++strip) a[strip] = a_.finish(fragments.a, strip, k);
+#pragma unroll
+    for (int column = 0; column < B::kParts * Grid::kColumns; column += kStripRows) {
+      const Fragment b = b_.finish(fragments.b, column / kStripRows, k);
+      // Down the strips and up again, so that each MMA reuses an operand of the one before.
+#pragma unroll
+      for (int i = 0; i < Acc::kStrips; ++i) add(acc, a, i, b.word, column, k);
+#pragma unroll
+      for (int i = Acc::kStrips - 1; i >= 0; --i)
+        add(acc, a, i, b.word + 2, column + kPairPitch, k);
+    }
+  }
+
+  // acc += a b for whole tiles, with the code for kUnroll steps.
+  template <int kUnroll>
+  JAXGEMM_DEVICE void multiply(Acc& acc, SharedAddress a, SharedAddress b) const {
+    // Registers cannot be indexed, and scales may change from step to step.
+    constexpr int kUnrolled = kIsScaled<A> || kIsScaled<B> ? kSteps : kUnroll;
+#pragma unroll kUnrolled
+    for (int step = 0; step < kSteps; ++step) {
+      Fragments fragments;
+      load(fragments, a, b, step);
+      multiply(acc, fragments, step);
+    }
+  }
+
+  // Call after the last `multiply`.
+  static JAXGEMM_DEVICE void finish(Acc& acc) {
+#pragma unroll
+    for (auto& strip : acc.values) {
+#pragma unroll
+      for (int i = 0; i < Acc::kValuesPerStrip; i += 4) Sums::finish(strip + i);
+    }
+  }
+
+ private:
+  JAXGEMM_DEVICE void add(Acc& acc, const Fragment* a, int strip, const uint32_t* b, int column,
+                          int k) const {
+    Sums::template add<TA, TB>(acc.at(strip, column), a[strip], b, [&](int i) {
+      return a_.scale(2 * strip + own_row(i), k) * b_.scale(own_column(column / 2 + i), k);
+    });
+  }
+
+  RowsOfA a_;
+  RowsOfB b_;
+};
+
+}  // namespace jaxgemm

@@ -1,0 +1,65 @@
+// A warp's rows of one operand, as mma.sync takes them.
+#pragma once
+
+#include "jaxgemm/tile/fragment/reader.cuh"
+
+namespace jaxgemm {
+
+// kRows rows, as fragments of T. Weights get their scales as they are expanded. The scales of any
+// other operand are for the sums, whose columns a lane holds in another order than B's rows.
+template <class Operand, class T, int kRows, bool kIsB>
+class WarpOperand {
+  static constexpr bool kIsWeights = !kIsSame<typename Operand::T, T>;
+  static constexpr bool kScalesColumns = kIsB && !kIsWeights;
+  using Reader = FragmentReader<Operand, T, kIsB>;
+  using Scales = Choose<kScalesColumns, ScaleReader<Operand, kRows / kLanesPerRow, kLanesPerRow>,
+                        ScaleReader<Operand, kRows / kQuarterRows>>;
+
+ public:
+  static constexpr int kFragments = kRows / kStripRows;
+  using Loaded = typename Reader::Loaded[Operand::kParts][kFragments];
+
+  JAXGEMM_DEVICE WarpOperand(int first_row, int lane, const typename Operand::Scales& scales,
+                             const Work& work)
+      : reader_(first_row, lane), scales_(scales, work, [&](int i) {
+          const int first = (kIsB ? work.column : work.row) + first_row;
+          return first +
+                 (kScalesColumns ? column_of_own(lane, i) : lane_row(lane) + i * kQuarterRows);
+        }) {}
+
+  JAXGEMM_DEVICE void start_block(int turn) {
+    if (turn == 0) scales_.start_round();
+    values_ = scales_.of_turn(turn);
+  }
+
+  JAXGEMM_DEVICE void load(Loaded& loaded, SharedAddress tile, int k) const {
+#pragma unroll
+    for (int part = 0; part < Operand::kParts; ++part) {
+#pragma unroll
+      for (int i = 0; i < kFragments; ++i) {
+        loaded[part][i] = reader_.load(tile + part * Operand::Shared::kBytes, i * kStripRows, k);
+      }
+    }
+  }
+
+  // The fragments of all parts are numbered through.
+  JAXGEMM_DEVICE Fragment finish(const Loaded& loaded, int i, int k) const {
+    Fragment fragment = reader_.finish(loaded[i / kFragments][i % kFragments],
+                                       {values_.at(2 * i, k), values_.at(2 * i + 1, k)});
+    if constexpr (kIsSame<T, float>) {
+#pragma unroll
+      for (uint32_t& word : fragment.word) word = ptx::round_to_tf32<false>(word);
+    }
+    return fragment;
+  }
+
+  // For the lane's own row or column of the sums.
+  JAXGEMM_DEVICE float scale(int own, int k) const { return kIsWeights ? 1 : values_.at(own, k); }
+
+ private:
+  const Reader reader_;
+  Scales scales_;
+  typename Scales::Values values_;
+};
+
+}  // namespace jaxgemm

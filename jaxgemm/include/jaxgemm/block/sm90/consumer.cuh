@@ -1,0 +1,81 @@
+// The multiplying half of Hopper's K loop: warpgroups empty the ring into their accumulators. This
+// is what all ways of doing that share.
+//
+// Each has a `run` that sets `acc` to a work's product, and calls `on_issued` as soon as the last
+// MMA is on its way.
+#pragma once
+
+#include "jaxgemm/block/sm90/ring.cuh"
+#include "jaxgemm/ptx/thread.cuh"
+#include "jaxgemm/ptx/wgmma.cuh"
+#include "jaxgemm/tile/accumulator.cuh"
+#include "jaxgemm/tile/descriptor.cuh"
+
+namespace jaxgemm {
+
+constexpr int kWgmmaRows = kWarpsPerGroup * kStripRows;
+constexpr int kWidestWgmma = 256;
+constexpr int kLeftColumns = 192;  // Of a tile that is wider: whole panels of B.
+
+// kGroups warpgroups share a tile, each taking a run of its rows.
+template <class A, class B, class Cluster, int kGroups_, class Sum>
+struct Consumer {
+  static constexpr int kGroups = kGroups_;
+  static constexpr int kRows = A::kRows / kGroups;
+  static constexpr int kArrivalsPerStage = Cluster::kSize * kGroups * kWarpsPerGroup;
+  using Acc = Accumulator<kRows / kWgmmaRows, B::kRows, kWgmmaRows, B::kParts, Sum>;
+  static_assert(kRows % kWgmmaRows == 0, "a warpgroup's rows must be a multiple of 64");
+
+  const GlobalOperands<A, B>& operands;
+  const int first_row;  // Of the warpgroup.
+  const WarpOrigin origin;
+
+  // A signed remainder would cost the widest fused tiles a register that they do not have.
+  JAXGEMM_DEVICE Consumer(const GlobalOperands<A, B>& operands, int warp)
+      : operands(operands),
+        first_row(warp / kWarpsPerGroup % kGroups * kRows),
+        origin{first_row + (warp & (kWarpsPerGroup - 1)) * kStripRows, 0} {}
+
+  static JAXGEMM_DEVICE int lane() { return ptx::thread_index() % kWarpSize; }
+
+  // One step along K, from shared memory. A tile that is too wide for one instruction takes two.
+  template <class Value, int kCount>
+  JAXGEMM_DEVICE void multiply(Value (&values)[kCount], SharedAddress a, SharedAddress b, int strip,
+                               int k, bool add) const {
+    if constexpr (2 * kCount > kWidestWgmma) {
+      using Left = Value[kLeftColumns / 2];
+      using Right = Value[kCount - kLeftColumns / 2];
+      multiply(reinterpret_cast<Left&>(values), a, b, strip, k, add);
+      multiply(reinterpret_cast<Right&>(values[kLeftColumns / 2]), a,
+               b + B::moved(0, kLeftColumns, 0), strip, k, add);
+    } else {
+      ptx::wgmma<typename A::T, typename B::T, A::kColumnMajor, B::kColumnMajor>(
+          values, descriptor<A>(a + A::moved(0, first_row, 0), strip * kWgmmaRows, k),
+          descriptor<B>(b, 0, k), add);
+    }
+  }
+
+  // Any block of the cluster may write to this stage next, so each warp tells them all.
+  static JAXGEMM_DEVICE void release(const Ring& place) {
+    if constexpr (Cluster::kSize == 1) {
+      if (lane() == 0) ptx::mbarrier_arrive(place.empty());
+    } else {
+      if (lane() < Cluster::kSize) ptx::mbarrier_arrive_at(place.empty(), lane());
+    }
+  }
+};
+
+// ptx::pin for an array of any rank.
+template <class T, int kCount>
+JAXGEMM_DEVICE void pin(T (&registers)[kCount]) {
+#pragma unroll
+  for (T& x : registers) {
+    if constexpr (sizeof(T) > sizeof(uint32_t)) {
+      jaxgemm::pin(x);
+    } else {
+      ptx::pin(x);
+    }
+  }
+}
+
+}  // namespace jaxgemm

@@ -1,0 +1,50 @@
+// The plain consumer: wgmma reads both operands from shared memory, and makes the whole sum.
+#pragma once
+
+#include "jaxgemm/block/sm90/consumer.cuh"
+
+namespace jaxgemm {
+
+template <class A, class B, class Cluster, int kGroups>
+struct WgmmaConsumer : Consumer<A, B, Cluster, kGroups, MmaSum<typename A::T>> {
+  using Base = Consumer<A, B, Cluster, kGroups, MmaSum<typename A::T>>;
+  using Acc = typename Base::Acc;
+  using Base::Base;
+
+  template <class Memory, class Callback>
+  JAXGEMM_DEVICE void run(Acc& acc, const Work& work, Memory stages, Ring& ring,
+                          Callback on_issued) const {
+    // One block's MMAs are always queued behind another's, so the tensor cores never drain.
+    Ring previous = ring;
+#pragma unroll 1
+    for (int block = work.k_begin; block < work.k_end; ++block) {
+      ring.wait_full();
+      multiply_block(acc, stages.a(ring.stage), stages.b(ring.stage), block > work.k_begin);
+      ptx::wgmma_wait<1>();
+      if (block > work.k_begin) this->release(previous);
+      previous = ring;
+      ring.advance();
+    }
+    on_issued();
+    ptx::wgmma_wait<0>();
+    pin(acc.values);
+    this->release(previous);
+  }
+
+ private:
+  // A tile's first MMA overwrites the accumulators, which saves clearing them.
+  JAXGEMM_DEVICE void multiply_block(Acc& acc, SharedAddress a, SharedAddress b, bool add) const {
+    pin(acc.values);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < A::kDepth; k += kMmaDepth<typename A::T>) {
+#pragma unroll
+      for (int strip = 0; strip < Acc::kStrips; ++strip) {
+        this->multiply(acc.values[strip], a, b, strip, k, add || k > 0);
+      }
+    }
+    ptx::wgmma_commit();
+  }
+};
+
+}  // namespace jaxgemm

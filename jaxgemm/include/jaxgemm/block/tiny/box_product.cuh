@@ -1,0 +1,179 @@
+// The product of two boxes in shared memory, on the CUDA cores.
+#pragma once
+
+#include "jaxgemm/ptx/math.cuh"
+#include "jaxgemm/tile/box.cuh"
+#include "jaxgemm/tile/values/packet.cuh"
+#include "jaxgemm/tile/values/warp_sum.cuh"
+
+namespace jaxgemm {
+
+// How threads share an axis of the tile: they take turns at groups of kWidth neighbours.
+template <int kExtent_, int kWidth_, int kThreads_>
+struct Turns {
+  static constexpr int kExtent = kExtent_;
+  static constexpr int kWidth = kWidth_;
+  static constexpr int kThreads = kThreads_;
+  static constexpr int kGroups = ceil_div(kExtent, kWidth* kThreads);  // Of each thread.
+  static constexpr int kSize = kGroups * kWidth;
+  static_assert(kExtent % kWidth == 0);
+
+  int thread;
+
+  // Takes its digit off the thread's index.
+  JAXGEMM_DEVICE explicit Turns(int& index) : thread(index % kThreads) { index /= kThreads; }
+
+  JAXGEMM_DEVICE bool has(int group) const {
+    return (group + 1) * kThreads * kWidth <= kExtent || start(group) < kExtent;
+  }
+  // Of the thread's element with this number. For one that it lacks, any place that can be read.
+  JAXGEMM_DEVICE int place(int element) const {
+    return (has(element / kWidth) ? start(element / kWidth) : 0) + element % kWidth;
+  }
+
+ private:
+  JAXGEMM_DEVICE int start(int group) const { return (group * kThreads + thread) * kWidth; }
+};
+
+// A thread keeps the sums for its Rows and Columns of its Entries, which number the tile's matrices
+// along both batch axes. Threads that differ only in their Depth and Layers hold slices of the same
+// sums. With one slice, each sum is a single chain of FMAs in the order of K.
+template <class A_, class B_, class Sums_, int kProducts_, int kBatch0, class Depth, class Layers,
+          class Columns, class Rows, class Entries>
+class BoxProduct {
+  using Sum = typename Sums_::Type;
+  static constexpr int kSlices = Depth::kThreads * Layers::kThreads;
+  static constexpr int kLanes = min_of(kSlices, kWarpSize);  // Slices that meet within a warp.
+  static constexpr int kBusy = kSlices * Columns::kThreads * Rows::kThreads * Entries::kThreads;
+
+ public:
+  using A = A_;
+  using B = B_;
+  using Sums = Sums_;
+  static constexpr int kProducts = kProducts_;
+  static constexpr int kParts = kSlices / kLanes;  // Of each sum, that `stage` leaves to be added.
+
+  JAXGEMM_DEVICE explicit BoxProduct(int thread = ptx::thread_index())
+      : depth_(thread), layers_(thread), columns_(thread), rows_(thread), entries_(thread) {}
+
+  // Each product's B follows the one before.
+  JAXGEMM_DEVICE void accumulate(SharedAddress a, SharedAddress b) {
+    if (is_warp_idle()) return;
+#pragma unroll 2
+    for (int layer = 0; layer < Layers::kGroups; ++layer) {
+#pragma unroll 8
+      for (int step = 0; step < Depth::kGroups; ++step) {
+        if (!layers_.has(layer) || !depth_.has(step)) continue;
+#pragma unroll
+        for (int entry = 0; entry < Entries::kGroups; ++entry) {
+          Point at = matrix(entry);
+          at.on[Axis::kLayer] = layers_.place(layer);
+          at.on[Axis::kDepth] = depth_.place(step * Depth::kWidth);
+          multiply(sums_[entry], a, b, at);
+        }
+      }
+    }
+  }
+
+  // Leaves kParts boxes of sums for each product, one after the other.
+  JAXGEMM_DEVICE void stage(SharedAddress to) const {
+    if (is_warp_idle()) return;
+    const int part = ptx::thread_index() % kSlices / kLanes;
+#pragma unroll
+    for (int entry = 0; entry < Entries::kGroups; ++entry) {
+#pragma unroll
+      for (int product = 0; product < kProducts; ++product) {
+        stage_matrix(to + (product * kParts + part) * Sums::kBytes, sums_[entry][product], entry);
+      }
+    }
+  }
+
+ private:
+  using Patch = Sum[Rows::kSize][Columns::kSize];
+
+  static JAXGEMM_DEVICE bool is_warp_idle() {
+    return ptx::thread_index() / kWarpSize * kWarpSize >= kBusy;
+  }
+
+  JAXGEMM_DEVICE Point matrix(int entry) const {
+    Point at{};
+    at.on[Axis::kBatch0] = entries_.place(entry) % kBatch0;
+    at.on[Axis::kBatch1] = entries_.place(entry) / kBatch0;
+    return at;
+  }
+
+  JAXGEMM_DEVICE void multiply(Patch (&sums)[kProducts], SharedAddress a, SharedAddress b,
+                               const Point& at) const {
+    Sum left[Rows::kSize][Depth::kWidth];
+    load<A, Axis::kRow>(left, a, rows_, at);
+#pragma unroll
+    for (int product = 0; product < kProducts; ++product) {
+      Sum right[Columns::kSize][Depth::kWidth];
+      load<B, Axis::kColumn>(right, b + product * B::kBytes, columns_, at);
+#pragma unroll
+      for (int k = 0; k < Depth::kWidth; ++k) {
+#pragma unroll
+        for (int i = 0; i < Rows::kSize * Columns::kSize; ++i) {
+          const int row = i / Columns::kSize, column = i % Columns::kSize;
+          Sum& sum = sums[product][row][column];
+          sum = ptx::fma(left[row][k], right[column][k], sum);
+        }
+      }
+    }
+  }
+
+  // In packets along whichever of its two axes is contiguous.
+  template <class Operand, int kAxis, class Lines>
+  static JAXGEMM_DEVICE void load(Sum (&values)[Lines::kSize][Depth::kWidth], SharedAddress box,
+                                  const Lines& lines, const Point& first) {
+    constexpr int kAcross = Operand::packet_size(kAxis, Lines::kWidth);
+    constexpr int kDeep = Operand::packet_size(Axis::kDepth, Depth::kWidth);
+    using Loaded = Packet<typename Operand::Type, kAcross * kDeep>;
+#pragma unroll
+    for (int line = 0; line < Lines::kSize; line += kAcross) {
+#pragma unroll
+      for (int k = 0; k < Depth::kWidth; k += kDeep) {
+        Point at = first;
+        at.on[kAxis] = lines.place(line);
+        at.on[Axis::kDepth] += k;
+        const Loaded packet = Loaded::load_shared(box + Operand::offset_bytes(at));
+#pragma unroll
+        for (int i = 0; i < kAcross * kDeep; ++i)
+          values[line + i / kDeep][k + i % kDeep] = packet[i];
+      }
+    }
+  }
+
+  JAXGEMM_DEVICE void stage_matrix(SharedAddress to, const Patch& sums, int entry) const {
+    constexpr int kDown = Sums::packet_size(Axis::kRow, Rows::kWidth);
+    constexpr int kAcross = Sums::packet_size(Axis::kColumn, Columns::kWidth);
+    const int thread = ptx::thread_index();
+    const bool writes = thread < kBusy && thread % kLanes == 0 && entries_.has(entry);
+#pragma unroll
+    for (int row = 0; row < Rows::kSize; row += kDown) {
+#pragma unroll
+      for (int column = 0; column < Columns::kSize; column += kAcross) {
+        Packet<Sum, kDown * kAcross> packet;
+#pragma unroll
+        for (int i = 0; i < kDown * kAcross; ++i) {
+          packet.set(i, warp_sum<kLanes>(sums[row + i / kAcross][column + i % kAcross]));
+        }
+        Point at = matrix(entry);
+        at.on[Axis::kRow] = rows_.place(row);
+        at.on[Axis::kColumn] = columns_.place(column);
+        if (writes && rows_.has(row / Rows::kWidth) && columns_.has(column / Columns::kWidth)) {
+          packet.store_shared(to + Sums::offset_bytes(at));
+        }
+      }
+    }
+  }
+
+  const Depth depth_;
+  const Layers layers_;
+  const Columns columns_;
+  const Rows rows_;
+  const Entries entries_;
+  Patch sums_[Entries::kGroups][kProducts] = {};
+};
+
+}  // namespace jaxgemm

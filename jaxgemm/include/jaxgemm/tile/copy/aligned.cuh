@@ -1,0 +1,62 @@
+// Fills an operand's tiles with cp.async, block after block of K, from lines that start on chunks.
+#pragma once
+
+#include "jaxgemm/ptx/convert.cuh"
+#include "jaxgemm/ptx/cp_async.cuh"
+#include "jaxgemm/tile/copy/chunk_walk.cuh"
+#include "jaxgemm/tile/global_tensor.cuh"
+
+namespace jaxgemm {
+
+// With kEdges, whatever lies outside the matrix becomes zero. Both operands need that along K,
+// since zero times a stray NaN is NaN.
+template <class Operand, int kThreads, bool kEdges>
+class AlignedCopy {
+  using T = typename Operand::Shared::Element;
+  using Walk = ChunkWalk<typename Operand::Shared, kThreads>;
+  static constexpr int kCopies = Operand::kParts * Walk::kSteps;
+
+ public:
+  JAXGEMM_DEVICE AlignedCopy(int thread, const Window<const T>& first_block,
+                             int64_t twin_distance = 0)
+      : walk_(thread),
+        twin_distance_(twin_distance),
+        source_(first_block.moved(walk_.line, walk_.inner())) {}
+
+  // Issues one of `shares` equal shares, so that a mainloop can spread them among its MMAs.
+  // Unless `wanted` it reads nothing, but may write zeros.
+  JAXGEMM_DEVICE void issue(bool wanted, SharedAddress tile, int share, int shares) const {
+    // Otherwise each step's edge test is computed once a kernel, and holds a register for good.
+    Window<const T> source = source_;
+    if constexpr (kEdges) source.outer_left = ptx::opaque(wanted ? source.outer_left : 0);
+#pragma unroll
+    for (int copy = 0; copy < kCopies; ++copy) {
+      const int part = copy / Walk::kSteps;
+      const int step = copy % Walk::kSteps;
+      if (copy * shares / kCopies != share || !walk_.has(step)) continue;
+      const SharedAddress to = tile + part * Operand::Shared::kBytes + walk_.offset(step);
+      Window<const T> from = source.moved(Walk::outer_of(step), Walk::inner_of(step));
+      from.origin += part * twin_distance_;
+      if constexpr (kEdges) {
+        const int bytes = clamp(from.inner_left, kChunkElements<T>) * sizeof(T);
+        ptx::cp_async(to, from.origin, from.outer_left > 0 ? bytes : 0);
+      } else {
+        ptx::cp_async_if(wanted, to, from.origin);
+      }
+    }
+  }
+
+  // Moves some blocks along K, forwards or back, and by `jump` elements to another layer.
+  JAXGEMM_DEVICE void move(int blocks, int64_t jump) {
+    const int k = blocks * Operand::kStoredDepth;
+    source_ = Operand::kColumnMajor ? source_.moved(k, 0) : source_.moved(0, k);
+    source_.origin += jump;
+  }
+
+ private:
+  const Walk walk_;
+  const int64_t twin_distance_;
+  Window<const T> source_;  // From this thread's first chunk.
+};
+
+}  // namespace jaxgemm
