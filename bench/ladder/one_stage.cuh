@@ -15,7 +15,7 @@ struct OneStageMainloop {
   GlobalOperands<A, B> operands;
 
   JAXGEMM_DEVICE void run(Acc& acc, const Work& work, const Mma& mma, Memory memory) const {
-    const SharedAddress a = memory.start, b = a + A::Shared::kBytes;
+    const SharedAddress a = memory.a(0), b = memory.b(0);
     RegisterCopy<A, kThreads, 0> copy_a(ptx::thread_index(), operands.a_block(work, 0), true);
     RegisterCopy<B, kThreads, 0> copy_b(ptx::thread_index(), operands.b_block(work, 0), true);
 #pragma unroll 1

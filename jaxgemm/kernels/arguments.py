@@ -18,14 +18,19 @@ def cuda_bool(value: object) -> str:
     return "true" if value else "false"
 
 
-def operand_tile(matrix: Matrix, rows: int, depth: int, *panel: int, parts: int = 1) -> str:
+def operand_tile(matrix: Matrix, rows: int, depth: int, *panel: int) -> str:
     """The C++ type of an operand's tile."""
     parameters = (cuda_type(matrix), rows, depth, cuda_bool(matrix.column_major), *panel)
     tile = f"OperandTile<{', '.join(map(str, parameters))}>"
     if matrix.layer_order:
         order = sum(layer << 2 * place for place, layer in enumerate(matrix.layer_order))
         tile = f"Reordered<{tile}, {order:#b}>"
-    return tile if parts == 1 else f"Twins<{tile}>"
+    return tile
+
+
+def for_each_product(tile: str, problem: Problem) -> str:
+    """The C++ type of B, given that of one of its tiles."""
+    return tile if problem.products == 1 else f"Twins<{tile}>"
 
 
 # A `Divisor` whose quotient the compiler knows to be 0, so that it drops what depends on that.
@@ -53,13 +58,16 @@ def tensor(matrix: Matrix, buffer: int, *, const: bool) -> Argument:
     }
 
 
-def operands(problem: Problem, buffers: Buffers, blocks_per_layer: Argument) -> dict[str, Argument]:
-    """`GlobalOperands`."""
+def operands(problem: Problem, buffers: Buffers, depth: int, layered: bool) -> dict[str, Argument]:
+    """`GlobalOperands`, for blocks of K of this depth. Unless `layered`, the kernel has no code to
+    move from layer to layer."""
+    # An empty group reads the block past the end of K, which must not count as a new layer.
+    blocks_per_layer = ceil_div(problem.k, depth) + (problem.groups is not None)
     b, *twin = buffers.b
     members: dict[str, Argument] = {
         "a": tensor(problem.a, buffers.a, const=True),
         "b": tensor(problem.b, b, const=True),
-        "blocks_per_layer": blocks_per_layer,
+        "blocks_per_layer": divisor(blocks_per_layer) if layered else NO_DIVISOR,
     }
     return members | ({"twin": Pointer(twin[0], f"const {cuda_type(problem.b)}*")} if twin else {})
 

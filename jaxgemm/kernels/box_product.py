@@ -24,7 +24,7 @@ _PADDING_PAYS = 0.01
 _HIDDEN_CYCLES_A_BYTE = 0.03  # So much work hides behind the time that a tile spends in memory.
 
 
-class Turns(NamedTuple):
+class AxisShare(NamedTuple):
     """Threads take turns at groups of `width` neighbours along an axis."""
 
     extent: int
@@ -43,11 +43,11 @@ class Turns(NamedTuple):
 class Sharing(NamedTuple):
     """From the axis along which neighbouring threads differ."""
 
-    depth: Turns
-    layers: Turns
-    columns: Turns
-    rows: Turns
-    entries: Turns
+    depth: AxisShare
+    layers: AxisShare
+    columns: AxisShare
+    rows: AxisShare
+    entries: AxisShare
 
 
 class _Access(NamedTuple):
@@ -76,7 +76,7 @@ class BoxProduct:
     @property
     def warps(self) -> int:
         """That multiply."""
-        return ceil_div(math.prod(turns.threads for turns in self.sharing), WARP_SIZE)
+        return ceil_div(math.prod(share.threads for share in self.sharing), WARP_SIZE)
 
     @property
     def thread_sums(self) -> int:
@@ -130,9 +130,9 @@ class BoxProduct:
 
     def _first(self, thread: int) -> Point:
         places = []
-        for turns in self.sharing:
-            thread, digit = divmod(thread, turns.threads)
-            places.append(digit * turns.width)
+        for share in self.sharing:
+            thread, digit = divmod(thread, share.threads)
+            places.append(digit * share.width)
         depth, layer, column, row, entry = places
         batch1, batch0 = divmod(entry, self.tile[Axis.BATCH0])
         return layer, batch0, batch1, row, column, depth
@@ -175,12 +175,14 @@ def design(problem: Problem, tile: Point, threads: int, sliced: bool) -> BoxProd
 
 
 def _sharings(tile: Point, a: Box, b: Box, threads: int, sliced: bool) -> Iterator[Sharing]:
-    def ways(box: Box, axis: Axis) -> list[Turns]:
+    def ways(box: Box, axis: Axis) -> list[AxisShare]:
         """Long axes may need more elements a thread than a patch's side."""
         extent = tile[axis]
         sides = (*_PATCH_SIDES, *(2**i for i in range(4, extent.bit_length() + 1)))
         widths = (box.packet_size(axis, math.gcd(extent, x, _WIDEST_GROUP)) for x in sides)
-        found = (Turns(extent, w, ceil_div(extent, x)) for x, w in zip(sides, widths, strict=True))
+        found = (
+            AxisShare(extent, w, ceil_div(extent, x)) for x, w in zip(sides, widths, strict=True)
+        )
         return list(dict.fromkeys(found))
 
     entries, depth = tile[Axis.BATCH0] * tile[Axis.BATCH1], tile[Axis.DEPTH]
@@ -193,11 +195,11 @@ def _sharings(tile: Point, a: Box, b: Box, threads: int, sliced: bool) -> Iterat
         layer_threads = _floor_power_of_two(min(room, tile[Axis.LAYER]))
         depth_threads = _floor_power_of_two(min(room // layer_threads, depth // width))
         yield Sharing(
-            Turns(depth, width, depth_threads),
-            Turns(tile[Axis.LAYER], 1, layer_threads),
+            AxisShare(depth, width, depth_threads),
+            AxisShare(tile[Axis.LAYER], 1, layer_threads),
             columns,
             rows,
-            Turns(entries, 1, entry_threads),
+            AxisShare(entries, 1, entry_threads),
         )
 
 

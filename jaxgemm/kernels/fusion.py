@@ -61,9 +61,10 @@ def piece_width(problem: Problem) -> int:
     return min(_WIDEST_PIECE, *(LINE_BYTES // x.itemsize for x in dtypes))
 
 
-def clipped_store(piece: str, result: Matrix, lines: int) -> str:
+def clipped_store(piece: str, result: Matrix, short_of_registers: bool = False) -> str:
     """The C++ type of the store for a result whose lines are not aligned."""
     in_pairs = result.dtype.itemsize == 2 and result.alignment >= 4 and result.inner % 2 == 0
+    lines = "kClippedLines / 2" if short_of_registers else "kClippedLines"
     return f"ClippedStore<{piece}, {lines}{', uint32_t' if in_pairs else ''}>"
 
 

@@ -4,8 +4,9 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 from jaxgemm.kernels import arguments, fusion, scales
-from jaxgemm.kernels.arguments import WARP_SIZE, cuda_bool, cuda_type
+from jaxgemm.kernels.arguments import cuda_bool, cuda_type
 from jaxgemm.kernels.config import Buffers
+from jaxgemm.kernels.one_tile import OneTileConfig
 from jaxgemm.kernels.scheduling import Schedule
 from jaxgemm.kernels.tensor import SHORTEST_LINE_BYTES, TensorConfig
 from jaxgemm.problem import Algorithm, Matrix, Problem
@@ -14,24 +15,12 @@ from jaxgemm.target import KIB, Target
 
 SHARE_OF_HOPPER_PEAK = 0.62  # What mma.sync reaches there.
 _FRAGMENT_COLUMNS = 16
-_CLIPPED_LINES = 8
 _PIECE_BYTES = 2 * KIB
 _SUMS = {Algorithm.PROMOTED: "PromotedSums", Algorithm.HALF_SUMS: "HalfSums"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class MmaConfig(TensorConfig):
-    warps_m: int
-    warps_n: int
-
-    @property
-    def threads(self) -> int:
-        return self.warps_m * self.warps_n * WARP_SIZE
-
-    @property
-    def accumulators(self) -> int:
-        return self.tile_m * self.tile_n // self.threads
-
+class MmaConfig(OneTileConfig, TensorConfig):
     @property
     def stage_bytes(self) -> int:
         """At most."""
@@ -47,12 +36,7 @@ class MmaConfig(TensorConfig):
 
     @property
     def _pieces_bytes(self) -> int:
-        return self.warps_m * self.warps_n * _PIECE_BYTES
-
-    @property
-    @abstractmethod
-    def registers(self) -> int:
-        """As many as a thread may need."""
+        return self.warps * _PIECE_BYTES
 
     def blocks_per_sm(self, target: Target) -> int:
         return target.fitting_blocks(self.registers * self.threads, self.shared_bytes)
@@ -124,9 +108,10 @@ class MmaConfig(TensorConfig):
 {fused.definitions}\
 {self._scaled_tiles(problem)}\
 using Mma = WarpMma<A, B, {self.warps_m}, {self.warps_n}, {sums}>;
+using Mainloop = {mainloop};
 using Kernel = Sm80Gemm<
     {schedule.type},
-    {mainloop},
+    Mainloop,
     {"Epilogue" if staged else "DirectEpilogue"}<Fused, {", ".join(types)}>>;
 """
         return Launch(
@@ -150,4 +135,4 @@ def _store(problem: Problem, result: Matrix, edges: bool) -> str:
     piece = f"Piece<{cuda_type(result)}, {fusion.piece_width(problem)}>"
     if result.aligned:
         return f"VectorStore<{piece}, {cuda_bool(edges)}>"
-    return fusion.clipped_store(piece, result, _CLIPPED_LINES)
+    return fusion.clipped_store(piece, result)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxgemm.kernels import arguments, fusion, scheduling, split
-from jaxgemm.kernels.arguments import WARP_SIZE, cuda_bool, cuda_type
-from jaxgemm.kernels.config import Buffers, Config
-from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Algorithm, Matrix, Problem, ceil_div
+from jaxgemm.kernels.arguments import cuda_bool, cuda_type
+from jaxgemm.kernels.config import Buffers
+from jaxgemm.kernels.one_tile import OneTileConfig
+from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Algorithm, Matrix, Problem
 from jaxgemm.runtime.launch import Launch
 from jaxgemm.target import Target
 
@@ -17,27 +18,18 @@ _PATCH_ROWS, _PATCH_COLUMNS = 16, 32  # The least that a warp computes: see bloc
 
 
 @dataclass(frozen=True, kw_only=True)
-class SimtConfig(Config):
+class SimtConfig(OneTileConfig):
     family = "simt"
-
-    warps_m: int
-    warps_n: int
-
-    @property
-    def threads(self) -> int:
-        return self.warps_m * self.warps_n * WARP_SIZE
 
     @property
     def registers(self) -> int:
-        """As many as a thread may need."""
-        sums = self.tile_m * self.tile_n // self.threads
-        return 256 if sums > 64 else 168 if sums > 32 else 128
+        return 256 if self.accumulators > 64 else 168 if self.accumulators > 32 else 128
 
     def shared_bytes(self, products: int) -> int:
         """For two stages with their skew, or for a padded strip of each warp's results."""
         stage = (self.tile_m + self.tile_n) * self.tile_k * _FLOAT_BYTES
         line = self.tile_n // self.warps_n * _FLOAT_BYTES + CHUNK_BYTES
-        strips = self.warps_m * self.warps_n * _PATCH_ROWS * line
+        strips = self.warps * _PATCH_ROWS * line
         return max(2 * (stage + (1 + products) * LINE_BYTES), strips)
 
     def blocks_per_sm(self, target: Target) -> int:
@@ -59,14 +51,12 @@ class SimtConfig(Config):
         schedule = scheduling.schedule(problem, buffers, target, self)
         fused = fusion.fused(problem, buffers)
         layered = problem.layers > 1
-        blocks_per_layer = arguments.divisor(ceil_div(problem.k, self.tile_k))
-        operands = arguments.operands(
-            problem, buffers, blocks_per_layer if layered else arguments.NO_DIVISOR
-        )
+        operands = arguments.operands(problem, buffers, self.tile_k, layered)
+        b = self._tile(problem.b, self.columns(problem))
         definitions = f"""\
 {fused.definitions}\
 using A = {self._tile(problem.a, self.tile_m)};
-using B = {self._tile(problem.b, self.columns(problem), problem.products)};
+using B = {arguments.for_each_product(b, problem)};
 using Mma = WarpFma<A, B, {self.warps_m}, {self.warps_n}>;
 using Kernel = SimtGemm<
     {schedule.type},
@@ -92,9 +82,8 @@ using Kernel = SimtGemm<
             blocks_per_sm=self.blocks_per_sm(target),
         )
 
-    def _tile(self, matrix: Matrix, rows: int, parts: int = 1) -> str:
-        tile = f"SimtTile<{rows}, {self.tile_k}, {cuda_bool(matrix.column_major)}>"
-        return tile if parts == 1 else f"Twins<{tile}>"
+    def _tile(self, matrix: Matrix, rows: int) -> str:
+        return f"SimtTile<{rows}, {self.tile_k}, {cuda_bool(matrix.column_major)}>"
 
 
 def _config(m: int, n: int, k: int, warps_m: int, warps_n: int) -> SimtConfig:

@@ -1,6 +1,6 @@
 """The family for Ampere and Ada: cp.async, ldmatrix and mma.sync (kernel/sm80_gemm.cuh)."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from jaxgemm.kernels import scheduling
 from jaxgemm.kernels.arguments import cuda_bool
@@ -36,17 +36,17 @@ class Sm80Config(MmaConfig):
         edges = bool(problem.groups) or any(
             size % step for size, step in zip(sizes, tile, strict=True)
         )
-        chunks = _UNALIGNED_CHUNKS_PER_THREAD
-        return self._compose(
+        launch = self._compose(
             problem,
             target,
             buffers,
             name="multistage",
-            mainloop=f"MultistageMainloop<Mma, {self.stages}, {cuda_bool(edges)}, {chunks}>",
+            mainloop=f"MultistageMainloop<Mma, {self.stages}, {cuda_bool(edges)}>",
             schedule=scheduling.schedule(problem, buffers, target, self),
             edges=edges,
             layered=problem.layers > 1,
         )
+        return replace(launch, checks={"Mainloop::kUnalignedChunks": _UNALIGNED_CHUNKS_PER_THREAD})
 
 
 class Sm90MultistageConfig(Sm80Config):

@@ -78,7 +78,7 @@ class Sm90Config(Sm90Budget):
             target,
             columns=self.columns(problem),
             turns=memory.staging_buffers,
-            lines=4 if self.is_short_of_registers else 8,
+            short_of_registers=self.is_short_of_registers,
         )
         return {f"Store{number}": store for number, store in enumerate(stores)}
 

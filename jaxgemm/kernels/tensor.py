@@ -35,7 +35,8 @@ class TensorConfig(Config):
         """Defines the C++ types A and B."""
         depth, columns = self.depth(problem), self.columns(problem)
         a = arguments.operand_tile(problem.a, self.tile_m, depth, *a_panel)
-        b = arguments.operand_tile(problem.b, columns, depth, *b_panel, parts=problem.products)
+        b = arguments.operand_tile(problem.b, columns, depth, *b_panel)
+        b = arguments.for_each_product(b, problem)
         a = f"Ragged<{a}>" if problem.is_ragged(Ragged.ROWS, Ragged.DEPTH) else a
         b = f"Ragged<{b}>" if problem.is_ragged(Ragged.COLUMNS, Ragged.DEPTH) else b
         return (
@@ -44,7 +45,5 @@ class TensorConfig(Config):
         )
 
     def _operands(self, problem: Problem, buffers: Buffers, layered: bool = True) -> Argument:
-        blocks = problem.k_blocks(self.depth(problem)) // problem.layers
-        blocks += problem.groups is not None  # The block past the end must not be a new layer.
-        per_layer = arguments.divisor(blocks) if layered else arguments.NO_DIVISOR
-        return arguments.operands(problem, buffers, per_layer) | scales.members(problem, buffers)
+        matrices = arguments.operands(problem, buffers, self.depth(problem), layered)
+        return matrices | scales.members(problem, buffers)

@@ -107,8 +107,8 @@ class TinyConfig(Config):
         )
 
     def _definitions(self, problem: Problem, product: BoxProduct) -> str:
-        turns = ",\n    ".join(
-            f"Turns<{x.extent}, {x.width}, {x.threads}>" for x in product.sharing
+        shares = ",\n    ".join(
+            f"AxisShare<{x.extent}, {x.width}, {x.threads}>" for x in product.sharing
         )
         widest = max(x.dtype.itemsize for x in problem.results)
         packet = math.gcd(CHUNK_BYTES // widest, _WIDEST_PACKET, product.sums.run_length)
@@ -118,7 +118,7 @@ class TinyConfig(Config):
             f"using B = Box<{cuda_type(problem.b)}, {_sides(product.b)}>;\n"
             f"using Sums = Box<Value<A::Type>, {_sides(product.sums)}>;\n"
             f"using Product = BoxProduct<A, B, Sums, {problem.products}, "
-            f"{product.tile[Axis.BATCH0]},\n    {turns}>;\n"
+            f"{product.tile[Axis.BATCH0]},\n    {shares}>;\n"
             f"using Kernel = TinyGemm<Product, {self.threads}, {packet}, Fused, {results}>;\n"
         )
 

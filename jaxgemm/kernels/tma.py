@@ -75,16 +75,21 @@ def piece(problem: Problem, array: Matrix | Input, *grain: int) -> str:
 
 
 def stores(
-    problem: Problem, buffers: Buffers, target: Target, *, columns: int, turns: int, lines: int
+    problem: Problem,
+    buffers: Buffers,
+    target: Target,
+    *,
+    columns: int,
+    turns: int,
+    short_of_registers: bool,
 ) -> list[Store]:
-    """For tiles of this many columns. TMA takes `turns` through buffers. Without it, a thread holds
-    this many `lines` at a time."""
+    """For tiles of this many columns. A store by TMA cycles through `turns` buffers."""
     grain = _grain(problem, columns)
 
     def store(result: Matrix, buffer: int) -> Store:
         tensor = arguments.tensor(result, buffer, const=False)
         if not problem.has_aligned_results:  # They share buffers, so all have one kind of store.
-            kind = fusion.clipped_store(piece(problem, result), result, lines)
+            kind = fusion.clipped_store(piece(problem, result), result, short_of_registers)
             return Store(kind, {"tensor": tensor}, None)
         line = min(LINE_BYTES // result.dtype.itemsize, WGMMA_ROWS)
         box = (line, grain) if result.column_major else (grain, WGMMA_ROWS)

@@ -1,11 +1,13 @@
 // The few types and helpers that every header needs. NVRTC has no standard library.
+//
+// docs/source.md explains the words that these headers use, and where to start reading.
 #pragma once
 
 #define JAXGEMM_DEVICE __device__ __forceinline__
 #define JAXGEMM_CONSTEXPR __host__ __device__ constexpr
 
-// nvcc sees the standard library. Other integers than its own would be ambiguous after a user's
-// `using namespace jaxgemm`.
+// nvcc has the standard library. There, a second definition of its integer types would be ambiguous
+// after a user's `using namespace jaxgemm`.
 #if defined(__CUDACC__) && !defined(__CUDACC_RTC__)
 #define JAXGEMM_HAS_STDINT
 #include <stdint.h>
@@ -29,8 +31,8 @@ struct f16 {
   uint16_t bits;
 };
 
-// kOverflow is where the format's sequence of values would go on, and has the bits of what takes
-// its place: NaN in e4m3, and infinity in e5m2.
+// kOverflow is the value that would follow the format's largest. The bits that it would have stand
+// for NaN in e4m3, and for infinity in e5m2.
 struct f8e4m3 {
   static constexpr int kFractionBits = 3, kExponentBias = 7;
   static constexpr float kOverflow = 480;
@@ -43,7 +45,7 @@ struct f8e5m2 {
 };
 
 using i8 = signed char;
-// Two neighbours of four bits each, the first in the low ones.
+// Two int4 in one byte, with the first in the low bits.
 struct i4x2 {
   uint8_t bits;
 };

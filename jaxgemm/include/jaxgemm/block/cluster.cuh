@@ -17,7 +17,8 @@ struct Cluster {
   static JAXGEMM_DEVICE int row() { return uint32_t(ptx::block_index()) % kRows; }
   static JAXGEMM_DEVICE int column() { return uint32_t(ptx::block_index()) % kSize / kRows; }
 
-  // The ranks, as bits, of the blocks that need the same tile of A, and of B.
+  // Masks of ranks. The blocks of this one's row need the same tile of A, and those of its column
+  // the same tile of B.
   static JAXGEMM_DEVICE uint16_t same_row() {
     constexpr int kFirstRow = ((1 << kSize) - 1) / ((1 << kRows) - 1);  // Every kRows-th bit.
     return kFirstRow << row();

@@ -1,12 +1,32 @@
-// UnalignedCopy for all the tiles of a stage.
+// What a pipeline needs for unaligned operands: room for the overhangs of tile/copy/unaligned.cuh,
+// and that copy for all the tiles of a stage.
 #pragma once
 
-#include "jaxgemm/tile/operands.cuh"
+#include "jaxgemm/block/stages.cuh"
 #include "jaxgemm/tile/copy/unaligned.cuh"
+#include "jaxgemm/tile/operands.cuh"
 
 namespace jaxgemm {
 
-template <class A, class B, int kThreads, int kBatch, bool kAsTma = false>
+// With an unaligned operand, only kUnalignedCount stages are used. The rest hold their overhangs.
+template <class A, class B, int kCount>
+struct StagesWithOverhangs : Stages<A, B, kCount> {
+  using Base = Stages<A, B, kCount>;
+  static constexpr int kOverhangBytesA = kOverhangBytes<typename A::Shared>;
+  static constexpr int kOverhangBytesB = kOverhangBytes<typename B::Shared>;
+  static constexpr int kStageOverhangBytes = kOverhangBytesA + B::kParts * kOverhangBytesB;
+  static constexpr int kUnalignedCount = Base::kBytes / (Base::kStageBytes + kStageOverhangBytes);
+
+  JAXGEMM_DEVICE SharedAddress a_overhang(int stage) const {
+    return Base::a(kUnalignedCount) + stage * kStageOverhangBytes;
+  }
+  JAXGEMM_DEVICE SharedAddress b_overhang(int stage, int part) const {
+    return a_overhang(stage) + kOverhangBytesA + part * kOverhangBytesB;
+  }
+};
+
+// `issue` and `settle` are UnalignedCopy's. Hopper leaves out an operand that TMA can copy.
+template <class A, class B, int kThreads, int kBatch, bool kRoundsToTf32 = false>
 class UnalignedStageCopy {
  public:
   JAXGEMM_DEVICE UnalignedStageCopy(const GlobalOperands<A, B>& operands, int thread,
@@ -42,8 +62,8 @@ class UnalignedStageCopy {
   }
 
   const GlobalOperands<A, B>& operands_;
-  const UnalignedCopy<typename A::Shared, kThreads, kBatch, kAsTma> copy_a_;
-  const UnalignedCopy<typename B::Shared, kThreads, kBatch, kAsTma> copy_b_;
+  const UnalignedCopy<typename A::Shared, kThreads, kBatch, kRoundsToTf32> copy_a_;
+  const UnalignedCopy<typename B::Shared, kThreads, kBatch, kRoundsToTf32> copy_b_;
   const bool with_a_;
   const bool with_b_;
 };

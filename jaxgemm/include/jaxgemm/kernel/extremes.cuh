@@ -14,13 +14,13 @@ namespace jaxgemm {
 // Exponents up to this, either way, are not noted, which spares ordinary data all atomics.
 constexpr int kOrdinaryExponent = 30;
 
-// By how much an operand's exponents exceed that. Both start as 0.
+// How far an operand's exponents go beyond that, upwards and downwards. Both start as 0.
 struct Extremes {
   uint32_t above;
   uint32_t below;
 };
 
-// One thread's share of them.
+// The greatest and least magnitudes that one thread has met.
 class ExtremesSeen {
  public:
   JAXGEMM_DEVICE void see(uint32_t bits) {
@@ -29,7 +29,7 @@ class ExtremesSeen {
     least_ = least_ < magnitude - 1 ? least_ : magnitude - 1;  // Zero wraps round, and is ignored.
   }
 
-  // For the whole warp.
+  // The whole warp calls this.
   JAXGEMM_DEVICE void report(Extremes* extremes) const {
     note(&extremes->above, exponent(greatest_) - kOrdinaryExponent);
     note(&extremes->below, -exponent(least_) - kOrdinaryExponent);

@@ -7,8 +7,8 @@
 
 namespace jaxgemm {
 
-// A run of the ragged axis. For ragged rows it starts at a tile, which has a place on the other
-// axis.
+// A run of the ragged axis that ends with its group. For ragged K it is the whole group. For ragged
+// rows it starts at a tile's first row, and `across` is that tile's first column.
 struct alignas(kChunkBytes) GroupEntry {
   int begin;
   int end;
@@ -26,7 +26,7 @@ struct alignas(kChunkBytes) GroupEntry {
   }
 };
 
-// One more group than `count` has whatever the others leave.
+// After the `count` given groups comes one more, which takes the rest of the axis.
 struct Groups {
   const int* sizes;
   int count;
@@ -38,7 +38,7 @@ struct Groups {
     return is_given ? clamp(given, extent) : extent;
   }
 
-  // For a whole warp: the sum of measure(size) over the groups before this one, up to the extent.
+  // The sum of measure(size) over the earlier groups, capped at the extent. A whole warp calls it.
   template <class Measure>
   JAXGEMM_DEVICE int sum_before(int group, Measure measure) const {
     const auto add = [&](int a, int b) { return a + min_of(b, extent - a); };

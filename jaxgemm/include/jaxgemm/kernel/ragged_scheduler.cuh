@@ -1,4 +1,4 @@
-// Which tile comes when, where an axis is cut into groups. Both schedulers read a table that
+// The schedulers for problems with an axis that is cut into groups. Both read a table that
 // kernel/group_table.cuh has made, and give the group as the first batch index.
 //
 // A sum of nothing still takes a block of K, so that no mainloop needs a special case. That block
@@ -36,7 +36,7 @@ struct RaggedRowScheduler {
   }
 };
 
-// Ragged K. Every group has all tiles of a result, and is split evenly.
+// Ragged K. Every group has a whole result of its own, and split-K divides each group's K evenly.
 template <class Bands, int kDepth>
 struct RaggedDepthScheduler : Bands {
   const GroupEntry* table;

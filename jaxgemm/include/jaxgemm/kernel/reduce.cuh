@@ -4,8 +4,8 @@
 
 #include "jaxgemm/kernel/chunk_grid.cuh"
 #include "jaxgemm/ptx/thread.cuh"
-#include "jaxgemm/tile/values/store_rounded.cuh"
 #include "jaxgemm/tile/fusion.cuh"
+#include "jaxgemm/tile/values/store_rounded.cuh"
 #include "jaxgemm/tile/values/warp_sum.cuh"
 
 namespace jaxgemm {

@@ -9,6 +9,7 @@
 
 namespace jaxgemm {
 
+// The copy of one operand.
 template <class T>
 struct RepackJob {
   int blocks;

@@ -1,11 +1,11 @@
-// Which tile comes when.
+// The order in which blocks take the tiles of a result.
 //
 // Blocks that run at the same time should need the same rows of A and B, so that L2 serves all but
 // the first of them. So tiles are numbered in bands of a few rows, from left to right, which makes
 // each wave roughly square; and every other band runs backwards, so that it starts on the columns
 // that are still cached. Splits of K and batch entries are the slower axes.
 //
-// Consecutive blocks are faster still if they share their rows, by up to a fifth for small tiles.
+// It also helps if consecutive blocks share their rows of A, by up to a fifth for small tiles.
 // So a band is cut into groups of a few columns, each of which is numbered row after row.
 #pragma once
 

@@ -1,5 +1,12 @@
 // The float32 GEMM on the CUDA cores: one block, one tile. Each element is one chain of fused
 // multiply-adds, in the order of K.
+//
+//   the scheduler   BandScheduler or a ragged one
+//   the mainloop    SimtMainloop, around a WarpFma
+//   the epilogue    SimtEpilogue
+//
+// It resembles Sm80Gemm, but takes its steps in another order. In that one's order the compiler
+// assigns other registers, and this kernel's speed depends on their banks.
 #pragma once
 
 #include "jaxgemm/block/simt/epilogue.cuh"

@@ -1,11 +1,16 @@
 // The GEMM on mma.sync, for Ampere and Ada and for small problems anywhere: one block, one tile.
+//
+//   the scheduler   BandScheduler or a ragged one, or for small problems RowScheduler
+//   the mainloop    MultistageMainloop, or for small problems DirectMainloop, around a WarpMma
+//   the epilogue    Epilogue with a VectorStore or a ClippedStore for each result, or
+//   DirectEpilogue
 #pragma once
 
 #include "jaxgemm/block/epilogue/direct_epilogue.cuh"
-#include "jaxgemm/block/sm80/direct_mainloop.cuh"
 #include "jaxgemm/block/epilogue/epilogue.cuh"
-#include "jaxgemm/block/sm80/multistage_mainloop.cuh"
 #include "jaxgemm/block/epilogue/vector_store.cuh"
+#include "jaxgemm/block/sm80/direct_mainloop.cuh"
+#include "jaxgemm/block/sm80/multistage_mainloop.cuh"
 #include "jaxgemm/kernel/ragged_scheduler.cuh"
 #include "jaxgemm/kernel/scheduler.cuh"
 

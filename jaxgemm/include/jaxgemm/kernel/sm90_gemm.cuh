@@ -2,13 +2,18 @@
 //
 // The two consumers either cooperate on every tile, or play pingpong: each takes every other tile,
 // and stores it while the other has the tensor cores.
+//
+//   the scheduler   BandScheduler or a ragged one; all three warpgroups follow it on their own
+//   the producer    TmaProducer, which fills a Ring of stages
+//   a consumer      WgmmaConsumer, PromotingConsumer or RegisterConsumer, which empties that
+//   the epilogue    Epilogue with a TmaStore or a ClippedStore for each result
 #pragma once
 
 #include "jaxgemm/block/epilogue/epilogue.cuh"
+#include "jaxgemm/block/epilogue/tma_store.cuh"
 #include "jaxgemm/block/sm90/promoting_consumer.cuh"
 #include "jaxgemm/block/sm90/register_consumer.cuh"
 #include "jaxgemm/block/sm90/tma_producer.cuh"
-#include "jaxgemm/block/epilogue/tma_store.cuh"
 #include "jaxgemm/block/sm90/turns.cuh"
 #include "jaxgemm/block/sm90/wgmma_consumer.cuh"
 #include "jaxgemm/kernel/ragged_scheduler.cuh"
@@ -23,7 +28,8 @@ class Sm90Gemm {
 
   static constexpr bool kPingpong = Consumer::kGroups == 1;
 
-  // A block that has an SM to itself starts with 168 registers a thread, and may deal them anew.
+  // A block that has an SM to itself starts with 168 registers a thread. The producer then gives
+  // up what the consumers need beyond that.
   static constexpr int kLaunchRegisters = 168;
   static constexpr int kProducerRegisters =
       kLaunchRegisters - kConsumers * (kConsumerRegisters - kLaunchRegisters);
@@ -33,7 +39,7 @@ class Sm90Gemm {
   static constexpr int kRingOffset =
       kEpilogueOffset + kConsumers * kWarpsPerGroup * Epilogue::kBytesPerWarp;
 
-  // Named barriers, one for each consumer.
+  // The first of the named barriers for the epilogue, of which each consumer has one.
   static constexpr int kEpilogueBarriers = Turns::kFirstBarrier + kConsumers;
 
  public:
@@ -61,7 +67,7 @@ class Sm90Gemm {
   }
 
  private:
-  // Barriers are initialised one at a time within a warp, so each warp takes one stage.
+  // A warp initialises barriers one after the other, so each warp takes those of one stage.
   static JAXGEMM_DEVICE void set_up(const Producer& producer, Ring ring, int warp) {
     static_assert(Memory::kCount <= kThreads / kWarpSize);
     if (ptx::thread_index() == 0) producer.prefetch_maps();

@@ -25,7 +25,7 @@ struct BoxGrid {
   Divisor steps_per_layer;
   int steps;
 
-  // Of a block's results, whose layers are the splits.
+  // Where a block's results start. Its place along the layers is the number of its split.
   JAXGEMM_DEVICE Point corner(int block) const {
     const auto [place, split] = splits.divide(block);
     const auto [strip, column] = columns.divide(place);
@@ -46,6 +46,7 @@ struct BoxGrid {
     return corner;
   }
 
+  // How far the problem goes on from a corner, along each axis.
   JAXGEMM_DEVICE Point left(const Point& corner) const {
     Point result;
 #pragma unroll

@@ -21,7 +21,8 @@ JAXGEMM_CONSTEXPR int lane_column(int lane) { return lane % kLanesPerRow * 2; }
 // How far the value with this index lies from the lane's first.
 JAXGEMM_CONSTEXPR int value_row(int index) { return index / 2 % 2 * (kStripRows / 2); }
 JAXGEMM_CONSTEXPR int value_column(int index) { return index / 4 * kPairPitch + index % 2; }
-// The same by the lane's own rows and columns, of which it has two in every 16 and in every 8.
+// A lane has two rows of each strip, and two columns in every 8. Numbering only those, these give
+// the row and column of the value with this index, and then where such a column lies in the strip.
 JAXGEMM_CONSTEXPR int own_row(int index) { return index / 2 % 2; }
 JAXGEMM_CONSTEXPR int own_column(int index) { return index / 4 * 2 + index % 2; }
 JAXGEMM_CONSTEXPR int column_of_own(int lane, int own) {
@@ -49,10 +50,10 @@ struct Accumulator {
   // This lane's values from `column` on, which is a multiple of 8.
   JAXGEMM_DEVICE Sum* at(int strip, int column) { return &values[strip][column / 2]; }
 
-  // An epilogue calls this before it reads some columns. Here they are in order already.
+  // An epilogue calls this before it reads some columns. Only InterleavedAccumulator needs it.
   JAXGEMM_DEVICE void put_in_order(int, int, int) const {}
 
-  // The values with this index, counted from `column` on.
+  // Each product's value with this index, counted from `column` on.
   JAXGEMM_DEVICE Products<kProducts, Sum> products(int strip, int column, int index) const {
     Products<kProducts, Sum> result;
 #pragma unroll

@@ -37,8 +37,8 @@ struct Side {
   static constexpr int kPitch = kPitch_;
 };
 
-// A run is the side `Run` with all the `Others` of a smaller pitch, which span their whole axes.
-// The rest, innermost first, lead from one run to the next.
+// A run consists of the side `Run` and those of the `Others` that have a smaller pitch, which span
+// their whole axes. The remaining `Others`, innermost first, are outer: they number the runs.
 template <class T, class Run, class... Others>
 class Box {
   template <class S>
@@ -115,7 +115,7 @@ class Box {
     return min_of(left.on[Run::kAxis], Run::kExtent) * Run::kPitch;
   }
 
-  // Removes the lowest digit.
+  // Removes the lowest digit of a number in this base, and returns it.
   template <int kBase>
   static JAXGEMM_DEVICE int take(uint32_t& number) {
     const int digit = number % kBase;

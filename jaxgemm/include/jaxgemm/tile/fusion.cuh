@@ -15,7 +15,9 @@ struct Identity {
   }
 };
 
-// Both kinds of `apply` give a tuple with one element of each result.
+// Inputs are read in one of two ways. The first `apply` fetches them for a single element. For a
+// whole piece, `request` and `load` fetch them ahead, and the second `apply` picks from those. Both
+// give a tuple with one element of each result.
 template <class Function, class... Inputs>
 struct Fusion {
   static constexpr int kBuffers = (0 + ... + Inputs::kBuffers);  // In shared memory.

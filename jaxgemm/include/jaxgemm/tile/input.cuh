@@ -13,19 +13,19 @@ template <class Writers>
 struct Place {
   Writers writers;
   Position position;  // Of the whole piece.
-  Element first;      // The lane's own.
+  Element first;      // This lane's first element.
   int width;
 };
 
-// How an input goes on along a row.
+// How an input's elements lie along a row of the result.
 enum class Along {
-  kSame,
-  kPairs,  // Its pairs are whole, and aligned if its first element is.
-  kStride,
+  kSame,    // One element serves the whole row.
+  kPairs,   // Side by side, in whole pairs that are aligned if the first element is.
+  kStride,  // Any distance apart.
 };
 
-// An array of the result's shape. Unless kByRow, all rows are the same. What lies past an edge
-// reads as some number.
+// An array of the result's shape. Unless kByRow, all rows are the same. Past an edge it gives
+// arbitrary values, which only reach results that are not stored.
 template <class T, bool kByRow, Along kAlong>
 struct Input {
   static constexpr bool kByColumn = kAlong != Along::kSame;

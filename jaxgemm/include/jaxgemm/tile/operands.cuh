@@ -1,4 +1,5 @@
-// One stage of a pipeline: a block of K of both operands.
+// The operands of a GEMM: the type that describes a tile of one, the wrappers that add to that
+// type, and where both lie in global memory.
 #pragma once
 
 #include "jaxgemm/tile/divisor.cuh"
@@ -23,7 +24,7 @@ struct OperandTile {
   static constexpr int kRows = kRows_;
   static constexpr int kDepth = kDepth_;
   static constexpr bool kColumnMajor = kColumnMajor_;
-  static constexpr int kParts = 1;
+  static constexpr int kParts = 1;  // How many such tiles a stage holds: see Twins.
   static constexpr bool kRagged = false;
   using Shared = SharedTile<T, kColumnMajor ? kDepth : kRows,
                             (kColumnMajor ? kRows : kDepth) / kPacking<T>, kPanelWidth>;
@@ -63,19 +64,20 @@ struct Ragged : Tile {
   static constexpr bool kRagged = true;
 };
 
+// An operand with block scales (tile/scales.cuh).
 template <class Tile, class Scales_>
 struct Scaled : Tile {
   using Scales = Scales_;
 };
 
 // An operand whose stored layers each serve several layers of the sum, as the parts of a split
-// float do. kOrder has two bits for each, from the lowest up.
+// float do. From the lowest up, each two bits of kOrder name the stored layer for the next one.
 template <class Tile, uint32_t kOrder>
 struct Reordered : Tile {
   static JAXGEMM_CONSTEXPR int stored_layer(int layer) { return kOrder >> 2 * layer & 3; }
 };
 
-// What the tensor cores see of an operand: itself, unless it is expanded to the other's type.
+// The element type that the tensor cores see: the operand's own, or the other's if that is wider.
 template <class Operand, class Other>
 using Factor = Choose<(sizeof(typename Operand::T) < sizeof(typename Other::T)), typename Other::T,
                       typename Operand::T>;

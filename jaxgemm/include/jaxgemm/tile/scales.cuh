@@ -15,7 +15,7 @@ struct NoScales {
 template <class Operand>
 constexpr bool kIsScaled = !kIsSame<typename Operand::Scales, NoScales>;
 
-// A scale holds for at least kDepth of K, and with kUniform for all rows of a tile.
+// The scale changes at most every kDepth elements of K. With kUniform, a tile's rows share it.
 template <class T, int kDepth, bool kUniform>
 struct Scales {
   using Stored = T;
@@ -30,11 +30,13 @@ struct Scales {
   int64_t batch_stride[2];
 };
 
-// Scales are fetched a round of blocks of K ahead, since a trip to memory outlasts a block.
+// A trip to memory outlasts a block of K. So scales are fetched for a round of this many blocks at
+// a time, one round ahead. A block's place in its round is its turn.
 constexpr int kRoundBlocks = 4;
 
 // The scales of a thread's kRows rows of an operand. Four lanes, kLanePitch apart, have the same
-// rows: each fetches for another block of the round, and hands its scales to the others.
+// rows: each fetches for another block of the round, and hands its scales to the others. This
+// general form is for an operand without scales.
 template <class Operand, int kRows, int kLanePitch = 1, class = typename Operand::Scales>
 struct ScaleReader {
   static constexpr bool kIsEmpty = true;
@@ -86,7 +88,7 @@ class ScaleReader<Operand, kRows, kLanePitch, Scales<T, kDepth, kUniform>> {
     fetch();
   }
 
-  // Of a block of this round. For the whole warp.
+  // The scales of one block of the current round. The whole warp calls this.
   JAXGEMM_DEVICE Values of_turn(int turn) const {
     const int source = lane() + (turn - own_turn()) * kLanePitch;
     Values values;
@@ -123,8 +125,8 @@ class ScaleReader<Operand, kRows, kLanePitch, Scales<T, kDepth, kUniform>> {
   Values held_, ahead_;
 };
 
-// Calls visit(block, turn) for the work's blocks. Rounds are a loop of their own: behind a mere
-// condition, every block would wait for the loads.
+// Calls visit(block, turn) for the work's blocks. Rounds are a loop of their own: if one loop
+// started them under a condition, every block would wait for the scales' loads.
 template <class Visit, class... Readers>
 JAXGEMM_DEVICE void for_each_block(const Work& work, Visit visit, Readers&... readers) {
   int block = work.k_begin;

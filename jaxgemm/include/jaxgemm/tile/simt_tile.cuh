@@ -9,15 +9,15 @@ namespace jaxgemm {
 
 constexpr int kQuad = kChunkElements<float>;
 
-// The same offset, which the assembler then keeps in a register. It would otherwise compute it anew
-// for each block of K, and every such instruction takes the place of a multiply-add.
+// Gives the offset back through a shuffle, so that the assembler must keep it in a register. It
+// would otherwise compute it anew for each block of K, at the cost of multiply-adds.
 JAXGEMM_DEVICE uint32_t pinned(uint32_t offset) {
   return ptx::shuffle(offset, ptx::thread_index() % kWarpSize);
 }
 
 // A row-major operand is transposed on its way in. The lanes of a warp then write a few rows to
-// every fourth line, and those lines would all start in the same bank. So each four are skewed by
-// that many rows. Unlike a swizzle by XOR, this leaves every step at a constant offset.
+// every fourth line, and those lines would all start in the same bank. So every four lines are
+// skewed by kSkew more rows. Unlike a swizzle by XOR, this leaves every step at a constant offset.
 template <int kRows_, int kDepth_, bool kColumnMajor_>
 struct SimtTile {
   using T = float;

@@ -10,7 +10,7 @@ namespace jaxgemm {
 struct TmaView {
   const ptx::TensorMap* map;
   ptx::CachePolicy policy;
-  const ptx::TensorMap* edge_map = nullptr;  // With a box of just the lines that are left over.
+  const ptx::TensorMap* edge_map = nullptr;  // Its box has only the lines of the last tile.
 };
 
 struct TmaCoordinates {

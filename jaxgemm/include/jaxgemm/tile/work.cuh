@@ -18,11 +18,12 @@ struct Work {
   int column;
   int batch[2];
   int split;
-  int k_begin;
+  int k_begin;  // In blocks of K, which are numbered through all layers.
   int k_end;
-  // Of a ragged group: where its K starts and ends, or else where its lines of the result end.
+  // With ragged K: the element at which block 0 starts, and that at which the group ends.
   int k_origin = 0;
   int k_limit = kNoLimit;
+  // With ragged rows: the stored line of the result at which the group ends.
   int line_limit = kNoLimit;
 
   JAXGEMM_DEVICE Element element(int rows_down, int columns_across) const {

@@ -3,8 +3,8 @@
 
 #include "jaxgemm/block/api/tile.cuh"
 #include "jaxgemm/block/epilogue/epilogue.cuh"
-#include "jaxgemm/block/sm80/multistage_mainloop.cuh"
 #include "jaxgemm/block/epilogue/vector_store.cuh"
+#include "jaxgemm/block/sm80/multistage_mainloop.cuh"
 
 namespace jaxgemm {
 
@@ -69,14 +69,14 @@ class Product {
   JAXGEMM_DEVICE void accumulate(const Matrix<TA, kLayoutA>& a, const Matrix<TB, kLayoutB>& b,
                                  Pipeline<Product, kDepth, kStages>& pipeline) {
     using Mma = typename Multiplier<TA, TB, kDepth, kLayoutA, kLayoutB>::Mma;
-    using Whole = MultistageMainloop<Mma, kStages, false, kUnalignedChunks>;
-    using Clipped = MultistageMainloop<Mma, kStages, true, kUnalignedChunks>;
+    using Whole = MultistageMainloop<Mma, kStages, false>;
+    using Clipped = MultistageMainloop<Mma, kStages, true>;
     static_assert(Whole::Memory::kBytes <= sizeof(pipeline));
     ptx::require(a.columns == b.rows, "A has as many columns as B has rows");
     ptx::sync_block();
     if (a.columns <= 0) return;
 
-    // K is one layer, so the divisor is that whose quotients are all zero.
+    // K is a single layer, and an empty Divisor puts every block in layer 0.
     using T = const typename Mma::TA;
     const decltype(Whole::operands) operands{as_tensor<T>(a), as_tensor<T>(b), Divisor{}};
     const Work work{.k_end = (a.columns - 1) / kDepth + 1};
@@ -165,8 +165,6 @@ class Product {
 
  private:
   static constexpr int kUnrolledSteps = 8;
-  static constexpr int kUnalignedChunks = 2;
-  static constexpr int kClippedLines = 8;
 
   template <class TA, class TB, int kDepth, Layout kLayoutA, Layout kLayoutB>
   struct Multiplier {

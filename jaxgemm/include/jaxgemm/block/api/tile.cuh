@@ -9,7 +9,7 @@
 
 namespace jaxgemm {
 
-// Where a Tile's elements lie: as those of an A of its shape.
+// A Tile is laid out as the kernels lay out a tile of A of the same shape.
 template <class T, int kRows, int kColumns, block::Layout kLayout>
 using TileOrder = OperandTile<Native<T>, kRows, kColumns, kLayout == block::Layout::kColumnMajor>;
 
@@ -71,7 +71,7 @@ class Tile : public SharedStorage<kRows * kColumns * sizeof(T)> {
   using Order = TileOrder<T, kRows, kColumns, kLayout>;
   static constexpr int kPerChunk = kChunkElements<T>;
 
-  // Once the block has finished with the tile. Neighbouring threads take neighbours in a line.
+  // Waits until the block has finished with the tile. Threads take consecutive chunks.
   template <class Function>
   JAXGEMM_DEVICE void for_each_chunk(Function visit) {
     using Shared = typename Order::Shared;

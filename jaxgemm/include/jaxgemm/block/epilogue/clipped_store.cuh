@@ -6,7 +6,8 @@
 
 namespace jaxgemm {
 
-// Stores that the writers make themselves need one buffer, which is free once all have moved on.
+// The base of the stores that threads make themselves, without TMA. They need only one buffer,
+// which is free again once all its writers have sent their share.
 template <class Piece>
 struct ThreadStore {
   static constexpr int kBuffers = 1;
@@ -18,6 +19,9 @@ struct ThreadStore {
     return writers.buffer();
   }
 };
+
+// How many lines a ClippedStore holds in registers at a time, unless those are short.
+constexpr int kClippedLines = 8;
 
 // A lane moves one Word at a time, so a warp's stores coalesce at any alignment. Shifting lines
 // into aligned chunks would take four times the instructions, and write as many sectors.
@@ -37,7 +41,7 @@ struct ClippedStore : ThreadStore<Piece_> {
         return ClippedStore<Piece, 1>{.tensor = tensor}.send(writers, at, width);
       }
     }
-    // Otherwise the addresses of all pieces are computed at once, and hold registers.
+    // `opaque` keeps the compiler from holding the addresses of all pieces in registers at once.
     const uint32_t rank = ptx::opaque(writers.rank()) % Writers::kThreads;
     const int inner = rank % kWarpSize * kPerWord;
     int line = rank / kWarpSize * kLinesPerWarp;
@@ -72,7 +76,7 @@ struct ClippedStore : ThreadStore<Piece_> {
       }
 #pragma unroll
       for (int j = 0; j < kBatch; ++j, to = to.moved(1, 0)) {
-        to.origin = ptx::opaque(to.origin);  // Or it is worked out from the start for each batch.
+        to.origin = ptx::opaque(to.origin);  // So that it is stepped on, and not computed anew.
 #pragma unroll
         for (int i = 0; i < kStoresPerLine; ++i) {
           if (i > 0 && i * kPerStore >= to.inner_left) continue;
@@ -83,7 +87,8 @@ struct ClippedStore : ThreadStore<Piece_> {
   }
 };
 
-// For the fast stores, where XLA gives them a misaligned pointer. That is rare, so this is short.
+// What the fast stores fall back on if XLA passes a misaligned pointer. That is rare, so it is
+// chosen for little code and not for speed.
 template <class Piece>
 using SpareStore = ClippedStore<Piece, 1>;
 

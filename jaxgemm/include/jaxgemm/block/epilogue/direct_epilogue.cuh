@@ -3,8 +3,8 @@
 #pragma once
 
 #include "jaxgemm/ptx/thread.cuh"
-#include "jaxgemm/tile/values/store_rounded.cuh"
 #include "jaxgemm/tile/fusion.cuh"
+#include "jaxgemm/tile/values/store_rounded.cuh"
 
 namespace jaxgemm {
 

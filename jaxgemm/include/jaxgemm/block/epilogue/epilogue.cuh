@@ -1,4 +1,5 @@
-// From the accumulators, through a fused function, to the results, piece by piece.
+// The tensor cores' epilogue. It cuts a warp's accumulators into pieces (piece.cuh), applies the
+// fused function to each, writes it to shared memory, and has a store send it to the result.
 #pragma once
 
 #include "jaxgemm/block/epilogue/piece.cuh"
@@ -7,8 +8,9 @@
 
 namespace jaxgemm {
 
-// There is a store for each result. It lends a buffer in shared memory for each piece, and sends
-// the piece on once it is written. All take turns with the same buffers, and cut pieces alike.
+// There is a store for each result: a VectorStore, ClippedStore or TmaStore. Its `acquire` lends a
+// buffer in shared memory for a piece, and its `send` moves the piece on once it is written. All
+// stores of an epilogue share the same buffers, and their pieces have the same shape.
 template <class Fusion, class... Stores>
 struct Epilogue {
   using Store = decltype(Tuple<Stores...>::first);
@@ -67,7 +69,7 @@ struct Epilogue {
     static JAXGEMM_CONSTEXPR int column(int piece) { return piece % kPerStrip * Piece::kWidth; }
 
     JAXGEMM_DEVICE Place<Writers> place(int piece) const {
-      // Otherwise what the pieces have in common is computed once, and holds registers.
+      // `opaque` has each piece compute this anew. Shared terms would hold registers throughout.
       const int lane = ptx::opaque(ptx::thread_index()) % kWarpSize;
       const int down = strip(piece) * Acc::kStripPitch;
       const int across = origin.column + column(piece);
@@ -78,8 +80,8 @@ struct Epilogue {
     }
   };
 
-  // One piece of each result from kResult on. Each evaluates the function anew, and the compiler
-  // keeps the part that it needs.
+  // Writes and sends one piece of each result, from kResult on. Each evaluates the whole function
+  // anew, and the compiler drops what that result does not need.
   template <int kResult, class Results>
   JAXGEMM_DEVICE void emit(Writers& writers, const Position& at, int width, Results results) const {
     const auto store = stores.template get<kResult>();

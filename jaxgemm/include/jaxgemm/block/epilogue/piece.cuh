@@ -8,8 +8,8 @@
 #include "jaxgemm/ptx/thread.cuh"
 #include "jaxgemm/tile/accumulator.cuh"
 #include "jaxgemm/tile/global_tensor.cuh"
-#include "jaxgemm/tile/values/pair.cuh"
 #include "jaxgemm/tile/shared_tile.cuh"
+#include "jaxgemm/tile/values/pair.cuh"
 
 namespace jaxgemm {
 
@@ -43,11 +43,12 @@ struct PieceWriters {
   }
 };
 
-// Up to kWidth columns of one strip of each of kWarps warps. Warps that share a piece wait for each
-// other, but TMA is faster with fewer boxes, and four fill a column-major line. Every piece's width
-// is a multiple of kGrain, the last one's too.
-template <class T_, int kWidth_ = kBankRowBytes / sizeof(T_), bool kHopper = false, int kWarps_ = 1,
-          bool kColumnMajor_ = false, int kGrain_ = kWidth_>
+// A piece is up to kWidth columns of one strip (16 rows) from each of kWarps warps. Warps that
+// share a piece must wait for each other. In return TMA has fewer and larger boxes, which is
+// faster, and the rows of four warps fill a line of a column-major result. A tile's last piece may
+// be narrower than kWidth, but every width is a multiple of kGrain.
+template <class T_, int kWidth_ = kBankRowBytes / sizeof(T_), bool kHasStmatrix = false,
+          int kWarps_ = 1, bool kColumnMajor_ = false, int kGrain_ = kWidth_>
 struct Piece {
   using T = T_;
   static constexpr bool kColumnMajor = kColumnMajor_;
@@ -59,10 +60,10 @@ struct Piece {
   using Writers = PieceWriters<kWarps>;
   using Tile =
       Choose<kColumnMajor, SharedTile<T, kWidth, kRows>, SharedTile<T, kRows, kWidth, kGrain>>;
-  static_assert(!kColumnMajor || (kHopper && kWarps == kWarpsPerGroup));
+  static_assert(!kColumnMajor || (kHasStmatrix && kWarps == kWarpsPerGroup));
   static_assert(Tile::kBytes <= kWarps * kBufferBytesPerWarp);
 
-  // What of a window that starts at a piece lies within it.
+  // Cuts a window that starts at a piece's corner down to that piece.
   template <class Window>
   static JAXGEMM_DEVICE Window clip(Window window, int width) {
     window.outer_left = min_of(window.outer_left, kColumnMajor ? width : kRows);
@@ -73,7 +74,7 @@ struct Piece {
   // Rounds this lane's value(0), value(1), ... for `width` columns to T, and writes them.
   template <class Values>
   static JAXGEMM_DEVICE void write(SharedAddress tile, int width, Values value) {
-    // Otherwise every address below is computed once a kernel, and holds a register for good.
+    // `opaque` keeps the addresses below inside the loop over tiles, where they hold no registers.
     const uint32_t start = ptx::opaque(lane_offset());
 #pragma unroll
     for (int column = 0; column < kWidth; column += kSquare) {
@@ -118,7 +119,7 @@ struct Piece {
   }
 
  private:
-  static constexpr bool kUsesStmatrix = kHopper && sizeof(T) == 2;
+  static constexpr bool kUsesStmatrix = kHasStmatrix && sizeof(T) == 2;
   static constexpr int kSquare = 16;  // stmatrix writes 16 x 16 elements.
   static constexpr int kPairsPerSquare = 4;
 
@@ -151,7 +152,7 @@ struct Piece {
   static JAXGEMM_DEVICE void write_pair(SharedAddress tile, uint32_t at, Value<T> left,
                                         Value<T> right) {
     if constexpr (kColumnMajor) {
-      // The left one's line is even, so the step to the next shares no bit with its number.
+      // The left element is in an even line, so an XOR steps to the next line, swizzle included.
       ptx::store_shared(tile + at, static_cast<Bits<T>>(to_bits<T>(left)));
       ptx::store_shared(tile + (at ^ offset(0, 1)), static_cast<Bits<T>>(to_bits<T>(right)));
     } else if constexpr (sizeof(T) == 4) {

@@ -26,13 +26,13 @@ struct StagedInput {
     JAXGEMM_DEVICE Value<T> operator[](int index) const { return pairs[index / 2][index % 2]; }
   };
 
-  // For all writers, once they have read the piece before.
+  // Starts to fetch a piece. All writers call this, once they have read the piece before.
   JAXGEMM_DEVICE void request(const Place<Writers>& place) const {
     const Window<const T> from = Piece::clip(tensor.window(place.position), place.width);
     const SharedAddress buffer = place.writers.input_buffer(kSlot);
     const int rank = ptx::opaque(Writers::rank());
     if (tensor.is_aligned()) {
-      AlignedCopy<Whole, Writers::kThreads, true>(rank, from).issue(true, buffer, 0, 1);
+      AlignedCopy<AsOperand, Writers::kThreads, true>(rank, from).issue(true, buffer, 0, 1);
     } else {
       copy_elements(rank, from, buffer);
     }
@@ -46,12 +46,13 @@ struct StagedInput {
   }
 
  private:
-  struct Whole {
+  // The buffer, described as AlignedCopy expects an operand to be.
+  struct AsOperand {
     using Shared = Tile;
     static constexpr int kParts = 1;
   };
 
-  // XLA has passed a misaligned pointer. That is rare, so this is short.
+  // For a misaligned pointer from XLA. That is rare, so this aims for little code, not speed.
   static JAXGEMM_DEVICE void copy_elements(int rank, const Window<const T>& from,
                                            SharedAddress buffer) {
 #pragma unroll 1

@@ -7,7 +7,7 @@
 
 namespace jaxgemm {
 
-// The writers take turns through kBuffers buffers. The first of them issues and awaits the stores.
+// Pieces cycle through kBuffers buffers. The first writer issues and awaits the stores.
 template <class Piece_, int kBuffers_>
 struct TmaStore {
   using Piece = Piece_;

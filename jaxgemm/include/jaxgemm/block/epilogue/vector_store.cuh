@@ -1,4 +1,4 @@
-// Sends pieces to a result whose lines are whole chunks, a chunk a lane.
+// Sends pieces to a result whose lines are whole chunks, with one chunk for each lane at a time.
 #pragma once
 
 #include "jaxgemm/block/epilogue/clipped_store.cuh"

@@ -3,8 +3,8 @@
 
 #include "jaxgemm/block/simt/warp_fma.cuh"
 #include "jaxgemm/ptx/thread.cuh"
-#include "jaxgemm/tile/values/store_rounded.cuh"
 #include "jaxgemm/tile/fusion.cuh"
+#include "jaxgemm/tile/values/store_rounded.cuh"
 
 namespace jaxgemm {
 
@@ -32,8 +32,8 @@ struct SimtEpilogue {
       ptx::sync_warp();
 #pragma unroll 1
       for (int row = 0; row < kRows; row += kBatchRows) {
-        finish(buffer + offset(row, swapped(lane)), work,
-               work.element(origin.row + strip * kRows + row, origin.column + lane));
+        store_batch(buffer + offset(row, swapped(lane)), work,
+                    work.element(origin.row + strip * kRows + row, origin.column + lane));
       }
       ptx::sync_warp();
     }
@@ -48,8 +48,9 @@ struct SimtEpilogue {
     return (row * kPitch + column) * sizeof(float);
   }
 
-  // A chunk lies in consecutive registers, which alternate between two banks. If neighbours did
-  // not trade places here, each sum would share a bank with the element of B that it needs.
+  // Neighbouring columns trade places in the buffer, to speed up the mainloop. A chunk is stored
+  // from consecutive registers, which alternate between the register file's two banks. Unswapped,
+  // each sum would be in the same bank as the element of B that is multiplied into it.
   static JAXGEMM_CONSTEXPR int swapped(int column) { return column ^ 1; }
 
   static JAXGEMM_DEVICE void write(const Acc& acc, int strip, SharedAddress to) {
@@ -69,8 +70,9 @@ struct SimtEpilogue {
   static JAXGEMM_CONSTEXPR int down(int index) { return index / Acc::kPatchesAcross; }
   static JAXGEMM_CONSTEXPR int across(int index) { return index % Acc::kPatchesAcross * kWarpSize; }
 
-  // One batch of a lane's elements.
-  JAXGEMM_DEVICE void finish(SharedAddress from, const Work& work, const Element& first) const {
+  // Reads kBatch of a lane's sums back, applies the function to them, and stores the results.
+  JAXGEMM_DEVICE void store_batch(SharedAddress from, const Work& work,
+                                  const Element& first) const {
     const auto result = [&](int i) {
       Products<Acc::kProducts> products;
 #pragma unroll
@@ -91,7 +93,7 @@ struct SimtEpilogue {
   template <int kResult, class Results>
   JAXGEMM_DEVICE void store_from(const Results (&results)[kBatch], const Position& first) const {
     auto window = tensors.template get<kResult>().window(first);
-    window.origin = ptx::opaque(window.origin);  // Or each address is computed from scratch.
+    window.origin = ptx::opaque(window.origin);  // So that the addresses below build on it.
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const auto to = window.moved(down(i), across(i));

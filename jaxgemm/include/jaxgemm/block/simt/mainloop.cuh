@@ -3,25 +3,21 @@
 #pragma once
 
 #include "jaxgemm/block/simt/warp_fma.cuh"
+#include "jaxgemm/block/stages.cuh"
 #include "jaxgemm/ptx/thread.cuh"
 #include "jaxgemm/tile/copy/register.cuh"
 
 namespace jaxgemm {
 
+// Without kLayered, K must be a single layer.
 template <class Mma_, bool kLayered>
 struct SimtMainloop {
   using Mma = Mma_;
   using A = typename Mma::A;
   using B = typename Mma::B;
   using Acc = typename Mma::Acc;
+  using Memory = Stages<A, B, 2>;
   static constexpr int kThreads = Mma::kThreads;
-
-  struct Memory {
-    static constexpr int kStageBytes = A::Shared::kBytes + B::kParts * B::Shared::kBytes;
-    static constexpr int kBytes = 2 * kStageBytes;
-
-    SharedAddress start;
-  };
 
   GlobalOperands<A, B> operands;
 
@@ -40,7 +36,7 @@ struct SimtMainloop {
       copy_a.move(blocks, is_new_layer ? operands.a.stack_stride[0] : 0);
       copy_b.move(blocks, is_new_layer ? operands.b.stack_stride[0] : 0);
     };
-    // One test spares the common case those of each operand.
+    // Usually both blocks are whole, and then one branch does for the two operands.
     const auto fetch = [&](bool wanted) {
       if (__builtin_expect(wanted & copy_a.is_whole() & copy_b.is_whole(), true)) {
         copy_a.fetch_chunks();
@@ -59,8 +55,8 @@ struct SimtMainloop {
       mma.load(fragments[step % 2], stage, stage + A::Shared::kBytes, step);
     };
 
-    SharedAddress reading = memory.start;
-    SharedAddress writing = memory.start + Memory::kStageBytes;
+    SharedAddress reading = memory.a(0);
+    SharedAddress writing = memory.a(1);
     fetch(true);
     deliver(reading);
     ptx::sync_block();

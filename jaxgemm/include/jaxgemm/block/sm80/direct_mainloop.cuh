@@ -1,9 +1,9 @@
-// The shortest K loop: fetch a block, wait, multiply. A small problem takes about as long as its
-// instructions take to arrive from L2, so it gains more from having few than from a pipeline.
+// The shortest K loop: fetch a block, wait, multiply. A small problem spends most of its time
+// fetching the kernel's instructions from L2, so short code helps it more than a pipeline.
 #pragma once
 
-#include "jaxgemm/block/stages.cuh"
 #include "jaxgemm/block/sm80/warp_mma.cuh"
+#include "jaxgemm/block/stages.cuh"
 #include "jaxgemm/tile/copy/aligned.cuh"
 #include "jaxgemm/tile/copy/element.cuh"
 

@@ -2,22 +2,22 @@
 // tensor cores, and the fragments one step ahead.
 #pragma once
 
-#include "jaxgemm/block/stages.cuh"
-#include "jaxgemm/block/unaligned_stage_copy.cuh"
 #include "jaxgemm/block/sm80/warp_mma.cuh"
+#include "jaxgemm/block/unaligned_stage_copy.cuh"
 #include "jaxgemm/tile/copy/aligned.cuh"
 
 namespace jaxgemm {
 
-// Without kEdges, the tiles must divide M, N and K. kBatch is UnalignedCopy's.
-template <class Mma_, int kStageCount, bool kEdges, int kBatch>
+// Without kEdges, the tiles must divide M, N and K.
+template <class Mma_, int kStageCount, bool kEdges>
 struct MultistageMainloop {
   using Mma = Mma_;
   using A = typename Mma::A;
   using B = typename Mma::B;
   using Acc = typename Mma::Acc;
-  using Memory = Stages<A, B, kStageCount>;
+  using Memory = StagesWithOverhangs<A, B, kStageCount>;
   static constexpr int kThreads = Mma::kThreads;
+  static constexpr int kUnalignedChunks = 2;  // How many a thread aligns at a time.
   static_assert(Mma::kSteps % 2 == 0, "the two sets of fragments must alternate across blocks");
 
   GlobalOperands<A, B> operands;
@@ -39,6 +39,7 @@ struct MultistageMainloop {
                                             operands.a_block(work, work.k_begin));
     AlignedCopy<B, kThreads, kEdges> copy_b(
         ptx::thread_index(), operands.b_block(work, work.k_begin), operands.twin_distance());
+    // Issues one of `shares` parts of a block's copies. The last part moves on to the next block.
     const auto fetch = [&](int block, int stage, int share, int shares) {
       copy_a.issue(block < work.k_end, stages.a(stage), share, shares);
       copy_b.issue(block < work.k_end, stages.b(stage), share, shares);
@@ -90,7 +91,7 @@ struct MultistageMainloop {
     constexpr int kCount = Memory::kUnalignedCount;
     constexpr int kAhead = kCount - 1;
     static_assert(kAhead >= 1, "the pipeline needs more stages");
-    const UnalignedStageCopy<A, B, kThreads, kBatch> copy(operands, ptx::thread_index());
+    const UnalignedStageCopy<A, B, kThreads, kUnalignedChunks> copy(operands, ptx::thread_index());
 
     int writing = 0;
 #pragma unroll 1
@@ -110,7 +111,7 @@ struct MultistageMainloop {
     }
   }
 
-  // The elements from the layer before to this one.
+  // The distance in memory, in elements, from the layer before to this one.
   template <class Operand, class Tensor>
   static JAXGEMM_DEVICE int64_t jump(const Tensor& tensor, int layer) {
     const int layers = Operand::stored_layer(layer) - Operand::stored_layer(layer - 1);

@@ -64,7 +64,7 @@ class WarpMma {
     }
   }
 
-  // acc += a b for whole tiles, with the code for kUnroll steps.
+  // acc += a b for whole tiles, in a loop that is unrolled kUnroll times.
   template <int kUnroll>
   JAXGEMM_DEVICE void multiply(Acc& acc, SharedAddress a, SharedAddress b) const {
     // Registers cannot be indexed, and scales may change from step to step.

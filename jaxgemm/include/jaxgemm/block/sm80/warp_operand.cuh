@@ -5,8 +5,9 @@
 
 namespace jaxgemm {
 
-// kRows rows, as fragments of T. Weights get their scales as they are expanded. The scales of any
-// other operand are for the sums, whose columns a lane holds in another order than B's rows.
+// kRows rows, as fragments of T. Quantized weights are multiplied by their scales as they are
+// expanded. Any other operand's scales multiply the sums instead. For B, a lane then needs those of
+// its columns of the accumulator, which are not the rows of B that it loads.
 template <class Operand, class T, int kRows, bool kIsB>
 class WarpOperand {
   static constexpr bool kIsWeights = !kIsSame<typename Operand::T, T>;
@@ -42,7 +43,7 @@ class WarpOperand {
     }
   }
 
-  // The fragments of all parts are numbered through.
+  // Fragment i, where the second part's numbers follow the first's.
   JAXGEMM_DEVICE Fragment finish(const Loaded& loaded, int i, int k) const {
     Fragment fragment = reader_.finish(loaded[i / kFragments][i % kFragments],
                                        {values_.at(2 * i, k), values_.at(2 * i + 1, k)});
@@ -53,7 +54,7 @@ class WarpOperand {
     return fragment;
   }
 
-  // For the lane's own row or column of the sums.
+  // The factor for one of the lane's rows of the sums, or with kIsB for one of its columns.
   JAXGEMM_DEVICE float scale(int own, int k) const { return kIsWeights ? 1 : values_.at(own, k); }
 
  private:

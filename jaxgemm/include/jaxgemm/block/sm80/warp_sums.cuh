@@ -7,7 +7,7 @@
 
 namespace jaxgemm {
 
-// On the tensor cores.
+// The tensor cores add to the accumulators themselves.
 struct PlainSums {
   template <class T>
   using Sum = MmaSum<T>;
@@ -20,7 +20,8 @@ struct PlainSums {
   static JAXGEMM_DEVICE void finish(T*) {}
 };
 
-// On the CUDA cores, which round where the tensor cores truncate, and can scale on the way.
+// Each MMA starts from zero, and the CUDA cores add it. They round where the tensor cores truncate,
+// and can apply scales on the way.
 struct PromotedSums : PlainSums {
   template <class T>
   using Sum = float;

@@ -1,5 +1,5 @@
 // The multiplying half of Hopper's K loop: warpgroups empty the ring into their accumulators. This
-// is what all ways of doing that share.
+// is the base of the three consumers: WgmmaConsumer, PromotingConsumer and RegisterConsumer.
 //
 // Each has a `run` that sets `acc` to a work's product, and calls `on_issued` as soon as the last
 // MMA is on its way.
@@ -15,7 +15,8 @@ namespace jaxgemm {
 
 constexpr int kWgmmaRows = kWarpsPerGroup * kStripRows;
 constexpr int kWidestWgmma = 256;
-constexpr int kLeftColumns = 192;  // Of a tile that is wider: whole panels of B.
+// A wider tile takes two instructions. The first has this many columns, in whole panels of B.
+constexpr int kLeftColumns = 192;
 
 // kGroups warpgroups share a tile, each taking a run of its rows.
 template <class A, class B, class Cluster, int kGroups_, class Sum>
@@ -30,7 +31,7 @@ struct Consumer {
   const int first_row;  // Of the warpgroup.
   const WarpOrigin origin;
 
-  // A signed remainder would cost the widest fused tiles a register that they do not have.
+  // `&`, because a signed `%` would cost the widest fused tiles a register that they do not have.
   JAXGEMM_DEVICE Consumer(const GlobalOperands<A, B>& operands, int warp)
       : operands(operands),
         first_row(warp / kWarpsPerGroup % kGroups * kRows),
@@ -55,7 +56,7 @@ struct Consumer {
     }
   }
 
-  // Any block of the cluster may write to this stage next, so each warp tells them all.
+  // Frees a stage. Any block of the cluster may write to it next, so each warp tells them all.
   static JAXGEMM_DEVICE void release(const Ring& place) {
     if constexpr (Cluster::kSize == 1) {
       if (lane() == 0) ptx::mbarrier_arrive(place.empty());

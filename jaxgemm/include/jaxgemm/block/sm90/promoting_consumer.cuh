@@ -38,7 +38,7 @@ struct PromotingConsumer : Consumer<A, B, Cluster, kGroups, float> {
         if (kTakesTurns) turns.wait();
         multiply_block(part, stages.a(ring.stage), stages.b(ring.stage), strip);
         if (kTakesTurns && !(is_second && ends_work)) turns.pass();
-        // While the MMAs run, even a wait that passes at once is free.
+        // Even a wait that passes at once takes time, so it is done while the MMAs run.
         if (ends_block && !ends_work) ring.next().wait_full();
         ptx::wgmma_wait<0>();
         pin(part);
@@ -48,7 +48,8 @@ struct PromotingConsumer : Consumer<A, B, Cluster, kGroups, float> {
           const float scale = rows.at(2 * strip + own_row(i), 0) * columns.at(own_column(i), 0);
           acc.values[strip][i] += scale * static_cast<float>(part[i]);
         }
-        pin(acc.values[strip]);  // Or the next strip's MMAs would start first, in more registers.
+        // Keeps the next strip's MMAs behind these additions. Ahead, they need more registers.
+        pin(acc.values[strip]);
       }
       ring.advance();
     };
@@ -60,8 +61,9 @@ struct PromotingConsumer : Consumer<A, B, Cluster, kGroups, float> {
   }
 
  private:
-  // Left alone, the two share the tensor cores evenly and then both leave them idle, which costs
-  // an eighth. With 8 bits they fall out of step by themselves, and turns only slow them.
+  // Left alone, the two warpgroups multiply at the same time, and then both add while the tensor
+  // cores idle, which costs an eighth. With 8-bit operands they fall out of step by themselves, and
+  // taking turns only slows them.
   static constexpr bool kTakesTurns = kGroups > 1 && sizeof(typename A::T) > 1;
   using Part = MmaSum<typename A::T>[Acc::kValuesPerStrip];
 

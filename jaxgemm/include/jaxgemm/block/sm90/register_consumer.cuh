@@ -1,5 +1,6 @@
 // The consumer for an A that wgmma cannot read as it is: weights, or column-major floats. Each warp
-// makes its fragments in registers, for a quarter of a block while the last two are multiplied.
+// makes A's fragments in registers. A block of K is four batches of them, and one batch is made
+// while the two before it are multiplied.
 #pragma once
 
 #include "jaxgemm/block/sm90/consumer.cuh"

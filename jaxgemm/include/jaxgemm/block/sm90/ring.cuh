@@ -20,7 +20,7 @@ struct Ring {
   JAXGEMM_DEVICE SharedAddress empty() const { return full() + ptx::kMbarrierBytes; }
 
   JAXGEMM_DEVICE void wait_full() const { ptx::mbarrier_wait(full(), lap); }
-  // Waits for the lap before, which on the first lap is no wait at all.
+  // Waits until the consumers have read what the lap before left here. On the first lap it passes.
   JAXGEMM_DEVICE void wait_empty() const { ptx::mbarrier_wait(empty(), lap ^ 1); }
 
   JAXGEMM_DEVICE void advance() {

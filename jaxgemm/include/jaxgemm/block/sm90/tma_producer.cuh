@@ -3,19 +3,18 @@
 
 #include "jaxgemm/block/cluster.cuh"
 #include "jaxgemm/block/sm90/ring.cuh"
-#include "jaxgemm/block/stages.cuh"
 #include "jaxgemm/block/unaligned_stage_copy.cuh"
 #include "jaxgemm/tile/copy/tma.cuh"
 
 namespace jaxgemm {
 
-// Each tile of a stage has a warp of its own, of which one thread does everything. TMA cannot read
-// an unaligned operand, so then the whole warpgroup copies that one, kBatch chunks a thread at a
+// Each tile of a stage has a warp of its own, in which a single thread drives TMA. TMA cannot read
+// an unaligned operand, so the whole warpgroup copies such a one, each thread kBatch chunks at a
 // time.
 template <class A, class B, class Cluster_, int kStageCount, int kBatch>
 struct TmaProducer {
   using Cluster = Cluster_;
-  using Memory = Stages<A, B, kStageCount>;
+  using Memory = StagesWithOverhangs<A, B, kStageCount>;
   using CopyA = TmaCopy<A, Cluster::kColumns>;
   using CopyB = TmaCopy<B, Cluster::kRows>;
   static constexpr int kTiles = 1 + B::kParts;
@@ -50,7 +49,8 @@ struct TmaProducer {
 
   // For the whole warpgroup.
   JAXGEMM_DEVICE void load_unaligned(const Work& work, Memory stages, Ring& ring) const {
-    // A consumer frees a stage only after starting on the next, so two cannot be in flight.
+    // A consumer frees a stage only after starting on the next, so two stages are not available for
+    // copies that run ahead.
     constexpr int kAhead = Memory::kUnalignedCount - 2;
     static_assert(kAhead >= 0, "the pipeline needs more stages");
     const bool tma_a = is_a_by_tma();
@@ -59,7 +59,7 @@ struct TmaProducer {
     Ring oldest = ring;
 #pragma unroll 1
     for (int block = work.k_begin - kAhead; block < work.k_end; ++block) {
-      // With the fewest registers, none can hold what the blocks have in common.
+      // kBatch is 1 where registers are fewest. `opaque` then has each block compute its addresses.
       const uint32_t index = kBatch == 1 ? ptx::opaque(ptx::thread_index()) : ptx::thread_index();
       const int thread = index % kWarpgroupSize;
       const UnalignedStageCopy<A, B, kWarpgroupSize, kBatch, true> copy(operands, thread, !tma_a,
@@ -105,7 +105,7 @@ struct TmaProducer {
     return {operands.b, view, operands.b_position(work, block), sharers};
   }
 
-  // Layer by layer, and block by block within each. `tile` lies in the first stage.
+  // Loads one operand's blocks for a work, layer by layer. `tile` is its place in the first stage.
   template <class StartCopy>
   JAXGEMM_DEVICE void stream(const Work& work, SharedAddress tile, Ring& ring,
                              StartCopy start_copy) const {

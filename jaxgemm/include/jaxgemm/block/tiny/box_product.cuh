@@ -10,7 +10,7 @@ namespace jaxgemm {
 
 // How threads share an axis of the tile: they take turns at groups of kWidth neighbours.
 template <int kExtent_, int kWidth_, int kThreads_>
-struct Turns {
+struct AxisShare {
   static constexpr int kExtent = kExtent_;
   static constexpr int kWidth = kWidth_;
   static constexpr int kThreads = kThreads_;
@@ -20,13 +20,13 @@ struct Turns {
 
   int thread;
 
-  // Takes its digit off the thread's index.
-  JAXGEMM_DEVICE explicit Turns(int& index) : thread(index % kThreads) { index /= kThreads; }
+  // The thread's index is a number with one digit for each axis. This takes off the lowest.
+  JAXGEMM_DEVICE explicit AxisShare(int& index) : thread(index % kThreads) { index /= kThreads; }
 
   JAXGEMM_DEVICE bool has(int group) const {
     return (group + 1) * kThreads * kWidth <= kExtent || start(group) < kExtent;
   }
-  // Of the thread's element with this number. For one that it lacks, any place that can be read.
+  // Where the thread's element with this number lies. Past the axis's end, some readable place.
   JAXGEMM_DEVICE int place(int element) const {
     return (has(element / kWidth) ? start(element / kWidth) : 0) + element % kWidth;
   }
@@ -35,9 +35,10 @@ struct Turns {
   JAXGEMM_DEVICE int start(int group) const { return (group * kThreads + thread) * kWidth; }
 };
 
-// A thread keeps the sums for its Rows and Columns of its Entries, which number the tile's matrices
-// along both batch axes. Threads that differ only in their Depth and Layers hold slices of the same
-// sums. With one slice, each sum is a single chain of FMAs in the order of K.
+// Depth, Layers, Columns, Rows and Entries are each an AxisShare. Entries are the tile's matrices,
+// numbered along both batch axes. A thread keeps the sums for its rows and columns of its entries.
+// Threads that differ only in their depth and layers hold slices of the same sums. With one slice,
+// each sum is a single chain of FMAs in the order of K.
 template <class A_, class B_, class Sums_, int kProducts_, int kBatch0, class Depth, class Layers,
           class Columns, class Rows, class Entries>
 class BoxProduct {
@@ -51,7 +52,8 @@ class BoxProduct {
   using B = B_;
   using Sums = Sums_;
   static constexpr int kProducts = kProducts_;
-  static constexpr int kParts = kSlices / kLanes;  // Of each sum, that `stage` leaves to be added.
+  // `stage` adds the slices within each warp, and leaves this many parts of each sum.
+  static constexpr int kParts = kSlices / kLanes;
 
   JAXGEMM_DEVICE explicit BoxProduct(int thread = ptx::thread_index())
       : depth_(thread), layers_(thread), columns_(thread), rows_(thread), entries_(thread) {}
@@ -122,7 +124,7 @@ class BoxProduct {
     }
   }
 
-  // In packets along whichever of its two axes is contiguous.
+  // Loads the thread's values of an operand, in packets along whichever axis is contiguous.
   template <class Operand, int kAxis, class Lines>
   static JAXGEMM_DEVICE void load(Sum (&values)[Lines::kSize][Depth::kWidth], SharedAddress box,
                                   const Lines& lines, const Point& first) {

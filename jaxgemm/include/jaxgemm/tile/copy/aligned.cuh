@@ -26,7 +26,7 @@ class AlignedCopy {
   // Issues one of `shares` equal shares, so that a mainloop can spread them among its MMAs.
   // Unless `wanted` it reads nothing, but may write zeros.
   JAXGEMM_DEVICE void issue(bool wanted, SharedAddress tile, int share, int shares) const {
-    // Otherwise each step's edge test is computed once a kernel, and holds a register for good.
+    // `opaque` keeps each step's edge test inside the K loop. Outside, each would hold a register.
     Window<const T> source = source_;
     if constexpr (kEdges) source.outer_left = ptx::opaque(wanted ? source.outer_left : 0);
 #pragma unroll

@@ -15,8 +15,8 @@ class RegisterCopy {
   static constexpr bool kColumnMajor = Operand::kColumnMajor;
   static constexpr int kLines = kColumnMajor ? Operand::kDepth : Operand::kRows;
   static constexpr int kChunksPerLine = (kColumnMajor ? Operand::kRows : Operand::kDepth) / kQuad;
-  // A thread's chunks share an address if they share a line. But so as not to conflict, the eight
-  // lanes that shared memory serves together must share one too.
+  // Chunks of one line need only one address register, so few threads should share a line. But at
+  // least eight must: shared memory serves that many lanes together, and they would conflict.
   static constexpr int kThreadsPerLine = min_of(kChunksPerLine, max_of(kThreads / kLines, 8));
   static constexpr int kLinesPerStep = kThreads / kThreadsPerLine;
   static constexpr int kAcross = kChunksPerLine / kThreadsPerLine;
@@ -85,7 +85,7 @@ class RegisterCopy {
   JAXGEMM_DEVICE void fetch_elements() {
     Window<const float> own = source_.moved(line_, inner_);
     own.origin = source_.origin;
-    // Otherwise each edge test is computed once a kernel, and holds a register for good.
+    // `opaque` keeps the edge tests inside the K loop. Outside, each would hold a register.
     own.outer_left = ptx::opaque(own.outer_left);
     own.inner_left = ptx::opaque(own.inner_left);
     for_each_chunk([&](Chunk& chunk, int part, int down, int across) {
@@ -99,7 +99,7 @@ class RegisterCopy {
     });
   }
 
-  // With each chunk's part, and how far it lies from the thread's first.
+  // Calls visit(chunk, part, down, across), where the last two lead from the thread's first chunk.
   template <class Visit>
   JAXGEMM_DEVICE void for_each_chunk(Visit visit) {
 #pragma unroll
@@ -114,7 +114,8 @@ class RegisterCopy {
   const uint32_t offset_;
   const int64_t twin_distance_;
   const bool has_whole_rows_;
-  Window<const float> source_;  // The thread's own origin, with what is left of the whole block.
+  // Its origin is this thread's first chunk, but what is left counts from the block's corner.
+  Window<const float> source_;
   Chunk chunks_[Operand::kParts * kChunksPerPart];
 };
 

@@ -15,15 +15,15 @@ struct Sharers {
 };
 
 // TMA's operands live in uniform registers, whose instructions are slow enough to hold up a
-// mainloop. So all that can be is worked out once, in the constructor.
+// mainloop. So as much as possible is worked out once, in the constructor.
 //
 // Rows past the edge only reach results that are not stored, and TMA is slow to fill them with
 // zeros. They are left as they are.
 //
 // Past the end of a ragged group of K, though, there must be zeros, and TMA only supplies those at
-// a tensor's edge. So that operand's map has the lines twice: its layers are all of them, and its
-// outer axis is one block's worth from there on. A box that starts before that axis does has zeros,
-// and then just the lines that are left.
+// a tensor's edge. So that operand's map reaches its lines along two axes: layer i starts at line
+// i, and its outer axis is the one block of lines from there on. A group's last box starts at a
+// negative place on that axis, so it gets zeros first, and then just the lines that are left.
 template <class Operand, int kSharers>
 class TmaCopy {
   using Tile = typename Operand::Shared;

@@ -18,9 +18,9 @@ namespace jaxgemm {
 template <class Tile>
 constexpr int kOverhangBytes = Tile::kPanels * Tile::kOuter * kChunkBytes;
 
-// kBatch is how many chunks a thread moves at a time. Each costs it eight registers. With kAsTma,
-// floats are rounded to TF32, so that a result's bits do not depend on its operands' alignment.
-template <class Tile, int kThreads, int kBatch, bool kAsTma = false>
+// kBatch is how many chunks a thread moves at a time. Each costs it eight registers. kRoundsToTf32
+// rounds floats as TMA does, so that a result's bits do not depend on its operands' alignment.
+template <class Tile, int kThreads, int kBatch, bool kRoundsToTf32 = false>
 struct UnalignedCopy {
   using T = typename Tile::Element;
   using Walk = ChunkWalk<Tile, kThreads>;
@@ -50,7 +50,7 @@ struct UnalignedCopy {
     }
   }
 
-  // The whole warp calls this, after each lane has waited for its own copies.
+  // Slides each line into place. The whole warp calls this, once each lane has awaited its copies.
   JAXGEMM_DEVICE void settle(SharedAddress tile, SharedAddress overhang,
                              const Window<const T>& source) const {
     const int shift_bytes = shift_of(source) * sizeof(T);
@@ -79,7 +79,7 @@ struct UnalignedCopy {
 
  private:
   static JAXGEMM_DEVICE Chunk rounded(Chunk chunk) {
-    if constexpr (kAsTma && kIsSame<T, float>) {
+    if constexpr (kRoundsToTf32 && kIsSame<T, float>) {
 #pragma unroll
       for (uint32_t& word : chunk.word) word = ptx::round_to_tf32<true>(word);
     }
@@ -87,7 +87,7 @@ struct UnalignedCopy {
   }
 
   // The elements between a line's start and the chunk boundary below it. A thread's lines are
-  // whole chunks apart, so all of them have the same.
+  // whole chunks apart, so all of them have the same shift.
   JAXGEMM_DEVICE int shift_of(const Window<const T>& source) const {
     static_assert(Walk::kLinesPerStep % kChunkElements<T> == 0);
     return bytes_past_chunk(source.moved(walk.line, 0).origin) / sizeof(T);

@@ -1,7 +1,8 @@
 // From two quantized weights and their scale to a pair of 16-bit floats.
 //
-// The GPU converts integers slowly. So a weight's bits, with the sign flipped, become the units of
-// a float's fraction, and a subtraction takes away what that has added.
+// The GPU converts integers slowly. So a weight, made unsigned by flipping its sign bit, is put
+// into the fraction of a float whose exponent makes those bits count whole numbers. That float is
+// the weight plus a constant, which one subtraction removes.
 #pragma once
 
 #include "jaxgemm/math/number.cuh"
@@ -32,7 +33,7 @@ JAXGEMM_DEVICE uint32_t expand(Weight<kBits> left, Weight<kBits> right, float sc
   return pair_to_bits<T>(left.value() * scale, right.value() * scale);
 }
 
-// With int4, the instructions and not the bytes limit the speed, and in bf16 each does two weights.
+// With int4, instructions limit the speed, not bytes. bf16 arithmetic does two weights in each one.
 // The scale is then a sum of two bf16. That moves a product by 1/256 of its last place at most,
 // which changes how it is rounded only if it is that close to a tie.
 template <class T, class Scale>

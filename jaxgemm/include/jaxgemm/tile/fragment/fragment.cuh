@@ -46,7 +46,7 @@ class MatrixReader {
         Operand::kColumnMajor ? Operand::offset(row, k + line) : Operand::offset(row + line, k);
   }
 
-  // `row` counts from the first, and shares no bit with it.
+  // `row` counts from `first_row`. The two must share no bit: see SharedTile::moved.
   JAXGEMM_DEVICE Loaded load(SharedAddress tile, int row, int k) const {
     Loaded loaded;
     ptx::ldmatrix<Operand::kColumnMajor>(loaded.word, tile + Operand::moved(start_, row, k));

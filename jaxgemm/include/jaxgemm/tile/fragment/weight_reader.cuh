@@ -7,9 +7,10 @@
 
 namespace jaxgemm {
 
-// A lane loads two neighbours at a time. In a column-major tile those are two rows, of which it has
-// use for both only if kInterleaved: then the fragment's rows g and g + 8 are the tile's 2g and
-// 2g + 1, and so are the product's.
+// A lane loads two neighbours at a time. In a column-major tile those are two rows, and normally it
+// needs only one of them. With kInterleaved it uses both: the fragment's rows g and g + 8 are then
+// the tile's rows 2g and 2g + 1. The product's rows come out in that order too, and
+// InterleavedAccumulator sorts them.
 template <class Operand, class T, bool kIsB, bool kInterleaved = false>
 class WeightReader {
   using Order = Quarters<kIsB>;
@@ -19,12 +20,13 @@ class WeightReader {
   static_assert(Operand::kColumnMajor || !kInterleaved);
 
  public:
-  // By half of K. Row-major, by row; column-major, by k and then perhaps by row.
+  // The first index is the half of the depth. The second is the row if the tile is row-major, and
+  // otherwise the k within a pair, for each of the two rows with kWastesRows.
   struct Loaded {
     uint32_t pairs[2][kWastesRows ? 4 : 2];
   };
 
-  // Which of the 16 is the lane's upper or lower row.
+  // Which of the strip's 16 rows is the lane's upper (down = 0) or lower row.
   static JAXGEMM_CONSTEXPR int row_of(int lane, int down) {
     return kInterleaved ? 2 * lane_row(lane) + down : lane_row(lane) + down * kQuarterRows;
   }
@@ -70,7 +72,7 @@ class WeightReader {
   const int shift_;
 };
 
-// The product of interleaved fragments.
+// The product of interleaved fragments, whose rows the epilogue must have in their usual lanes.
 template <class Acc>
 struct InterleavedAccumulator : Acc {
   // A lane's two rows go to two lanes and come from two lanes, so they change hands in two rounds.
