@@ -24,7 +24,7 @@ def parse(arguments):
     add("--calls", type=int, default=100_000, help="while memory is watched (%(default)s)")
     add("--only", type=re.compile, default=".*", help="a pattern that a check's name must match")
     add("--workers", type=int, default=len(os.sched_getaffinity(0)), help="most processes a part")
-    add("--timeout", type=float, default=180, help="seconds for one check (%(default)s)")
+    add("--timeout", type=float, default=120, help="seconds for one check (%(default)s)")
     add("--logs", type=Path, help="a folder in which to keep each process's output")
     add("--dry", action="store_true", help="try the command itself, small and without a GPU")
     settings = parser.parse_args(arguments)

@@ -3,9 +3,12 @@
 import contextlib
 from unittest import mock
 
+import jax
+
 from jaxgemm import target as targets
 from jaxgemm.kernels import plan
 from jaxgemm.problem import Algorithm
+from jaxgemm.transform.explain import lower_dry
 from tests.kernels.backends import Emulator, Gpu
 
 
@@ -17,6 +20,11 @@ class Device(Gpu):
 
     def target(self, family, card):
         return targets.named("h100") if self.settings.dry else super().target(family, card)
+
+    def compile(self, fn, *args):
+        if self.settings.dry:
+            lower_dry(fn, args, {})  # Kernels are still chosen.
+        return jax.jit(lambda *args: fn(*args)).lower(*args).compile()
 
 
 def backend_for(settings):

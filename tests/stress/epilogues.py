@@ -26,7 +26,7 @@ class Epilogue(NamedTuple):
         results = jax.tree.leaves((self.in_numpy or self.function)(product, *inputs))
         if error is None and self.is_exact:
             return [(result, None) for result in results]
-        magnitude = self.slope * abs(product) + sum(map(abs, inputs))
+        magnitude = self.slope * abs(product) + sum(np.nan_to_num(abs(x)) for x in inputs)
         own = (ROUNDING if self.is_exact else FAST_FUNCTIONS) * magnitude
         return [(x, own if error is None else own + self.slope * error) for x in results]
 

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgemm
-from jaxgemm.target import MIB
+from jaxgemm.problem import ceil_div
+from jaxgemm.target import KIB, MIB
 from tests.kernels import reference
 from tests.stress.backends import Device
 from tests.stress.kinds import KINDS
@@ -24,9 +25,10 @@ _KINDS = {
 }
 _COPIES = 7  # Of each program's operands, and of its results.
 _UPLOAD_EVERY, _QUEUED = 20, 100
-_WARM_UP_SHARE = 0.2
-# The growth that is allowed. Over 100,000 calls, the host's is 42 bytes a call.
-_MOST_GROWTH = {"host": 4 * MIB, "XLA's allocator": 0, "driver": 2 * MIB}
+_STRETCHES = 5
+# In a typical stretch, since pools grow in rare steps and a leak in every stretch. With 100,000
+# calls, this is 26 bytes a call.
+_MOST_GROWTH = MIB // 2
 
 
 class Program:
@@ -34,9 +36,11 @@ class Program:
 
     def __init__(self, function, arrays):
         self._function, self._arrays = function, arrays
-        self._arguments = [jax.device_put(arrays) for _ in range(_COPIES)]
-        self._results = [function(*arguments) for arguments in self._arguments]
-        self.first = jax.device_get(self._results[0])
+        self.first = jax.device_get(function(*jax.device_put(arrays)))
+
+    def begin(self):
+        self._arguments = [jax.device_put(self._arrays) for _ in range(_COPIES)]
+        self._results = [self._function(*arguments) for arguments in self._arguments]
 
     def call(self, rng):
         if rng.randrange(_UPLOAD_EVERY) == 0:
@@ -46,9 +50,11 @@ class Program:
     def wait(self):
         jax.block_until_ready((self._arguments, self._results))
 
-    def verify(self):
+    def end(self):
+        self.wait()
         for results in jax.device_get(self._results):
             jax.tree.map(np.testing.assert_array_equal, results, self.first)
+        del self._arguments, self._results
 
 
 class Collecting(Device):
@@ -57,7 +63,7 @@ class Collecting(Device):
         self.programs = []
 
     def execute(self, fn, *args):
-        self.programs.append(Program(jax.jit(lambda *args: fn(*args)).lower(*args).compile(), args))
+        self.programs.append(Program(self.compile(fn, *args), args))
         return self.programs[-1].first
 
 
@@ -68,24 +74,27 @@ def check(_, settings):
             KINDS[name].check(backend)
     with jaxgemm.options(fallback="error"):
         programs = backend.programs + _plain_programs()
+        calls, usages = ceil_div(settings.calls, _STRETCHES), []
+        for _ in range(1 + _STRETCHES):  # The first warms up.
+            _run(programs, calls, rng)
+            usages.append(_usage(settings))
+    gains = {place: np.diff([x[place] for x in usages]).tolist() for place in usages[0]}
+    print(message := f"bytes gained in each stretch of {calls} calls: {gains}")
+    assert all(np.median(x) <= _MOST_GROWTH for x in gains.values()), message
+    figures = {f"KiB gained: {place}": sum(x) / KIB for place, x in gains.items()}
+    return figures | {"calls": calls * _STRETCHES, "programs": len(programs)}
 
-        def usage_after(calls):
-            for call in range(calls):
-                programs[call % len(programs)].call(rng)
-                if call % _QUEUED == 0 or call == calls - 1:
-                    for program in programs:
-                        program.wait()
+
+def _run(programs, calls, rng):
+    for program in programs:
+        program.begin()
+    for call in range(calls):
+        programs[call % len(programs)].call(rng)
+        if call % _QUEUED == 0:
             for program in programs:
-                program.verify()
-            gc.collect()
-            return _usage(settings)
-
-        before = usage_after(int(_WARM_UP_SHARE * settings.calls))
-        after = usage_after(settings.calls)
-    growth = {place: after[place] - before[place] for place in before}
-    assert all(x <= _MOST_GROWTH[place] for place, x in growth.items()), f"bytes gained: {growth}"
-    figures = {f"KiB gained: {place}": nbytes / 1024 for place, nbytes in growth.items()}
-    return figures | {"calls": settings.calls, "programs": len(programs)}
+                program.wait()
+    for program in programs:
+        program.end()
 
 
 def _plain_programs():
@@ -106,6 +115,7 @@ def _plain_programs():
 
 
 def _usage(settings):
+    gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # Freed memory that the C library keeps is no leak.
     usage = {"host": int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE}
     if settings.dry:

@@ -23,6 +23,7 @@ class Part:
 
 # Each array is then an allocation of its own, which is given back as soon as it is free.
 _UNPOOLED = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+_FIXED_POOL = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.2"}
 
 PARTS = {
     "problems": Part(problems.names, problems.check, workers=math.inf),
@@ -35,5 +36,5 @@ PARTS = {
     },
     "cache": Part(lambda _: cache.FAULTS, cache.check),
     # The driver counts the memory of all processes together.
-    "memory": Part(lambda _: ["calls"], memory.check, runs_alone=True),
+    "memory": Part(lambda _: ["calls"], memory.check, environment=_FIXED_POOL, runs_alone=True),
 }

@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 from unittest import mock
 
+import jaxgemm
 from jaxgemm.kernels.boxes import TINY
 from jaxgemm.select import choose
 from tests.kernels.cases import LAYOUTS
@@ -86,9 +87,14 @@ def check(name, settings):
 
 
 def runnable(call, backend):
-    """A GPU that lacks the family chooses its own."""
-    has_family = call.family in backend.target(None, None).families
-    return call if has_family else replace(call, family=None)
+    if call.family not in backend.target(None, None).families:
+        call = replace(call, family=None)
+    if call.data == "normal" and any(call.blocks):
+        with backend.options(call.family):
+            (record,) = jaxgemm.explain(call.function, *call.arrays)
+        if record.prepared:  # XLA rounds a scaled operand to 16 bits, which hold small integers.
+            call = replace(call, data="integers")
+    return call
 
 
 def draw(seed, number, is_small=False):
@@ -103,15 +109,14 @@ def draw(seed, number, is_small=False):
     call = replace(call, epilogue=_epilogue(rng, call))
     if is_misaligned and call.epilogue != "two results":
         call = replace(call, offsets=tuple(rng.choices([0, 1, 3, 4, 6], k=3)))
+    if not any(call.blocks) and rng.random() < 0.05:
+        call = replace(call, batch_invariant=True)
     return replace(
         call,
         family=rng.choice(_families(call)),
         data=_data(rng, call),
         # Few SMs get the tiles, and the number of them for each block, that large problems get.
         sms=rng.choice([None, None, 4, 16]),
-        batch_invariant=not any(call.blocks)
-        and call.precision not in SPLITTING
-        and rng.random() < 0.05,
     )
 
 
@@ -173,8 +178,11 @@ def _epilogue(rng, call):
 
 
 def _families(call):
-    is_ragged_in_parts = call.groups and call.precision in ("highest", *SPLITTING)
-    if call.precision == "F32_F32_F32" or call.dtype == "f64" or is_ragged_in_parts:
+    cannot_split = (call.groups or call.batch_invariant) and call.precision in (
+        "highest",
+        *SPLITTING,
+    )
+    if call.precision == "F32_F32_F32" or call.dtype == "f64" or cannot_split:
         return [None, "simt"]
     has_simt = call.dtype == "f32" and call.precision in (None, "highest")
     return [None, None, "sm90", "sm80"] + ["simt"] * has_simt

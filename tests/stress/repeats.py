@@ -15,10 +15,10 @@ _QUEUED = 100  # Calls between two waits for the device.
 
 class Repeating(Device):
     def execute(self, fn, *args):
-        jitted, args = jax.jit(lambda *args: fn(*args)), jax.device_put(args)
-        first, differing = jitted(*args), np.int32(0)
+        compiled, args = self.compile(fn, *args), jax.device_put(args)
+        first, differing = compiled(*args), np.int32(0)
         for repeat in range(1, self.settings.repeats + 1):
-            differing = _compare(differing, first, jitted(*args))[0]
+            differing = _compare(differing, first, compiled(*args))[0]
             if repeat % _QUEUED == 0:
                 differing.block_until_ready()
         assert not differing, f"{differing} of {self.settings.repeats} repeats gave other bits"

@@ -4,6 +4,7 @@ import os
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import jax
@@ -22,6 +23,8 @@ def check(_, settings):
     def draw(number):
         call = problems.draw(f"threads {settings.seed}", number, is_small=True)
         call = problems.runnable(call, Device(settings))
+        if settings.dry:
+            call = replace(call, precision=None)  # The CPU lacks most presets.
         return call, jax.jit(call.function)
 
     def work(call, jitted):
