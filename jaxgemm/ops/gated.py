@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxgemm.ops.arrays import as_array
 from jaxgemm.ops.fused import accumulator_dtype, fuse
 from jaxgemm.ops.matmul import describe
-from jaxgemm.ops.product import INLINE, Keywords, Operand, Product, as_operand
+from jaxgemm.ops.product import INLINE, Keywords, Operand, Product, as_operand, check_config
 from jaxgemm.primitive.dtypes import HALVES
 from jaxgemm.primitive.scaled import any_scaled
 
@@ -44,6 +44,7 @@ def gated_matmul(
     """
     if not callable(activation):
         raise TypeError(f"activation must be a function, such as jax.nn.gelu, not {activation!r}")
+    check_config(config)
     keywords = Keywords(
         transpose_a, transpose_b, precision, preferred_element_type, out_sharding, config
     )
@@ -76,10 +77,16 @@ def _in_turn(gate: Product, up: Product, activation: Callable[..., jax.Array]) -
 
     That has 16 bits if the result has. In float32, its gradient would widen the gate's weights.
     """
-    dtype = up.params["dtype"]
+    dtypes = up.params["dtype"], gate.params["dtype"]
+    dtype = max(dtypes, key=lambda x: (jnp.issubdtype(x, jnp.inexact), x.itemsize))
     between = dtype if dtype in HALVES else accumulator_dtype(gate.lhs, gate.rhs)
     activated = fuse([gate], activation, (), (between,))
-    return fuse([up], lambda acc, factor: factor * acc, (activated,), (dtype,))
+
+    def times(acc: jax.Array, factor: jax.Array) -> jax.Array:
+        with jax.numpy_dtype_promotion("standard"):
+            return factor * acc
+
+    return fuse([up], times, (activated,), (dtype,))
 
 
 _jitted = jax.jit(_gated, static_argnames=("activation", "keywords"), inline=INLINE)

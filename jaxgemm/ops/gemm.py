@@ -14,8 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxgemm.ops.arrays import as_array, broadcasts_to
 from jaxgemm.ops.fused import accumulator_dtype, fuse
 from jaxgemm.ops.matmul import describe
-from jaxgemm.ops.product import INLINE, Keywords, Operand, as_operand, default_dtype
-from jaxgemm.primitive.core import bind
+from jaxgemm.ops.product import INLINE, Keywords, Operand, as_operand, check_config, default_dtype
 from jaxgemm.primitive.scaled import any_scaled
 
 
@@ -55,6 +54,7 @@ def gemm(
     keywords = Keywords(
         transpose_a, transpose_b, precision, preferred_element_type, out_sharding, config
     )
+    check_config(config)
     return _gemm(a, b, c, scales, reads_c, keywords)
 
 
@@ -83,9 +83,10 @@ def _gemm(
         promoted = [default_dtype(*factors)] if any_scaled(*factors) else factors
         dtype = jnp.result_type(*promoted, *others)
     terms = scalars | ({"c": addends[0]} if reads_c else {})
-    if not terms:
-        contraction, lhs, rhs, params, _ = product
-        return bind(contraction, lhs, rhs, **params | {"dtype": dtype})
+    # An ignored c still has its say in the type. Only an epilogue can make that narrower.
+    if not terms and dtype.itemsize >= product.params["dtype"].itemsize:
+        changes = {"dtype": dtype, "weak_type": product.params["weak_type"] and c is None}
+        return product._replace(params=product.params | changes).compute()
     epilogue = functools.partial(_scale_and_add, dtype=accumulator_dtype(*factors, *others))
     return fuse([product], epilogue, [terms], (dtype,), in_place=True)
 

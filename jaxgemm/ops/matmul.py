@@ -16,6 +16,7 @@ from jaxgemm.ops.product import (
     Operand,
     Product,
     as_operand,
+    check_config,
     check_keywords,
     params_like,
     plain_types,
@@ -70,6 +71,8 @@ def matmul(
       The product, of shape `(..., M, N)`, less the axis that a vector lacks. With an epilogue, what
       that returns.
     """
+    if config is not None:
+        check_config(config)
     # The commonest call comes first, because every check and static argument slows an eager call.
     if epilogue is None and (epilogue_args is _NO_ARGS or not jax.tree.leaves(epilogue_args)):
         if precision is preferred_element_type is out_sharding is config is None and (

@@ -60,12 +60,18 @@ def hashable_precision(precision: Any) -> lax.PrecisionLike:
     return tuple(precision) if isinstance(precision, list) else precision
 
 
-def check_keywords(keywords: Keywords) -> None:
-    config = keywords.config
+def check_config(config: object) -> None:
+    """Comes before any jit, which would only say of a dict that it cannot be hashed."""
     if config is not None and not isinstance(config, Config):
         raise TypeError(
             f"config must be the `.config` of a record from jaxgemm.explain, not {config!r}"
         )
+
+
+def check_keywords(keywords: Keywords) -> None:
+    for flag in (keywords.transpose_a, keywords.transpose_b):
+        if isinstance(flag, str):  # BLAS's "N" would count as true.
+            raise TypeError(f"transpose_a and transpose_b must be True or False, not {flag!r}")
     if isinstance(keywords.preferred_element_type, tuple | list):
         raise TypeError(
             "preferred_element_type must be one dtype. It can be a tuple only for an epilogue's "

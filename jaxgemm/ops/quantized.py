@@ -103,13 +103,11 @@ def quantize(
     if x.ndim == 0:
         raise ValueError("quantize takes a vector, a matrix or a stack of them, not a scalar")
     block = _as_block(block) or (None, None)
+    broadcasts = all(size in (1, None) for size in block)
+    if not broadcasts and x.ndim > 1:
+        block = tuple(size or max(n, 1) for size, n in zip(block, x.shape[-2:], strict=True))
     values, scale = _quantize(x, dtype, _by_axis(block, x.shape))
-    if all(size in (1, None) for size in block):
-        return Quantized(values, scale)
-    extents = (x.shape * 2)[-2:]
-    return Quantized(
-        values, scale, block=[b or max(n, 1) for b, n in zip(block, extents, strict=True)]
-    )
+    return Quantized(values, scale, block=None if broadcasts else block)
 
 
 def as_scaled(x: Quantized) -> Scaled:

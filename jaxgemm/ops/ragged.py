@@ -18,6 +18,7 @@ from jaxgemm.ops.product import (
     Operand,
     Product,
     as_operand,
+    check_config,
     check_keywords,
     check_reduction_order,
     hashable_precision,
@@ -65,6 +66,7 @@ def ragged_dot(
     Returns:
       The product, of shape `(M, N)`. With an epilogue, what that returns.
     """
+    check_config(config)
     precision = hashable_precision(precision)
     keywords = Keywords(False, transpose_b, precision, preferred_element_type, out_sharding, config)
     is_plain = epilogue is None and not jax.tree.leaves(epilogue_args)

@@ -72,13 +72,19 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
 def lower_dry(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[lowering.Lowered]:
     """The decision for each matmul in `fn(*args, **kwargs)`. Compiles nothing."""
+    if not callable(fn):
+        raise TypeError(
+            f"expected a function and then its arguments, not this {type(fn).__name__}. Write "
+            "`explain(f, x)`, not `explain(f(x))`, and likewise for autotune."
+        )
     leaves, tree = jax.tree.flatten((args, kwargs))
     arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
 
     # A new function every time, so that no cached lowering is used, or left behind.
     def call(traced: dict[int, Any]) -> Any:
         args, kwargs = jax.tree.unflatten(tree, [traced.get(i, x) for i, x in enumerate(leaves)])
-        return fn(*args, **kwargs)
+        # Results may have other leaves too, such as a module's functions, which jit refuses.
+        return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if _is_array(x)]
 
     traced = jax.jit(call).trace(arrays)
     with lowering.dry_run() as lowered:

@@ -54,6 +54,7 @@ def test_a_beta_of_zero_ignores_nan(fn):
         ("bfloat16", "bfloat16", {"alpha": np.float32(2), "beta": np.float32(2)}, "bfloat16"),
         ("bfloat16", "float32", {}, "float32"),
         ("bfloat16", "float32", {"beta": 0}, "float32"),
+        ("int32", "bfloat16", {"beta": 0}, "bfloat16"),
         ("bfloat16", "float32", {"preferred_element_type": "float16"}, "float16"),
         ("int8", "int32", {"alpha": 2}, "int32"),
         ("int8", "int32", {"alpha": 0.5}, "float32"),
@@ -161,3 +162,24 @@ def test_gradient_of_one_weight():
 def test_bad_input_to_gated_matmul(w_up, kwargs, error, message):
     with pytest.raises(error, match=message):
         jg.gated_matmul(A, B, w_up, **kwargs)
+
+
+def test_an_ignored_c_makes_a_weak_product_strong():
+    a, b = jnp.full((3, 4), 1.0), jnp.full((4, 5), 1.0)
+    assert_identical(jg.gemm(a, b, C, beta=0), blas(a, b, C, 1, 0))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        functools.partial(jg.matmul, A, B),
+        functools.partial(jg.gemm, A, B),
+        functools.partial(jg.gated_matmul, A, B, UP),
+        functools.partial(jg.ragged_dot, A, B[None], np.int32([3])),
+    ],
+)
+def test_every_operation_checks_its_keywords(fn):
+    with pytest.raises(TypeError, match="must be True or False, not 'N'"):
+        fn(transpose_b="N")
+    with pytest.raises(TypeError, match="config must be"):
+        fn(config={"tile_m": 128})

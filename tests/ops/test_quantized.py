@@ -230,3 +230,30 @@ def test_an_exported_function_takes_one():
     x, w = integers((5, 10)), quantized((10, 7), block=(4, 1))
     serialized = jax.export.export(jax.jit(jg.matmul), platforms=["cpu"])(x, w).serialize()
     assert_equal(jax.export.deserialize(serialized).call(x, w), x @ dequantized(w))
+
+
+@pytest.mark.parametrize("shape", [(4, 0), (0, 4)])
+def test_an_empty_array_is_quantized(shape):
+    for block in ((32, None), (None, 32)):
+        assert jg.quantize(np.zeros(shape), jnp.int8, block=block).dequantize().shape == shape
+
+
+@pytest.mark.parametrize(
+    ("x", "plain", "expected"), [("bfloat16", "float32", "float32"), ("int8", "int8", "bfloat16")]
+)
+def test_either_weight_of_a_gate_can_widen_the_result(x, plain, expected):
+    x, w, q = (
+        np.ones((1, 4), x),
+        np.full((4, 2), 3, plain),
+        jg.Quantized(np.ones((4, 2), "i1"), 8.0),
+    )
+    for weights in ((w, q), (q, w)):
+        gated = jg.gated_matmul(x, *weights, activation=jax.nn.relu)
+        assert_identical(gated, np.full((1, 2), 12 * 32, expected))
+
+
+def test_a_quantized_gate_under_strict_promotion():
+    x, q = np.ones((1, 4), jnp.bfloat16), jg.Quantized(np.ones((4, 2), np.int8), 0.5)
+    with jax.numpy_dtype_promotion("strict"):
+        gated = jg.gated_matmul(x, q, q, activation=jax.nn.relu)
+    assert_identical(gated, np.full((1, 2), 4, jnp.bfloat16))

@@ -93,3 +93,13 @@ def test_explain_with_jit_disabled(h100):
     with jax.disable_jit():
         (record,) = jg.explain(jg.matmul, A, B)
     assert record.kernel
+
+
+def test_results_need_not_be_arrays(h100):
+    (record,) = jg.explain(lambda a, b: (jg.matmul(a, b), jax.nn.relu, "name"), A, B)
+    assert record.kernel
+
+
+def test_a_result_in_the_place_of_the_function_is_refused():
+    with pytest.raises(TypeError, match="a function and then its arguments"):
+        jg.explain(A, B)
