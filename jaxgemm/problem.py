@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+WORD_BYTES = 4  # Of a register, and of a bank of shared memory.
 CHUNK_BYTES = 16  # The alignment that cp.async and TMA need.
 SECTOR_BYTES = 32  # The least that memory reads or writes.
 LINE_BYTES = 128  # Of L2, and of the widest swizzle.
@@ -75,8 +76,8 @@ class Matrix:
     stride: int
     stack: tuple[int, ...] = (1, 1, 1)
     stack_strides: tuple[int, ...] = (0, 0, 0)
-    padded: bool = False  # Whether lines go on for the whole stride; an operand's with zeros.
-    layer_order: tuple[int, ...] = ()  # The layers to sum, unless that is each once.
+    padded: bool = False  # Whether lines fill their stride. Operands are padded with zeros.
+    layer_order: tuple[int, ...] = ()  # The layers to sum. If empty, each once, in order.
 
     @property
     def bits(self) -> int:
@@ -108,7 +109,7 @@ class Matrix:
 
     @property
     def span_bytes(self) -> int:
-        """The same with the padding of each line."""
+        """Like `nbytes`, but with the padding of each line."""
         return math.prod(self.stack) * self.outer * self.stride * self.bits // 8
 
     @property
@@ -261,7 +262,7 @@ class Problem:
 
     @property
     def bits(self) -> int:
-        """Of the factors that are multiplied. Weights are expanded to the other operand's."""
+        """The width in which operands are multiplied. Weights are expanded to the other one's."""
         return max(self.a.bits, self.b.bits)
 
     @property

@@ -18,10 +18,16 @@ def cuda_bool(value: object) -> str:
     return "true" if value else "false"
 
 
-def operand_tile(matrix: Matrix, rows: int, depth: int, *panel: int) -> str:
-    """The C++ type of an operand's tile."""
-    parameters = (cuda_type(matrix), rows, depth, cuda_bool(matrix.column_major), *panel)
-    tile = f"OperandTile<{', '.join(map(str, parameters))}>"
+def template(name: str, *parameters: str | int | None) -> str:
+    """A C++ type. Its last parameters may be None, for their defaults."""
+    return f"{name}<{', '.join(str(x) for x in parameters if x is not None)}>"
+
+
+def operand_tile(matrix: Matrix, rows: int, depth: int, panel: int | None = None) -> str:
+    """The C++ type of an operand's tile. Unless `panel` gives their width, panels are widest."""
+    tile = template(
+        "OperandTile", cuda_type(matrix), rows, depth, cuda_bool(matrix.column_major), panel
+    )
     if matrix.layer_order:
         order = sum(layer << 2 * place for place, layer in enumerate(matrix.layer_order))
         tile = f"Reordered<{tile}, {order:#b}>"
@@ -84,7 +90,7 @@ def chunk_grid(matrix: Matrix, length: int) -> tuple[int, Argument]:
 
 
 def cell_grid(matrix: Matrix, per_line: int, lines: int) -> tuple[int, Argument]:
-    """The same for any grid over each matrix of a stack."""
+    """Like `chunk_grid`, for cells of any size: `lines` of `per_line` cells in each matrix."""
     count = per_line * lines * math.prod(matrix.stack)
     return count, {
         "count": Integer(count),

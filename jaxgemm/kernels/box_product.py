@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 from jaxgemm.kernels import boxes
 from jaxgemm.kernels.arguments import WARP_SIZE
 from jaxgemm.kernels.boxes import Axis, Box, Point
-from jaxgemm.problem import LINE_BYTES, Problem, ceil_div
+from jaxgemm.problem import LINE_BYTES, WORD_BYTES, Problem, ceil_div
 
-WORD_BYTES = 4
 _WIDEST_GROUP = 4
 _PATCH_SIDES = (1, 2, 3, 4, 6, 8)
 _MOST_PATCH_WORDS = 80  # Of sums and operands in a thread's registers.
@@ -41,7 +40,7 @@ class AxisShare(NamedTuple):
 
 
 class Sharing(NamedTuple):
-    """From the axis along which neighbouring threads differ."""
+    """Neighbouring threads differ along the first of these axes, and so on."""
 
     depth: AxisShare
     layers: AxisShare
@@ -51,7 +50,7 @@ class Sharing(NamedTuple):
 
 
 class _Access(NamedTuple):
-    times: int  # Of a warp, for one tile.
+    times: int  # How often a warp makes it for one tile.
     packet_bytes: int
 
 
@@ -75,7 +74,7 @@ class BoxProduct:
 
     @property
     def warps(self) -> int:
-        """That multiply."""
+        """How many of the block's warps multiply."""
         return ceil_div(math.prod(share.threads for share in self.sharing), WARP_SIZE)
 
     @property
@@ -89,13 +88,13 @@ class BoxProduct:
 
     @property
     def registers(self) -> int:
-        """That hold sums and operands."""
+        """How many of a thread's registers hold sums and operands."""
         depth, _, columns, rows, _ = self.sharing
         values = self.thread_sums + (rows.size + columns.size) * depth.width
         return values * self.sums.dtype.itemsize // WORD_BYTES
 
     def cycles(self, steps: int, conflicts: bool = True) -> float:
-        """An SM's, for each of this many steps of a sum: to issue FMAs, and in shared memory."""
+        """An SM's cycles for FMAs and shared memory, for one step of a sum that has `steps`."""
         a, b, sums = (
             access.times * (self._wavefronts(box, access) if conflicts else _least(access))
             for box, access in zip((self.a, self.b, self.sums), self._accesses(), strict=True)
@@ -116,7 +115,8 @@ class BoxProduct:
             yield _Access(elements // packet, packet * box.dtype.itemsize)
 
     def _wavefronts(self, box: Box, access: _Access) -> int:
-        """Of the first warp's first access. Lanes that want other words of one bank take turns."""
+        """How many passes shared memory takes for the first warp's first access. Lanes that want
+        different words of one bank take turns."""
         pitches, unit = box.pitches, max(access.packet_bytes, WORD_BYTES)
         units = [
             sum(x * pitch for x, pitch in zip(self._first(lane), pitches, strict=True))
@@ -129,6 +129,7 @@ class BoxProduct:
         return sum(max(Counter(x % together for x in phase).values()) for phase in phases)
 
     def _first(self, thread: int) -> Point:
+        """Where a thread's first element lies in the tile."""
         places = []
         for share in self.sharing:
             thread, digit = divmod(thread, share.threads)
@@ -139,6 +140,7 @@ class BoxProduct:
 
 
 def _least(access: _Access) -> int:
+    """Its wavefronts without bank conflicts."""
     return ceil_div(access.packet_bytes, WORD_BYTES)
 
 

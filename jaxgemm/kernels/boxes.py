@@ -35,7 +35,7 @@ Point = tuple[int, ...]  # By axis.
 class Array(NamedTuple):
     dtype: np.dtype
     strides: Point  # 0 along the axes that it lacks, and those of size 1.
-    lacks: Axis  # Of the rows, the columns and the depth.
+    lacks: Axis  # Which one of the rows, the columns and the depth it does not have.
 
     def axes(self, extents: Point) -> list[Axis]:
         """Those along which a box of it has several elements, innermost first."""
@@ -113,7 +113,7 @@ class Box:
 
 
 def box(array: Array, tile: Point, size: Point, padded: Axis | None = None) -> Box:
-    """With a spare chunk after each step along the axis `padded`."""
+    """An array's box for a tile, with a spare chunk after each step along the axis `padded`."""
     sides = [Side(array.lacks, 1, 1)]  # The run of an array that has no contiguous axis.
     run = 0
     for axis in array.axes(tile):

@@ -64,11 +64,11 @@ class Config(ABC):
         return False, False
 
     def columns(self, problem: Problem) -> int:
-        """Of a tile of the result. Several products share the tile's width."""
+        """The columns in a tile of the result. Several products share `tile_n`."""
         return self.tile_n // problem.products
 
     def span(self, problem: Problem) -> tuple[int, int]:
-        """The rows and columns of the result that are scheduled as one."""
+        """The rows and columns of the result that a block, or a cluster, computes at a time."""
         return self.tile_m, self.columns(problem)
 
     @abstractmethod

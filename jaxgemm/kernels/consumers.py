@@ -8,7 +8,7 @@ from jaxgemm.problem import Algorithm, Problem
 
 
 class Consumer(enum.StrEnum):
-    """By its name in C++."""
+    """The values are the names of the templates in block/sm90/."""
 
     PLAIN = "WgmmaConsumer"
     PROMOTING = "PromotingConsumer"
@@ -24,7 +24,8 @@ def consumer(problem: Problem) -> Consumer:
 
 
 def turned(problem: Problem) -> tuple[bool, bool]:
-    """wgmma transposes only 16 bits. Otherwise K must be contiguous, unless threads read it."""
+    """Whether a, and b, must be copied with K contiguous. wgmma can transpose only 16-bit elements,
+    but an A that comes from registers may have either layout."""
     a, b = (x.column_major and problem.bits != 16 for x in (problem.a, problem.b))
     return a and consumer(problem) != Consumer.REGISTERS, b
 

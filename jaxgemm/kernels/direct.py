@@ -22,7 +22,7 @@ class DirectConfig(MmaConfig):
         return max(stage_bytes, self.staged * self._pieces_bytes)
 
     def depth(self, problem: Problem) -> int:
-        """No deeper for 8 bits, since a thread may need a register for each of its elements."""
+        """At most `tile_k`, even for 8 bits: unaligned copies take a register for each element."""
         return min(super().depth(problem), self.tile_k)
 
     @property

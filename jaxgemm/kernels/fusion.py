@@ -8,15 +8,15 @@ from typing import NamedTuple
 from jaxgemm.kernels import arguments
 from jaxgemm.kernels.arguments import cuda_bool, cuda_type
 from jaxgemm.kernels.config import Buffers
-from jaxgemm.problem import LINE_BYTES, Functor, Input, Matrix, Problem, Ragged
+from jaxgemm.problem import LINE_BYTES, WORD_BYTES, Functor, Input, Matrix, Problem, Ragged
 from jaxgemm.runtime.launch import Argument, Integer, Pointer
 
 IDENTITY = Functor("using Function = Identity;\n", instructions=0)
 
 _WIDEST_PIECE = 64
 _PAIR_PITCH = 8  # A lane holds one pair of a row in this many columns.
-_REGISTER_BYTES = 4
-_KEPT_PER_PAIR = 6  # Between results, for both rows: what the gradient of SwiGLU takes.
+# The registers that a pair of columns keeps from one result to the next, as in SwiGLU's gradient.
+_KEPT_PER_PAIR = 6
 
 
 class Instance(NamedTuple):
@@ -25,7 +25,7 @@ class Instance(NamedTuple):
 
 
 def fused(problem: Problem, buffers: Buffers, staged: Mapping[int, str] = {}) -> Instance:
-    """`staged` has the type of the piece, by number, of each input that goes through one."""
+    """`staged` maps the number of each input that comes through shared memory to its `Piece`."""
     types = ["Function"]
     inputs: list[Argument] = []
     for number, (x, buffer) in enumerate(zip(problem.inputs, buffers.inputs, strict=True)):
@@ -63,19 +63,20 @@ def piece_width(problem: Problem) -> int:
 
 def clipped_store(piece: str, result: Matrix, short_of_registers: bool = False) -> str:
     """The C++ type of the store for a result whose lines are not aligned."""
-    in_pairs = result.dtype.itemsize == 2 and result.alignment >= 4 and result.inner % 2 == 0
+    in_pairs = (
+        result.dtype.itemsize == 2 and result.alignment >= WORD_BYTES and result.inner % 2 == 0
+    )
     lines = "kClippedLines / 2" if short_of_registers else "kClippedLines"
     return f"ClippedStore<{piece}, {lines}{', uint32_t' if in_pairs else ''}>"
 
 
 def registers(problem: Problem) -> int:
     """How many more a thread needs than for a plain GEMM, for the values of one piece."""
-
     pairs = piece_width(problem) // _PAIR_PITCH
 
     def holding(x: Input) -> int:
         held = (2 if x.row_stride else 1) * (pairs if x.column_stride else 1)
-        return held * max(2 * x.dtype.itemsize // _REGISTER_BYTES, 1)
+        return held * max(2 * x.dtype.itemsize // WORD_BYTES, 1)
 
     # Results leave one after the other, so what they share of a whole input's work is kept too.
     shares = len(problem.results) > 1 and any(

@@ -23,16 +23,17 @@ _SUMS = {Algorithm.PROMOTED: "PromotedSums", Algorithm.HALF_SUMS: "HalfSums"}
 class MmaConfig(OneTileConfig, TensorConfig):
     @property
     def stage_bytes(self) -> int:
-        """At most."""
+        """For 16-bit operands. No others take more."""
         return (self.tile_m + self.tile_n) * self.tile_k * 2
 
     @property
     def shared_bytes(self) -> int:
-        """At most."""
+        """The most that any problem takes."""
         return self._shared_bytes(self.stage_bytes)
 
     @abstractmethod
-    def _shared_bytes(self, stage_bytes: int) -> int: ...
+    def _shared_bytes(self, stage_bytes: int) -> int:
+        """What a block takes, with stages of this size."""
 
     @property
     def _pieces_bytes(self) -> int:
@@ -61,7 +62,7 @@ class MmaConfig(OneTileConfig, TensorConfig):
         return super().problem_refusal(problem)
 
     def _line_bytes(self, problem: Problem) -> list[int]:
-        """Of each operand's tile, as the kernel reads it."""
+        """The length of a line in each operand's tile, after any turning."""
         operands = (
             (problem.a, problem.b),
             (self.tile_m, self.columns(problem)),
@@ -92,7 +93,8 @@ class MmaConfig(OneTileConfig, TensorConfig):
         edges: bool = True,
         layered: bool = True,
     ) -> Launch:
-        """`mainloop` is a C++ type."""
+        """`mainloop` is a C++ type. Results pass through shared memory if `staged`. Without `edges`
+        the tiles must divide the problem, and without `layered` K must be one layer."""
         fused = fusion.fused(problem, buffers)
         tensors = arguments.results(problem, buffers)
         types = list(map(cuda_type, problem.results))
@@ -106,7 +108,7 @@ class MmaConfig(OneTileConfig, TensorConfig):
         stage_bytes = (self.tile_m * problem.a.bits + self.tile_n * problem.b.bits) * depth // 8
         definitions = f"""\
 {fused.definitions}\
-{self._scaled_tiles(problem)}\
+{self._operand_tiles(problem)}\
 using Mma = WarpMma<A, B, {self.warps_m}, {self.warps_n}, {sums}>;
 using Mainloop = {mainloop};
 using Kernel = Sm80Gemm<

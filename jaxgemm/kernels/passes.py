@@ -1,7 +1,8 @@
-"""The kernels that run before and after a GEMM of either family."""
+"""The kernels that run before and after a GEMM of any family."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from jaxgemm.kernels import arguments, fusion
 from jaxgemm.kernels.arguments import WARP_SIZE, cuda_type
@@ -16,11 +17,21 @@ _REPACK_BLOCKS_PER_SM = 8
 _TRANSPOSE_LINES, _TRANSPOSE_THREADS = 128, 256
 _MOST_CHUNKS_FOR_WARPS = 1024
 
-Placed = tuple[Matrix, int]  # A matrix, and the buffer that holds it.
+
+class Placed(NamedTuple):
+    matrix: Matrix
+    buffer: int  # The number of the one that holds it.
+
+
+def launch(name: str, kernel: str, target: Target, definitions: str = "", **fields: Any) -> Launch:
+    """Of the C++ type `kernel` in kernel/`name`.cuh. `fields` are the rest of the `Launch`."""
+    definitions += f"using Kernel = {kernel};\n"
+    return Launch(f"jaxgemm_{name}", target.arch, f"kernel/{name}.cuh", definitions, **fields)
 
 
 def padded(matrix: Matrix) -> Matrix:
-    """Lines start on cache lines, which TMA reads twice as fast, unless they are far shorter."""
+    """The layout of a copy in scratch. Its lines start on cache lines, which TMA reads twice as
+    fast. Only lines that are far shorter than those are merely padded to whole chunks."""
     size = matrix.dtype.itemsize
     long = matrix.inner * size > LINE_BYTES // 2
     stride = round_up(matrix.inner, (LINE_BYTES if long else CHUNK_BYTES) // size)
@@ -28,12 +39,12 @@ def padded(matrix: Matrix) -> Matrix:
 
 
 def turned(matrix: Matrix) -> Matrix:
-    """An operand with K as its contiguous axis."""
+    """The layout of a copy of an operand that has K as its contiguous axis."""
     return padded(replace(matrix, column_major=False))
 
 
 def prepared(problem: Problem, turning: Sequence[bool], repacking: Sequence[bool]) -> Problem:
-    """As the GEMM has it, after the copies that are asked of a and of b."""
+    """The problem that the GEMM sees, once a and b are each turned or repacked as asked."""
     a, b = (
         turned(x) if turns else padded(x) if repacks and not x.aligned else x
         for x, turns, repacks in zip((problem.a, problem.b), turning, repacking, strict=True)
@@ -42,15 +53,14 @@ def prepared(problem: Problem, turning: Sequence[bool], repacking: Sequence[bool
 
 
 def transpose(source: Placed, destination: Placed, target: Target) -> Launch:
-    matrix, _ = source
+    matrix = source.matrix
     across = ceil_div(matrix.inner * matrix.dtype.itemsize, LINE_BYTES)
     tiles, grid = arguments.cell_grid(matrix, across, ceil_div(matrix.outer, _TRANSPOSE_LINES))
     kernel = f"Transpose<{cuda_type(matrix)}, {_TRANSPOSE_LINES}, {_TRANSPOSE_THREADS}>"
-    return Launch(
-        entry="jaxgemm_transpose",
-        arch=target.arch,
-        header="kernel/transpose.cuh",
-        definitions=f"using Kernel = {kernel};\n",
+    return launch(
+        "transpose",
+        kernel,
+        target,
         arguments={
             "grid": grid,
             "source": arguments.tensor(*source, const=True),
@@ -63,16 +73,17 @@ def transpose(source: Placed, destination: Placed, target: Target) -> Launch:
 
 
 def repack(copies: Sequence[tuple[Placed, Placed]], target: Target) -> Launch:
-    """Copies each source to its destination. All have elements of one size."""
-    dtype = copies[0][0][0].dtype
+    """Copies each source to its destination. All have elements of one size, so the kernel takes
+    them all for the first one's dtype."""
+    first, _ = copies[0]
 
-    def as_first(placed: Placed) -> Placed:
-        return replace(placed[0], dtype=dtype), placed[1]
+    def retyped(placed: Placed) -> Placed:
+        return Placed(replace(placed.matrix, dtype=first.matrix.dtype), placed.buffer)
 
     jobs: list[Argument] = []
     total_blocks = 0
     for source, destination in copies:
-        matrix, _ = as_first(destination)
+        matrix = retyped(destination).matrix
         chunks, grid = arguments.chunk_grid(matrix, matrix.stride)
         blocks = ceil_div(chunks, _THREADS * _CHUNKS_PER_THREAD)
         total_blocks += blocks
@@ -80,16 +91,15 @@ def repack(copies: Sequence[tuple[Placed, Placed]], target: Target) -> Launch:
             {
                 "blocks": Integer(blocks),
                 "grid": grid,
-                "source": arguments.tensor(*as_first(source), const=True),
-                "destination": arguments.tensor(*as_first(destination), const=False),
+                "source": arguments.tensor(*retyped(source), const=True),
+                "destination": arguments.tensor(*retyped(destination), const=False),
             }
         )
     parameters = f"{cuda_type(matrix)}, {len(jobs)}, {_THREADS}, {_CHUNKS_PER_THREAD}"
-    return Launch(
-        entry="jaxgemm_repack",
-        arch=target.arch,
-        header="kernel/repack.cuh",
-        definitions=f"using Kernel = Repack<{parameters}>;\n",
+    return launch(
+        "repack",
+        f"Repack<{parameters}>",
+        target,
         arguments={"job": jobs},
         blocks=total_blocks,
         blocks_per_sm=_REPACK_BLOCKS_PER_SM,
@@ -101,7 +111,7 @@ def reduce(
     problem: Problem, buffers: Buffers, partials: Sequence[Placed], target: Target
 ) -> Launch:
     """Makes the problem's results from each product's partial sums."""
-    parts, _ = partials[0]
+    parts = partials[0].matrix
     chunks, grid = arguments.chunk_grid(replace(parts, stack=problem.out.stack), parts.inner)
     splits = parts.stack[0]
     # Few splits mean a large result, which needs many threads; many need many loads a thread.
@@ -111,11 +121,11 @@ def reduce(
     types = ", ".join(map(cuda_type, problem.results))
     sums = f"{cuda_type(parts)}, {problem.products}"
     kernel = f"Reduce<{sums}, {_THREADS}, {lanes}, {batch}, Fused, {types}>"
-    return Launch(
-        entry="jaxgemm_reduce",
-        arch=target.arch,
-        header="kernel/reduce.cuh",
-        definitions=f"{fused.definitions}using Kernel = {kernel};\n",
+    return launch(
+        "reduce",
+        kernel,
+        target,
+        fused.definitions,
         arguments={
             "grid": grid,
             "partials": [arguments.tensor(*placed, const=True) for placed in partials],

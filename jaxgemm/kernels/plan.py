@@ -1,4 +1,4 @@
-"""A whole call: prepare the operands, multiply, add up the splits. Only the middle is a must."""
+"""All launches of one call: any passes that prepare the operands, the GEMM, and any reduction."""
 
 import itertools
 import math
@@ -30,6 +30,7 @@ class Plan:
 
 
 def too_large(problem: Problem) -> bool:
+    """Whether some config would have to count further than kernels can."""
     partial_tiles = problem.groups.count if problem.groups else 0
     tile_rows = ceil_div(problem.m, _SMALLEST_TILE) + partial_tiles * problem.is_ragged(Ragged.ROWS)
     smallest_tiles = problem.batch * tile_rows * ceil_div(problem.n, _SMALLEST_TILE)
@@ -84,12 +85,12 @@ def most_splits(problem: Problem) -> int:
 
 
 def partial_bytes(problem: Problem) -> int:
-    """Of one split."""
+    """The scratch that each split's partial sums take."""
     return problem.products * _partial_sums(problem, 1).span_bytes
 
 
 class _Builder:
-    """Numbers buffers and collects launches. What multiplies returns the place of its launch."""
+    """Numbers buffers and collects launches. The `multiply` methods return the GEMM's index."""
 
     def __init__(self, problem: Problem, target: Target) -> None:
         self.target = target
@@ -117,7 +118,7 @@ class _Builder:
         partials = self._allocate(inner.out.span_bytes, problem.products)
         self.launches += [
             config.launch(inner, self.target, buffers._replace(inputs=(), results=partials)),
-            passes.reduce(problem, buffers, [(inner.out, x) for x in partials], self.target),
+            passes.reduce(problem, buffers, [Placed(inner.out, x) for x in partials], self.target),
         ]
         return gemm
 
@@ -127,7 +128,7 @@ class _Builder:
         (extremes,) = self._allocate(split.EXTREMES_BYTES)
 
         def add(whole: Placed, its_parts: Placed) -> None:
-            operand = int(whole[1] != buffers.a)
+            operand = int(whole.buffer != buffers.a)
             self.launches.append(split.launch(whole, its_parts, operand, extremes, self.target))
 
         part_buffers = self._copy(problem, parts, buffers, add)
@@ -147,8 +148,8 @@ class _Builder:
         repacks: dict[int, list[tuple[Placed, Placed]]] = {}  # Those of one size share a launch.
 
         def add(source: Placed, copy: Placed) -> None:
-            if source[0].column_major == copy[0].column_major:
-                repacks.setdefault(source[0].bits, []).append((source, copy))
+            if source.matrix.column_major == copy.matrix.column_major:
+                repacks.setdefault(source.matrix.bits, []).append((source, copy))
             else:
                 self.launches.append(passes.transpose(source, copy, self.target))
 
@@ -168,7 +169,7 @@ class _Builder:
                 return numbers
             copies = self._allocate(copy.span_bytes, len(numbers))
             for number, copy_number in zip(numbers, copies, strict=True):
-                add((source, number), (copy, copy_number))
+                add(Placed(source, number), Placed(copy, copy_number))
             return copies
 
         (a,) = moved(old.a, new.a, (buffers.a,))
@@ -183,7 +184,8 @@ class _Builder:
 
 
 def _stand_in(problem: Problem, target: Target) -> Config:
-    """It seldom runs, so it only needs to fill the GPU."""
+    """The simt config for when the operands cannot be split. That is rare, so it is not tuned, and
+    only has enough splits of K to fill the GPU."""
     config = next(x for x in simt.CONFIGS if not x.problem_refusal(problem))
     tiles = ceil_div(problem.m, config.tile_m) * ceil_div(problem.n, config.columns(problem))
     wanted = target.sm_count * config.blocks_per_sm(target) // (tiles * problem.batch)
@@ -192,8 +194,9 @@ def _stand_in(problem: Problem, target: Target) -> Config:
 
 
 def _splits(problem: Problem, config: Config) -> int:
+    """Into how many parts K is cut: at most `config.splits`, and so that none is empty."""
     blocks = problem.k_blocks(config.depth(problem))
-    return ceil_div(blocks, ceil_div(blocks, config.splits))  # So that none is empty.
+    return ceil_div(blocks, ceil_div(blocks, config.splits))
 
 
 def _unreduced(problem: Problem, splits: int) -> Problem:

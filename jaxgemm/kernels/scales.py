@@ -2,7 +2,7 @@
 
 import math
 
-from jaxgemm.kernels.arguments import cuda_bool, cuda_type, divisor
+from jaxgemm.kernels.arguments import cuda_bool, cuda_type, divisor, template
 from jaxgemm.kernels.config import Buffers
 from jaxgemm.problem import Problem, Ragged, Scales
 from jaxgemm.runtime.launch import Argument, Integer, Pointer
@@ -13,12 +13,12 @@ def scaled_tile(tile: str, problem: Problem, side: int, rows: int, depth: int) -
     if (scales := problem.scales[side]) is None:
         return tile
     is_uniform = _is_uniform(scales, problem, side, rows)
-    parameters = cuda_type(scales), _run(scales, depth), cuda_bool(is_uniform)
-    return f"Scaled<{tile}, Scales<{', '.join(map(str, parameters))}>>"
+    kind = template("Scales", cuda_type(scales), _run(scales, depth), cuda_bool(is_uniform))
+    return template("Scaled", tile, kind)
 
 
 def members(problem: Problem, buffers: Buffers) -> dict[str, Argument]:
-    """Those of `GlobalOperands`."""
+    """The members `a_scales` and `b_scales` of `GlobalOperands`, where there are scales."""
     sides = zip("ab", problem.scales, buffers.scales, (problem.m, problem.n), strict=True)
     return {
         f"{name}_scales": {
@@ -37,7 +37,8 @@ def members(problem: Problem, buffers: Buffers) -> dict[str, Argument]:
 
 
 def registers(problem: Problem, side: int, rows: int, depth: int, own_rows: int) -> int:
-    """For a thread's own rows of a tile: their offsets, and three sets of scales."""
+    """How many a thread needs for its `own_rows` of a tile: each has an offset, and scales for the
+    current block, the current round and the next round."""
     if (scales := problem.scales[side]) is None:
         return 0
     held_rows = 1 if _is_uniform(scales, problem, side, rows) else own_rows
@@ -45,10 +46,12 @@ def registers(problem: Problem, side: int, rows: int, depth: int, own_rows: int)
 
 
 def _run(scales: Scales, depth: int) -> int:
+    """For how many elements of a block of K a scale is sure to stay the same."""
     return math.gcd(scales.block_depth, depth) if scales.depth_stride else depth
 
 
 def _is_uniform(scales: Scales, problem: Problem, side: int, rows: int) -> bool:
-    """A ragged group's tiles start anywhere, so they can cross from one block into the next."""
+    """Whether all rows of any tile share their scale. A ragged group's tiles start anywhere, so
+    they can cross from one block of rows into the next."""
     is_ragged = problem.is_ragged((Ragged.ROWS, Ragged.COLUMNS)[side])
     return scales.row_stride == 0 or (scales.block_rows % rows == 0 and not is_ragged)

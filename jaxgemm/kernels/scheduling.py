@@ -26,7 +26,7 @@ def schedule(
     config: Config,
     cluster: tuple[int, int] = (1, 1),
 ) -> Schedule:
-    """For the problem as the kernel sees it."""
+    """The scheduler for a problem, which must already be transposed if the kernel is."""
     size, depth = math.prod(cluster), config.depth(problem)
     span = config.tile_m * cluster[0], config.columns(problem) * cluster[1]
     parameters = f"A::kRows, B::kRows, Cluster<{cluster[0]}, {cluster[1]}>"
@@ -51,6 +51,7 @@ def schedule(
 
 
 def table_bytes(problem: Problem, config: Config) -> int:
+    """The scratch for the table that `list_groups` fills."""
     assert problem.groups
     if problem.is_ragged(Ragged.DEPTH):
         return CHUNK_BYTES * problem.groups.count
@@ -89,7 +90,8 @@ def list_groups(problem: Problem, config: Config, target: Target, sizes: int, ta
 
 
 def _most_tiles(problem: Problem, span: tuple[int, int]) -> int:
-    """Each group may end in a partial tile, and so may the rows that are left over."""
+    """For any sizes of the groups. Each may end in a partial tile, and so may the rows
+    that are left over."""
     assert problem.groups
     if problem.is_ragged(Ragged.COLUMNS):
         return _most_tiles(problem.transposed(), span[::-1])
@@ -98,6 +100,7 @@ def _most_tiles(problem: Problem, span: tuple[int, int]) -> int:
 
 
 def _square_wave_rows(concurrent: int, tile_m: int, tile_n: int) -> float:
+    """The rows of tiles in which `concurrent` of them cover a square of the result."""
     return math.sqrt(concurrent * tile_n / tile_m)
 
 
@@ -142,7 +145,8 @@ def _bands(
 
 
 def _waits_for_stores(problem: Problem, target: Target) -> bool:
-    """Then low bands are faster: they finish the lines that neighbouring tiles share sooner."""
+    """Whether storing an unaligned result limits the speed. Bands of few rows are then faster: they
+    sooner finish the cache lines that neighbouring tiles share."""
     out, l2 = problem.out, target.l2_bytes
     operands_stay = problem.a.nbytes + problem.b.nbytes <= l2 // 8
     return operands_stay and out.nbytes > l2 and not out.aligned and not out.column_major

@@ -8,12 +8,11 @@ from jaxgemm.kernels import arguments, fusion, scheduling, split
 from jaxgemm.kernels.arguments import cuda_bool, cuda_type
 from jaxgemm.kernels.config import Buffers
 from jaxgemm.kernels.one_tile import OneTileConfig
-from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Algorithm, Matrix, Problem
+from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, WORD_BYTES, Algorithm, Matrix, Problem
 from jaxgemm.runtime.launch import Launch
 from jaxgemm.target import Target
 
 _ALGORITHMS = (Algorithm.FMA, Algorithm.HIGHEST, Algorithm.FASTEST)
-_FLOAT_BYTES = 4
 _PATCH_ROWS, _PATCH_COLUMNS = 16, 32  # The least that a warp computes: see block/simt/warp_fma.cuh.
 
 
@@ -27,8 +26,8 @@ class SimtConfig(OneTileConfig):
 
     def shared_bytes(self, products: int) -> int:
         """For two stages with their skew, or for a padded strip of each warp's results."""
-        stage = (self.tile_m + self.tile_n) * self.tile_k * _FLOAT_BYTES
-        line = self.tile_n // self.warps_n * _FLOAT_BYTES + CHUNK_BYTES
+        stage = (self.tile_m + self.tile_n) * self.tile_k * WORD_BYTES
+        line = self.tile_n // self.warps_n * WORD_BYTES + CHUNK_BYTES
         strips = self.warps * _PATCH_ROWS * line
         return max(2 * (stage + (1 + products) * LINE_BYTES), strips)
 
@@ -40,6 +39,7 @@ class SimtConfig(OneTileConfig):
             return "it multiplies only float32 by float32"
         if any(problem.scales):
             return "it cannot apply block scales"
+        # Ragged groups cannot be multiplied in parts, so this family takes those algorithms too.
         stands_in = problem.groups and problem.algorithm in split.SCHEMES
         if problem.algorithm not in _ALGORITHMS and not stands_in:
             return f"the CUDA cores have no {problem.algorithm} algorithm"

@@ -50,7 +50,8 @@ class Sm80Config(MmaConfig):
 
 
 class Sm90MultistageConfig(Sm80Config):
-    """For what wgmma cannot read: float32 along ragged K."""
+    """The same kernel as a member of the sm90 family, for the one product that wgmma cannot read:
+    float32 along ragged K. `family` is no field, because tuning files store a config's fields."""
 
     family = "sm90"
 

@@ -5,16 +5,18 @@ from typing import Any
 
 from jaxgemm.kernels import consumers, fusion, scheduling, tma
 from jaxgemm.kernels.config import Buffers
-from jaxgemm.kernels.sm90_budget import Memory, Sm90Budget
+from jaxgemm.kernels.sm90_budget import WARPGROUP_SIZE, Memory, Sm90Budget
 from jaxgemm.problem import LINE_BYTES, Problem, ceil_div
 from jaxgemm.runtime.launch import Launch
 from jaxgemm.target import Target
 
-_THREADS = 384
+_THREADS = 3 * WARPGROUP_SIZE  # A producer and two consumers.
 TILES_PER_SHORT_LIVED_BLOCK = 4
 
 
 class Sm90Config(Sm90Budget):
+    """Adds the launch to the fields and limits of its base."""
+
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
         if self.transposed:
             problem, buffers = problem.transposed(), buffers.transposed()
@@ -71,7 +73,7 @@ class Sm90Config(Sm90Budget):
     def _stores(
         self, problem: Problem, buffers: Buffers, memory: Memory, target: Target
     ) -> dict[str, tma.Store]:
-        """By their names in C++."""
+        """The store for each result, by the name that the generated source gives its type."""
         stores = tma.stores(
             problem,
             buffers,
@@ -95,7 +97,7 @@ class Sm90Config(Sm90Budget):
         consumer = f"{consumers.consumer(problem)}<A, B, Blocks, {self.warpgroups}>"
         aliases = "".join(f"using {name} = {store.type};\n" for name, store in stores.items())
         return f"""\
-{self._scaled_tiles(problem, (a_panel,), (b_panel,))}\
+{self._operand_tiles(problem, a_panel, b_panel)}\
 using Blocks = Cluster<{self.cluster_m}, {self.cluster_n}>;
 using Producer = TmaProducer<A, B, Blocks, {memory.stages}, {chunks}>;
 {aliases}\
@@ -105,6 +107,7 @@ using Kernel = Sm90Gemm<
 """
 
     def _operand_boxes(self, problem: Problem) -> tuple[tma.Box, tma.Box]:
+        """Each is one panel wide, and has this block's share of the lines that a cluster loads."""
         a, depth = problem.a, self.depth(problem)
         a_length, a_lines = (self.tile_m, depth) if a.column_major else (depth, self.tile_m)
         a_panel = math.gcd(a.stored(a_length), LINE_BYTES // a.dtype.itemsize)
@@ -129,7 +132,7 @@ CONFIGS = (
     *_tiles(192, (64, 80, 96, 112, 128), pingpong=True),
     *_tiles(128, (48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)),
     *_tiles(256, (96, 128, 144, 160, 176)),
-    # Pairs of blocks share the larger operand.
+    # Clusters of two blocks share the larger operand.
     *_tiles(64, (64, 256), pingpong=True, cluster_m=2),
     *_tiles(128, (128, 160, 176, 192), pingpong=True, cluster_m=2),
     *_tiles(128, (96, 160, 192, 208, 224, 240, 256), cluster_m=2),
@@ -137,7 +140,7 @@ CONFIGS = (
     *_tiles(256, (64, 128, 144, 160, 176, 192), cluster_n=2),
     # Wider than one wgmma. They draw the least power, since they load the least for each product.
     *_tiles(128, (320, 384), cluster_m=2),
-    # Fours leave some SMs unused, but free middling tiles from the limit of L2's bandwidth.
+    # Clusters of four leave some SMs unused, but L2's bandwidth no longer limits medium tiles.
     *_tiles(64, (96, 144, 192), pingpong=True, cluster_m=4),
     *_tiles(128, (144, 160), cluster_m=2, cluster_n=2),
     # For problems that wait on memory.

@@ -8,7 +8,7 @@ from jaxgemm.kernels.tensor import TensorConfig
 from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Problem, Ragged, round_up
 from jaxgemm.target import KIB, Target
 
-_WARPGROUP_SIZE = tma.WARPS_PER_GROUP * arguments.WARP_SIZE
+WARPGROUP_SIZE = tma.WARPS_PER_GROUP * arguments.WARP_SIZE
 PANEL = 64  # 16-bit elements in a line of an operand's shared tile: the 128 bytes of the swizzle.
 _BUFFER_BYTES = 16 * KIB  # One staging buffer for each of the eight consumer warps.
 _BARRIER_BYTES_PER_STAGE = 16
@@ -18,16 +18,17 @@ _WIDEST_WGMMA = 256
 _LARGE_STAGE_BYTES, _MAX_LARGE_STAGES = 32 * KIB, 5
 _MAX_BUFFERS = 4
 _WELL_REUSED = 4096  # The M and N from which each operand is read many times.
-# Their buffers must leave room for three stages, so the largest tile has only one.
+# Staged inputs' buffers must leave room for three stages. So a tile whose operands have this many
+# rows together gets only one.
 MOST_STAGED_INPUTS, _CRAMPED_STAGE_ROWS = 2, 512
 
-# By the most accumulators a thread: the consumers' registers, and how many unaligned chunks the
-# producer can hold with the rest.
+# For up to this many values in a thread: the registers that consumers get, and how many unaligned
+# chunks the producer can hold in those that are left.
 _REGISTER_BUDGETS = {96: (168, 8), 128: (192, 4), 176: (224, 1), 192: (232, 1)}
 _PAIRED_REGISTER_BUDGET = (80, 4)
 # The accumulators and fused inputs that a thread can hold without spilling.
 _MOST_VALUES, _MOST_PAIRED_VALUES = 200, 48
-_MOST_MAINLOOP_VALUES = 212  # The same for a consumer's own needs.
+_MOST_MAINLOOP_VALUES = 212  # Likewise, the accumulators and what the mainloop holds.
 
 
 class Memory(NamedTuple):
@@ -62,7 +63,7 @@ class Sm90Budget(TensorConfig):
 
     @property
     def accumulators(self) -> int:
-        return self.tile_m * self.tile_n // (self.warpgroups * _WARPGROUP_SIZE)
+        return self.tile_m * self.tile_n // (self.warpgroups * WARPGROUP_SIZE)
 
     def blocks_per_sm(self, target: Target) -> int:
         return 2 if self.paired else 1
@@ -89,7 +90,7 @@ class Sm90Budget(TensorConfig):
         return None
 
     def seen(self, problem: Problem) -> Problem:
-        """As the kernel has it."""
+        """The problem as the kernel sees it."""
         return problem.transposed() if self.transposed else problem
 
     def span(self, problem: Problem) -> tuple[int, int]:
@@ -115,7 +116,7 @@ class Sm90Budget(TensorConfig):
     @property
     def unaligned_lines_per_pass(self) -> int:
         _, chunks_per_thread = self.register_budget()
-        return _WARPGROUP_SIZE * chunks_per_thread * CHUNK_BYTES // LINE_BYTES
+        return WARPGROUP_SIZE * chunks_per_thread * CHUNK_BYTES // LINE_BYTES
 
     @property
     def spare_registers(self) -> int:
@@ -127,12 +128,14 @@ class Sm90Budget(TensorConfig):
         return self.paired or self.accumulators == max(_REGISTER_BUDGETS)
 
     def register_budget(self, others: int = 0) -> tuple[int, int]:
+        """One of `_REGISTER_BUDGETS`, for a consumer that holds `others` beside accumulators."""
         if self.paired:
             return _PAIRED_REGISTER_BUDGET
         wanted = min(self.accumulators + others, max(_REGISTER_BUDGETS))
         return next(budget for most, budget in _REGISTER_BUDGETS.items() if wanted <= most)
 
     def memory(self, problem: Problem, target: Target) -> Memory:
+        """Divides shared memory into stages, and buffers for staged inputs and for results."""
         inputs = len(self.staged_inputs(problem))
         room = target.shared_bytes_each(self.blocks_per_sm(target)) - inputs * _BUFFER_BYTES
         b_rows = round_up(self.tile_n, self.b_panel(problem) if problem.b.column_major else 1)
@@ -157,10 +160,12 @@ class Sm90Budget(TensorConfig):
         return is_largest and is_plain and min(problem.m, problem.n) >= _WELL_REUSED
 
     def staged_inputs(self, problem: Problem) -> list[int]:
+        """The numbers of the fusion's inputs that come through shared memory."""
         is_cramped = self.paired or self.tile_m + self.tile_n >= _CRAMPED_STAGE_ROWS
         return fusion.stageable(problem)[: 1 if is_cramped else MOST_STAGED_INPUTS]
 
     def b_panel(self, problem: Problem) -> int:
+        """The elements in a line of B's shared tile."""
         if problem.b.column_major:
             return self.column_major_panel(problem.products)
         return LINE_BYTES // problem.b.dtype.itemsize

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgemm.kernels import arguments
+from jaxgemm.kernels import arguments, passes
 from jaxgemm.kernels.arguments import cuda_bool, cuda_type
 from jaxgemm.kernels.passes import Placed, padded
 from jaxgemm.problem import Algorithm, Matrix, Problem, ceil_div
@@ -55,14 +55,13 @@ def of_parts(problem: Problem) -> Problem:
 
 def launch(whole: Placed, parts: Placed, operand: int, extremes: int, target: Target) -> Launch:
     """`operand` is 0 for a, which must be split first, and 1 for b. `extremes` is a buffer."""
-    matrix, _ = parts
-    chunks, grid = arguments.chunk_grid(replace(matrix, stack=whole[0].stack), matrix.stride)
+    matrix = parts.matrix
+    chunks, grid = arguments.chunk_grid(replace(matrix, stack=whole.matrix.stack), matrix.stride)
     kernel = f"Split<{cuda_type(matrix)}, {matrix.stack[0]}, {operand}, {_THREADS}>"
-    return Launch(
-        entry="jaxgemm_split",
-        arch=target.arch,
-        header="kernel/split.cuh",
-        definitions=f"using Kernel = {kernel};\n",
+    return passes.launch(
+        "split",
+        kernel,
+        target,
         arguments={
             "grid": grid,
             "source": arguments.tensor(*whole, const=True),
@@ -76,7 +75,7 @@ def launch(whole: Placed, parts: Placed, operand: int, extremes: int, target: Ta
 
 
 def conditions(problem: Problem, extremes: int) -> tuple[Condition, Condition]:
-    """That the parts' products are as good as they should be, and that they are not."""
+    """When the GEMM of the parts may run, and when the one on the CUDA cores must instead."""
     test = f"may_split<{cuda_bool(problem.algorithm == Algorithm.HIGHEST)}>"
     safe = Condition("kernel/extremes.cuh", test, Pointer(extremes, "const Extremes*"))
     return safe, replace(safe, test=f"!{test}")

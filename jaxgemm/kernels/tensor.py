@@ -7,12 +7,12 @@ from jaxgemm.kernels.config import Buffers, Config
 from jaxgemm.problem import Algorithm, Problem, Ragged
 from jaxgemm.runtime.launch import Argument
 
-SHORTEST_LINE_BYTES = 32  # That can be swizzled.
+SHORTEST_LINE_BYTES = 32  # Shorter lines of a shared tile cannot be swizzled.
 
 
 @dataclass(frozen=True, kw_only=True)
 class TensorConfig(Config):
-    """`tile_k` is for 16 bits. A block of K has as many bytes in any other type."""
+    """`tile_k` counts elements of 16 bits. In any other type, a block of K has the same bytes."""
 
     def depth(self, problem: Problem) -> int:
         return self.tile_k * 16 // problem.bits
@@ -29,13 +29,13 @@ class TensorConfig(Config):
             return "it is for the tensor cores, and this precision needs the CUDA cores"
         return None
 
-    def _scaled_tiles(
-        self, problem: Problem, a_panel: tuple[int, ...] = (), b_panel: tuple[int, ...] = ()
+    def _operand_tiles(
+        self, problem: Problem, a_panel: int | None = None, b_panel: int | None = None
     ) -> str:
-        """Defines the C++ types A and B."""
+        """Defines the C++ types A and B, with all the wrappers of tile/operands.cuh that apply."""
         depth, columns = self.depth(problem), self.columns(problem)
-        a = arguments.operand_tile(problem.a, self.tile_m, depth, *a_panel)
-        b = arguments.operand_tile(problem.b, columns, depth, *b_panel)
+        a = arguments.operand_tile(problem.a, self.tile_m, depth, a_panel)
+        b = arguments.operand_tile(problem.b, columns, depth, b_panel)
         b = arguments.for_each_product(b, problem)
         a = f"Ragged<{a}>" if problem.is_ragged(Ragged.ROWS, Ragged.DEPTH) else a
         b = f"Ragged<{b}>" if problem.is_ragged(Ragged.COLUMNS, Ragged.DEPTH) else b

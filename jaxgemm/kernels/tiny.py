@@ -15,7 +15,7 @@ from jaxgemm.kernels.arguments import cuda_type
 from jaxgemm.kernels.box_product import BoxProduct
 from jaxgemm.kernels.boxes import Array, Axis, Box, Point
 from jaxgemm.kernels.config import Buffers, Config
-from jaxgemm.problem import CHUNK_BYTES, Algorithm, Matrix, Problem, ceil_div
+from jaxgemm.problem import CHUNK_BYTES, WORD_BYTES, Algorithm, Matrix, Problem, ceil_div
 from jaxgemm.runtime.launch import Argument, Integer, Launch, Pointer
 from jaxgemm.target import KIB, Target
 
@@ -27,7 +27,7 @@ _EXACT_ENOUGH = (
     Algorithm.FMA,
     Algorithm.HIGHEST,
 )
-_SM_THREADS = 1536  # The fewest that any GPU has.
+_SM_THREADS = 1536  # An SM of any supported GPU holds at least this many.
 _OTHER_REGISTERS = 48  # Beside those for sums and operands.
 _FUSED_REGISTERS = 24
 _MOST_SUM_WORDS = 32  # For each thread.
@@ -63,7 +63,7 @@ class TinyConfig(Config):
         return None
 
     def blocks_per_sm(self, target: Target) -> int:
-        """For a tile of the full size."""
+        """For a tile that takes all of `tile_bytes`."""
         return _fitting_blocks(target, self.threads, self.tile_bytes, _OTHER_REGISTERS)
 
     def product(self, problem: Problem) -> BoxProduct:
@@ -137,14 +137,14 @@ def arithmetic_refusal(dtypes: Sequence[np.dtype], algorithm: Algorithm) -> str 
 
 
 def tiles(problem: Problem, tile: Point) -> int:
-    """Of the result."""
+    """How many tiles cover the result."""
     size = boxes.sizes(problem)
     return math.prod(ceil_div(size[axis], tile[axis]) for axis in Axis if axis not in boxes.SUMMED)
 
 
 @functools.lru_cache(maxsize=1024)
 def _design(problem: Problem, threads: int, tile_bytes: int, sliced: bool) -> BoxProduct:
-    words = problem.sum_dtype.itemsize // box_product.WORD_BYTES
+    words = problem.sum_dtype.itemsize // WORD_BYTES
     tile = boxes.tile(problem, tile_bytes, threads * _MOST_SUM_WORDS // words, sliced)
     return box_product.design(problem, tile, threads, sliced)
 
@@ -163,7 +163,7 @@ def _pointer(matrix: Matrix, buffer: int, qualifier: str = "") -> Argument:
 
 
 def _strides(array: Array, tile: Point, size: Point) -> dict[str, list[Argument]]:
-    """Those that only the tile's whole axes make up are compiled in."""
+    """An array's `Strides`. Those that depend only on axes that the tile spans are compiled in."""
     strides: list[Argument] = [x and Integer(x, "long long") for x in array.strides]
     dense = 1
     for axis in array.axes(size):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jaxgemm.kernels import arguments, fusion
-from jaxgemm.kernels.arguments import cuda_bool, cuda_type
+from jaxgemm.kernels.arguments import cuda_bool, cuda_type, template
 from jaxgemm.kernels.config import Buffers
 from jaxgemm.kernels.tensor import SHORTEST_LINE_BYTES
 from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, Input, Matrix, Problem, Ragged
@@ -66,12 +66,12 @@ def can_stage(problem: Problem, columns: int) -> bool:
     return _grain(problem, columns) * narrowest >= SHORTEST_LINE_BYTES
 
 
-def piece(problem: Problem, array: Matrix | Input, *grain: int) -> str:
+def piece(problem: Problem, array: Matrix | Input, grain: int | None = None) -> str:
     """The C++ type of an array's pieces."""
     out = problem.out
     warps = WARPS_PER_GROUP if problem.has_aligned_results or out.column_major else 1
-    parameters = (fusion.piece_width(problem), "true", warps, cuda_bool(out.column_major), *grain)
-    return f"Piece<{cuda_type(array)}, {', '.join(map(str, parameters))}>"
+    width, has_stmatrix, order = fusion.piece_width(problem), "true", cuda_bool(out.column_major)
+    return template("Piece", cuda_type(array), width, has_stmatrix, warps, order, grain)
 
 
 def stores(
@@ -104,11 +104,12 @@ def stores(
 
 
 def _grain(problem: Problem, columns: int) -> int:
+    """What the width of every piece is a multiple of, in a tile of this many columns."""
     return math.gcd(fusion.piece_width(problem), columns)
 
 
 def _sliding(operand: Matrix, depth: int) -> Matrix:
-    """A layer for each block of K, wherever it starts: see tile/copy/tma.cuh."""
+    """A view in which layer i is the block of K that starts at i: see tile/copy/tma.cuh."""
     stack, strides = (operand.columns, 1, 1), (operand.stride, 0, 0)
     return replace(operand, columns=depth, stack=stack, stack_strides=strides)
 
