@@ -28,7 +28,7 @@ PYTHON_FOLDERS := jaxgemm bench examples tests
 NATIVE_SOURCES = $(shell find ffi $(PYTHON_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 INSTALLED := $(VENV)/installed-$(EXTRA)
 
-.PHONY: demo test test-cuda12 lint bench
+.PHONY: demo test test-cuda12 lint bench stress
 
 demo: $(INSTALLED)
 	$(BIN)/python -m jaxgemm
@@ -55,6 +55,9 @@ lint: $(INSTALLED)-lint $(INSTALLED)-bench
 
 bench: $(INSTALLED)-bench
 	$(BIN)/python -m bench $(ARGS)
+
+stress: $(INSTALLED)-test
+	$(BIN)/python -m tests.stress $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or \

@@ -137,12 +137,13 @@ def check(name, settings):
     if settings.dry:  # The kernels have been compiled. The rest runs small, on XLA.
         sizes = {axis: min(getattr(product, axis), _LONGEST_IN_A_DRY_RUN) for axis in "mnk"}
         product = replace(product, **sizes, b=min(product.b, 9))
-    _verify(product, jax.jit(product.function) if settings.dry else lowered.compile(UNTUNED), name)
+    compiled = jax.jit(product.function) if settings.dry else lowered.compile(UNTUNED)
+    verify(product, compiled, zlib.crc32(name.encode()))
     return figures | {"billion elements checked": math.prod(product.shape("bmn")) / 1e9}
 
 
-def _verify(product, function, name):
-    rng = np.random.default_rng(zlib.crc32(name.encode()))
+def verify(product, function, seed):
+    rng = np.random.default_rng(seed)
     tables = [
         reference.integers(rng, [min(getattr(product, x), _PERIODS[x]) for x in axes], dtype)
         for axes, dtype in product.arrays

@@ -1,0 +1,86 @@
+"""The stress's own checks notice what they are meant to. None of this needs a GPU."""
+
+import types
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from tests.stress import cache, large, problems, repeats, sanitizers
+from tests.stress.__main__ import main
+from tests.stress.calls import Call
+from tests.support import on_cpu  # noqa: F401
+
+DRY = types.SimpleNamespace(dry=True, repeats=3)
+
+
+@pytest.mark.parametrize("fault", cache.FAULTS)
+def test_a_cache_folder_that_cannot_be_written(fault):
+    cache.check(fault, DRY)
+
+
+def test_a_number_and_a_seed_decide_a_problem():
+    calls = [problems.draw(0, number) for number in range(200)]
+    assert calls == [problems.draw(0, number) for number in range(200)]
+    assert len({*calls, *(problems.draw(1, number) for number in range(200))}) == 400
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        Call("matmul", 9, 7, 40, epilogue="gelu", data="normal"),
+        Call("gemm", 9, 7, 40, epilogue="beta 0", data="normal"),
+        Call("gated_matmul", 9, 7, 40, epilogue="silu", data="normal"),
+        Call("ragged_dot", 9, 7, 40, groups=(3, 0, 4), gradient=True),
+        Call("einsum", 12, 6, 24, a_batch=(2,), b_batch=(2,)),
+    ],
+    ids=lambda call: call.operation,
+)
+def test_one_wrong_element_fails_a_problem(call):
+    results = jax.tree.map(np.array, jax.jit(call.function)(*call.arrays))
+    call.verify(results)
+    last = jax.tree.leaves(results)[-1]
+    last[(-1,) * last.ndim] += 1
+    with pytest.raises(AssertionError, match=r"^1 of \d+ elements are wrong"):
+        call.verify(results)
+
+
+def test_one_other_bit_fails_the_repeats():
+    values = iter(np.float32([0, 0, -0.0, 0]))
+    backend = repeats.Repeating(DRY)
+    backend.compile = lambda fn: lambda: jax.device_put(next(values))
+    with pytest.raises(AssertionError, match="1 of 3 repeats"):
+        backend.execute(None)
+
+
+def test_one_wrong_element_fails_a_large_product():
+    product = replace(large.PRODUCTS["sm90-tall"], m=200)
+    spoilt = jax.jit(lambda a, b: product.function(a, b).at[0, -1, -1].add(1))
+    with pytest.raises(AssertionError, match="about 1 of"):
+        large.verify(product, spoilt, seed=0)
+
+
+@pytest.mark.parametrize(
+    ("tool", "kernel", "kind", "is_fault"),
+    [
+        ("initcheck", "jaxgemm_reduce", "sm80-split", True),
+        ("initcheck", "jaxgemm_reduce", "sm80-repack-split", False),
+        ("initcheck", "jaxgemm_repack", "sm80-repack-split", True),
+        ("initcheck", "loop_fusion", "simt", False),
+        ("memcheck", "loop_fusion", "simt", True),
+    ],
+)
+def test_which_sanitizer_reports_are_faults(tool, kernel, kind, is_fault):
+    reports = sanitizers.Reports(tool)
+    report = ["Uninitialized __global__ memory read of size 16 bytes", f"    at {kernel}+0x70", ""]
+    for line in ["COMPUTE-SANITIZER", *report, "ERROR SUMMARY: 1 error"]:
+        reports.read(f"========= {line}\n")
+    faults, set_aside = reports.take(kind)
+    assert (len(faults), set_aside.total(), reports.is_complete) == (is_fault, not is_fault, True)
+
+
+def test_a_process_that_takes_too_long_fails_the_command(capsys, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    assert main(["cache", "--dry", "--timeout", "0"]) == 1
+    assert "timed out" in capsys.readouterr().out
