@@ -16,6 +16,7 @@ from jaxgemm.target import MIB, Target
 MAX_PARTIAL_BYTES = 64 * MIB
 # Kernels count rows, tiles and chunks in 32 bits, with room to step past the end.
 _MAX_COUNT = 2**30
+_MAX_BYTES = 2**40  # A tensor map's strides must be less.
 _SMALLEST_TILE = 16
 SHORTEST_SPLIT_K = 256  # A sum this short takes less time than a second kernel.
 
@@ -47,7 +48,8 @@ def too_large(problem: Problem) -> bool:
         smallest_tiles,
         *chunks,
     )
-    return max(counts) > _MAX_COUNT
+    largest = max(x.span_bytes for x in (problem.a, problem.b, *problem.results))
+    return max(counts) > _MAX_COUNT or largest >= _MAX_BYTES
 
 
 def refusal(problem: Problem, config: Config, target: Target, batch_invariant: bool) -> str | None:

@@ -118,6 +118,8 @@ def _check_types(
         raise TypeError(f"{given}: K differs. Check the operands' order and `transpose_b`.")
     if sizes.shape[0] != rhs[0]:
         raise TypeError(f"{given}: G differs. Give one size for each matrix of rhs.")
+    if any(isinstance(x, int) and x > _LARGEST_SIZE for x in (lhs[0], rhs[0])):  # Or symbolic.
+        raise ValueError(f"{given}: M and G must be below 2^31. Split the call.")
     if not jnp.issubdtype(sizes.dtype, jnp.integer):
         raise TypeError(f"ragged_dot takes group_sizes of an integer dtype, not {sizes.dtype}")
 

@@ -57,7 +57,7 @@ def check(name, settings):
 
 
 def enlarged(case):
-    """The same kernel on the whole GPU, with several tiles for each block.
+    """The same kind of kernel on the whole GPU, with several tiles for each block.
 
     Normal data makes the bits depend on the order of each sum.
     """
@@ -67,6 +67,8 @@ def enlarged(case):
     if isinstance(case, Call):
         return replace(case, m=case.m + 1536, n=case.n + 1536, k=case.k + 256, data="normal")
     case = replace(case, data="normal", clusters=0)
+    if isinstance(case.kernel.config, Choice):
+        case = replace(case, kernel=case.kernel.but(number=None))
     if case.a_batch:
         batch = 100 * case.a_batch[0]
         return replace(case, a_batch=(batch, *case.a_batch[1:]), b_batch=(batch, *case.b_batch[1:]))
