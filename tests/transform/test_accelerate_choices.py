@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 import jaxgemm as jg
 from tests.kernels.conftest import backend  # noqa: F401
@@ -288,3 +289,15 @@ def test_kernels_agree_with_xla_on_ties(backend):  # noqa: F811
     with backend.options("sm80"):
         results = backend.run(jg.accelerate(step), *args)
     assert_close(results, jax.jit(step)(*args), 0.02)
+
+
+def test_a_dot_with_metadata_stays_apart_from_an_equal_one():
+    def fn(x, w):
+        plain = x @ w
+        with set_xla_metadata(group="1"):
+            return plain, x @ w
+
+    with jg.options(target="h100"):
+        taken, left = jg.explain(jg.accelerate(fn), spec(64, 64), spec(64, 64))
+    assert taken.kernel
+    assert "metadata" in left.reason

@@ -70,7 +70,7 @@ class Graph:
         XLA would merge equal dots, but not the different kernels that they might become.
         """
         is_pure = kinds.is_dot(step) or kinds.is_elementwise(step) or kinds.only_moves(step)
-        if is_pure and not self._is_eager:
+        if is_pure and not (self._is_eager or kinds.is_annotated(step.equation)):
             key = (step.name, *step.params.items(), *step.inputs)
             if (earlier := self._seen.setdefault(key, step)) is not step:
                 return earlier.outputs
