@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxgemm.kernels import arguments, box_product, boxes, fusion
-from jaxgemm.kernels.arguments import cuda_type
+from jaxgemm.kernels.arguments import cuda_bool, cuda_type, template
 from jaxgemm.kernels.box_product import BoxProduct
 from jaxgemm.kernels.boxes import Array, Axis, Box, Point
 from jaxgemm.kernels.config import Buffers, Config
@@ -113,13 +113,16 @@ class TinyConfig(Config):
         widest = max(x.dtype.itemsize for x in problem.results)
         packet = math.gcd(CHUNK_BYTES // widest, _WIDEST_PACKET, product.sums.run_length)
         results = ", ".join(map(cuda_type, problem.results))
+        # Only a sum in one chain promises the same bits whatever the tile.
+        pads_depth = cuda_bool(product.slices == 1 and problem.k % product.tile[Axis.DEPTH])
+        kernel = template("TinyGemm", "Product", self.threads, packet, pads_depth, "Fused", results)
         return (
             f"using A = Box<{cuda_type(problem.a)}, {_sides(product.a)}>;\n"
             f"using B = Box<{cuda_type(problem.b)}, {_sides(product.b)}>;\n"
             f"using Sums = Box<Value<A::Type>, {_sides(product.sums)}>;\n"
             f"using Product = BoxProduct<A, B, Sums, {problem.products}, "
             f"{product.tile[Axis.BATCH0]},\n    {shares}>;\n"
-            f"using Kernel = TinyGemm<Product, {self.threads}, {packet}, Fused, {results}>;\n"
+            f"using Kernel = {kernel};\n"
         )
 
 

@@ -10,6 +10,7 @@ import pytest
 import jaxgemm
 from jaxgemm import target as targets
 from jaxgemm.kernels import plan, tiny
+from jaxgemm.kernels.boxes import Axis
 from jaxgemm.primitive.planning import decision
 from jaxgemm.problem import Algorithm, Scales
 from jaxgemm.select import tiny_cost
@@ -126,6 +127,14 @@ def test_a_sum_is_one_chain_of_fmas(backend):
         expected = (np.outer(a[:, k], b[k].astype(F64)) + expected).astype(F32)
     assert CHAINED.keeps_bits and not SLICED.keeps_bits
     reference.assert_exact(run(backend, multiplier(CHAINED), a, b), expected)
+
+
+def test_a_sum_that_underflows_keeps_its_sign(backend):
+    """The last step of K is partial here, and whole with fewer rows, which must give these bits."""
+    a, b = np.full((40, 700), -1e-30, F32), np.full((700, 2), 1e-30, F32)
+    assert 700 % CHAINED.product(problem_of(a.shape, b.shape)).tile[Axis.DEPTH]
+    result = run(backend, multiplier(CHAINED), a, b)
+    assert result.tobytes() == np.full((40, 2), -0.0, F32).tobytes()
 
 
 def test_a_long_positive_sum_stays_accurate(backend):

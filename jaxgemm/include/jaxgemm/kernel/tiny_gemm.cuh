@@ -56,7 +56,8 @@ struct BoxGrid {
   }
 };
 
-template <class Product, int kThreads_, int kPacket, class Fusion, class... Ts>
+// kPacket is BoxEpilogue's. With kPadsDepth, a partial last step of K leaves a zero sum its sign.
+template <class Product, int kThreads_, int kPacket, bool kPadsDepth, class Fusion, class... Ts>
 class TinyGemm {
   using A = typename Product::A;
   using B = typename Product::B;
@@ -91,6 +92,10 @@ class TinyGemm {
       const Point from = grid.at_step(corner, step);
       copy(shared, operands, from, grid.left(from));
       ptx::sync_block();
+      if constexpr (kPadsDepth) {
+        const int depth = grid.left(from).on[Axis::kDepth];
+        if (depth < grid.tile.on[Axis::kDepth]) pad_with_minus_zero(shared, depth);
+      }
       product.accumulate(shared, shared + A::kBytes);
       ptx::sync_block();
     }
@@ -114,6 +119,19 @@ class TinyGemm {
     }
     ptx::cp_async_commit();
     ptx::cp_async_wait<0>();
+  }
+
+  // Makes the products from `depth` on -0, the one number whose addition changes no bit. With +0, a
+  // sum that has underflowed to -0 would lose its sign for some sizes of tile and not for others.
+  static JAXGEMM_DEVICE void pad_with_minus_zero(SharedAddress a, int depth) {
+    Packet<typename A::Type, 1> minus_zero;
+    minus_zero.set(0, -0.0f);
+#pragma unroll 1
+    for (int index = ptx::thread_index(); index < A::kElements; index += kThreads) {
+      const auto spot = A::template spot<1>(index);
+      if (spot.point().on[Axis::kDepth] >= depth) minus_zero.store_shared(a + spot.shared_bytes());
+    }
+    ptx::sync_block();
   }
 };
 
