@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import jaxgemm
 from bench.layers import LAYERS
 from bench.storage import STORAGE, Format, Operand
-from jaxgemm.problem import bits_of
+from jaxgemm.dtypes import bits_of
 
 # T marks an operand that is stored transposed: A first, then B.
 LAYOUTS = ("NN", "NT", "TN", "TT")

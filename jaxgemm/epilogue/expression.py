@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgemm.dtypes import ELEMENT_TYPES
 from jaxgemm.epilogue.walk import postorder
-from jaxgemm.problem import ELEMENT_TYPES
 
 FLOAT = np.dtype(np.float32)
 BOOL = np.dtype(bool)

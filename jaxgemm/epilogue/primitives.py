@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgemm.dtypes import ELEMENT_TYPES
 from jaxgemm.epilogue.dataflow import Step
 from jaxgemm.epilogue.expression import BOOL, Call, Literal, Node, call, literal, register_dtype
 from jaxgemm.epilogue.operations import OPERATIONS
-from jaxgemm.problem import ELEMENT_TYPES
 
 _WORD = np.dtype(np.uint32)
 _FLOAT_FORMATS = {

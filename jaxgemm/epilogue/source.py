@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from jaxgemm.dtypes import ELEMENT_TYPES
 from jaxgemm.epilogue.expression import BOOL, FLOAT, Call, Element, Literal, Node, in_order
 from jaxgemm.epilogue.operations import OPERATIONS
 from jaxgemm.epilogue.unfusable import Unfusable
-from jaxgemm.problem import ELEMENT_TYPES, Functor
+from jaxgemm.problem import Functor
 
 _TEMPLATE = """\
 #include "jaxgemm/math/functions.cuh"

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgemm.dtypes import ELEMENT_TYPES
 from jaxgemm.epilogue import primitives
 from jaxgemm.epilogue.dataflow import Array, Step
 from jaxgemm.epilogue.expression import BOOL, Element, Literal, Node, literal, register_dtype
@@ -14,7 +15,6 @@ from jaxgemm.epilogue.operations import OPERATIONS
 from jaxgemm.epilogue.unfusable import Unfusable
 from jaxgemm.epilogue.views import View, long_sizes, look_through, only_rearranges
 from jaxgemm.epilogue.walk import postorder
-from jaxgemm.problem import ELEMENT_TYPES
 
 # Primitives that mix elements even when they keep the shape.
 _MIXING = ("cum", "dot_general", "dynamic_", "gather", "pad", "reduce_window", "rev", "sort")

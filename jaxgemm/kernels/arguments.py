@@ -2,8 +2,9 @@
 
 import math
 
+from jaxgemm.dtypes import ELEMENT_TYPES
 from jaxgemm.kernels.config import Buffers
-from jaxgemm.problem import CHUNK_BYTES, ELEMENT_TYPES, Input, Matrix, Problem, Scales, ceil_div
+from jaxgemm.problem import CHUNK_BYTES, Input, Matrix, Problem, Scales, ceil_div
 from jaxgemm.runtime.launch import Argument, Integer, Pointer
 
 WARP_SIZE = 32

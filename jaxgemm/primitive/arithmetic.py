@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgemm.dtypes import ELEMENT_TYPES, FLOAT8, WEIGHTS
 from jaxgemm.primitive.dtypes import (
     BF16,
     F16,
@@ -20,7 +21,7 @@ from jaxgemm.primitive.dtypes import (
     is_float,
     is_float8,
 )
-from jaxgemm.problem import ELEMENT_TYPES, FLOAT8, WEIGHTS, Algorithm
+from jaxgemm.problem import Algorithm
 from jaxgemm.target import Target
 
 Preset = lax.DotAlgorithmPreset

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgemm.problem import bits_of
+from jaxgemm.dtypes import bits_of
 from jaxgemm.runtime import attributes
 from jaxgemm.runtime.launch import Launch
 from tests.emu import build

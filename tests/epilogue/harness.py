@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from jaxgemm import target
+from jaxgemm.dtypes import ELEMENT_TYPES
 from jaxgemm.epilogue import translate
 from jaxgemm.epilogue.expression import register_dtype
-from jaxgemm.problem import ELEMENT_TYPES
 from jaxgemm.runtime import direct
 from jaxgemm.runtime.launch import Launch, Pointer
 from tests.emu import driver

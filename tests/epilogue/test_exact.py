@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxgemm.problem import ELEMENT_TYPES
+from jaxgemm.dtypes import ELEMENT_TYPES
 from tests.epilogue import numbers
 from tests.epilogue.harness import Case, Suite
 

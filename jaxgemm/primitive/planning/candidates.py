@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgemm.dtypes import WEIGHTS
 from jaxgemm.primitive.arithmetic import applicable_precision, choose_arithmetic, dequantized_dtype
 from jaxgemm.primitive.contraction import GROUP, Contraction, Labels
 from jaxgemm.primitive.core import contraction_of
@@ -15,7 +16,7 @@ from jaxgemm.primitive.dtypes import BF16, F64, HALVES, INT32
 from jaxgemm.primitive.operands import Operands
 from jaxgemm.primitive.planning.scaling import Scaling, Way, axes_not_in, sum_dtype, varying_labels
 from jaxgemm.primitive.scaled import Scaled, any_scaled
-from jaxgemm.problem import WEIGHTS, Algorithm
+from jaxgemm.problem import Algorithm
 from jaxgemm.target import Target
 
 # A kernel applies the scales of blocks whose depth is a multiple of these.

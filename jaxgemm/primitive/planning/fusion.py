@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgemm.dtypes import ELEMENT_TYPES
 from jaxgemm.epilogue import Unfusable, translate
 from jaxgemm.primitive import jaxprs
 from jaxgemm.primitive.epilogue import Epilogue
-from jaxgemm.problem import ELEMENT_TYPES, Functor
+from jaxgemm.problem import Functor
 
 # A kernel has at most 256 arguments, of 4 KiB in all. An input takes up to 9 arguments, and a
 # result 10, one of which is a tensor map of 128 bytes. The rest of the kernel takes about 65.

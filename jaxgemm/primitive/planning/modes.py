@@ -13,9 +13,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jaxgemm.dtypes import bits_of
 from jaxgemm.kernels.boxes import TINY
 from jaxgemm.primitive.contraction import Labels
-from jaxgemm.problem import CHUNK_BYTES, Input, Matrix, Problem, bits_of, round_up
+from jaxgemm.problem import CHUNK_BYTES, Input, Matrix, Problem, round_up
 
 LHS, RHS, OUT = MATRICES = range(3)
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgemm.dtypes import ELEMENT_TYPES
 from jaxgemm.epilogue import primitives, views
 from jaxgemm.epilogue.dataflow import Array, Step
 from jaxgemm.epilogue.views import View
-from jaxgemm.problem import ELEMENT_TYPES
 from jaxgemm.transform.accelerate import kinds
 
 Shape = tuple[int, ...]
