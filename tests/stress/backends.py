@@ -10,6 +10,7 @@ from jaxgemm.kernels import plan
 from jaxgemm.problem import Algorithm
 from jaxgemm.transform.explain import lower_dry
 from tests.kernels.backends import Emulator, Gpu
+from tests.support import lower_for_cuda
 
 
 class Device(Gpu):
@@ -20,6 +21,10 @@ class Device(Gpu):
 
     def target(self, family, card):
         return targets.named("h100") if self.settings.dry else super().target(family, card)
+
+    def lower(self, fn, *args):
+        """For CUDA, which compiles the kernels."""
+        return lower_for_cuda(fn, *args) if self.settings.dry else jax.jit(fn).lower(*args)
 
     def compile(self, fn, *args):
         if self.settings.dry:

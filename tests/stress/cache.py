@@ -15,7 +15,7 @@ import numpy as np
 
 import jaxgemm
 from tests.kernels import reference
-from tests.support import lower_for_cuda
+from tests.stress.backends import Device
 
 
 @contextlib.contextmanager
@@ -41,7 +41,7 @@ FAULTS = {"read-only": _read_only, "full": _full}
 
 
 def check(name, settings):
-    rng, shift = np.random.default_rng(0), uuid.uuid4().int % 2**20
+    device, rng, shift = Device(settings), np.random.default_rng(0), uuid.uuid4().int % 2**20
     a, b = (reference.integers(rng, (64, 64), jnp.bfloat16) for _ in range(2))
 
     def product(a, b):  # The constant makes it a kernel that this process has not seen.
@@ -50,11 +50,11 @@ def check(name, settings):
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, JAXGEMM_CACHE_DIR=folder),
-        jaxgemm.options(target="h100" if settings.dry else None, fallback="error"),
+        device.options(None),
     ):
         with FAULTS[name](Path(folder)), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            lowered = lower_for_cuda(product, a, b)
+            lowered = device.lower(product, a, b)
         assert any("JAXGEMM_CACHE_DIR" in str(x.message) for x in caught), "nothing warned"
         assert not list(Path(folder).glob("kernels/*")), "a part of an entry was left behind"
         assert "jaxgemm_launch" in lowered.as_text()

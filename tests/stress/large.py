@@ -125,13 +125,14 @@ def check(name, settings):
     specs = [jax.ShapeDtypeStruct(product.shape(axes), dtype) for axes, dtype in product.arrays]
     largest = max(math.prod(product.shape(axes)) for axes in ("bmk", "bkn", "bmn"))
     assert largest > 2**31
-    with Device(settings).options(product.family):
+    device = Device(settings)
+    with device.options(product.family):
         function = product.function
         if product.changes:
             (record,) = jaxgemm.explain(function, *specs)
             function = partial(function, config=replace(record.config, **product.changes))
         with kernels_lowered() as figures:
-            lowered = jax.jit(function).trace(*specs).lower(lowering_platforms=("cuda",))
+            lowered = device.lower(function, *specs)
     assert not product.needs or f"kernel: {product.needs}" in figures, figures
 
     if settings.dry:  # The kernels have been compiled. The rest runs small, on XLA.
