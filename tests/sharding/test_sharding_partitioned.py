@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from tests.sharded import (
     partitioned_as_on_cuda,
     with_gradients,
 )
-from tests.support import assert_identical, dequantized, integers, on_cpu, quantized  # noqa: F401
+from tests.support import assert_identical, dequantized, integers, on_cpu, quantized, spec  # noqa: F401
 
 AUTO, EXPLICIT, MIXED = (
     (AxisType.Auto,) * 2,
@@ -41,7 +42,7 @@ def mesh_of(kinds, shape=(2, 2)):
 
 
 def place(arrays, specs):
-    return [jax.device_put(x, spec) for x, spec in zip(arrays, specs, strict=True)]
+    return [jax.device_put(x, y) for x, y in zip(arrays, specs, strict=True)]
 
 
 def operands(shapes, specs):
@@ -107,6 +108,46 @@ def test_a_mesh_axis_passes_from_one_axis_to_another_without_a_gather(shapes, sp
     assert used == {"all-to-all": 1}
 
 
+def test_a_loops_carry_keeps_its_sharding():
+    """Each device needs only a slice of it, which XLA would otherwise make the carry's own."""
+
+    def program(matmul, x, weights):
+        def layer(x, w):
+            return matmul(x, w, out_sharding=P("x")), None
+
+        return lax.scan(jax.checkpoint(layer), x, weights)[0]
+
+    with jax.set_mesh(mesh_of(EXPLICIT)):
+        args = operands([(2, 8), (2, 8, 8)], [P("x"), P(None, "y")])
+        functions = (with_gradients(functools.partial(program, f)) for f in (jg.matmul, jnp.matmul))
+        check(*functions, *args, shards=((1, 4), (4, 8)))
+
+
+def test_a_product_is_gathered_once_for_all_of_an_epilogues_results():
+    def both(acc):
+        return acc + 1, jax.nn.relu(acc)
+
+    with jax.set_mesh(mesh_of(EXPLICIT)):
+        check(
+            lambda a, b: jg.matmul(a, b, epilogue=both, out_sharding=P()),
+            lambda a, b: both(jnp.matmul(a, b, out_sharding=P())),
+            *operands([(2, 12), (12, 16)], [P(), P(None, "y")]),
+            shards=((2, 12), (12, 8)),
+        )
+
+
+@pytest.mark.parametrize(("dtype", "name"), [(jnp.bfloat16, "bf16"), (jnp.float32, "f32")])
+def test_accelerate_sums_over_devices_in_the_dtype_that_the_dot_did(dtype, name):
+    def layer(a, b):
+        product = jnp.matmul(a, b, preferred_element_type=dtype, out_sharding=P())
+        return jax.nn.relu(product.astype(a.dtype))
+
+    with jax.set_mesh(mesh_of(EXPLICIT)), partitioned_as_on_cuda():
+        args = [spec(2048, 2048, sharding=x) for x in (P(None, "y"), P("y"))]
+        text = jax.jit(jg.accelerate(layer)).lower(*args).as_text()
+    assert re.findall(r"all_reduce.*?tensor<(\w+)>", text, re.DOTALL) == [name]
+
+
 def causal(acc, bias, residual):
     rows, columns = (lax.broadcasted_iota(np.int32, acc.shape, axis) for axis in (0, 1))
     hidden = jnp.where(columns <= rows + 4, jax.nn.relu(acc + bias), 0.5)
@@ -162,9 +203,9 @@ def test_a_batch_of_experts(kinds):
         check(ours, theirs, *args, shards=((2, 3, 8), (2, 8, 2)))
 
 
-def unevenly(x, spec):
+def unevenly(x, partition):
     """No argument can be sharded so. XLA pads with zeros, which this turns into infinities."""
-    return 4 / lax.with_sharding_constraint(x, spec)
+    return 4 / lax.with_sharding_constraint(x, partition)
 
 
 @pytest.mark.parametrize(
@@ -291,5 +332,6 @@ def test_a_sum_over_devices_is_not_batch_invariant(kinds):
     with jax.set_mesh(mesh_of(kinds)), partitioned_as_on_cuda(), jg.options(batch_invariant=True):
         matmul = functools.partial(jg.matmul, out_sharding=explicit(P("x")))
         compiled(matmul, *operands(MATRICES, [P("x"), P()]))
+        compiled(matmul, *operands([(2, 12), (12, 16)], [P("x"), P("y")]))  # A sum would cost less.
         with pytest.raises(Exception, match="order of a sum over several devices"):
             compiled(matmul, *operands(MATRICES, LAYOUTS["k"][:2]))

@@ -11,7 +11,7 @@ import numpy as np
 from jax.interpreters import mlir
 from jax.sharding import Mesh
 
-from jaxgemm.primitive.sharding.splits import Axes
+from jaxgemm.primitive.sharding.grid import Axes, Tiling
 
 
 class Reading(NamedTuple):
@@ -19,7 +19,7 @@ class Reading(NamedTuple):
 
     mesh: Mesh  # Of the shardings.
     all_devices: Mesh  # For collectives. It has the axes of `mesh`, and any manual ones.
-    axes: list[list[Axes]]  # Those that split each axis of each array.
+    tilings: list[Tiling]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class AnyMesh:
 
         shape = min(_factorizations(len(self.devices)), key=misses)
         mesh = Mesh(np.reshape(self.devices, shape), tuple(map(_name, range(len(shape)))))
-        return Reading(mesh, mesh, [[_axes(x.reshape(shape)) or () for x in y] for y in tiles])
+        tilings = [tuple(_axes(x.reshape(shape)) or () for x in y) for y in tiles]
+        return Reading(mesh, mesh, tilings)
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ class LastAxis:
     def read(self, arrays: Sequence[Any]) -> Reading:
         count = self.mesh.shape[self.name]
         shapes = [x.sharding.shard_shape((count,) * x.ndim) for x in arrays]
-        axes = [[(self.name,) if size == 1 else () for size in shape] for shape in shapes]
-        return Reading(Mesh(self.mesh.devices.flat[:count], (self.name,)), self.mesh, axes)
+        tilings = [tuple((self.name,) if size == 1 else () for size in shape) for shape in shapes]
+        return Reading(Mesh(self.mesh.devices.flat[:count], (self.name,)), self.mesh, tilings)
 
 
 Reader = AnyMesh | LastAxis

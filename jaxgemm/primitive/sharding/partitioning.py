@@ -7,22 +7,22 @@ sharded, and otherwise through XLA's partitioner. The primitive is then lowered 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 import jax
 from jax.interpreters import mlir
 
 from jaxgemm.epilogue.pointwise import Pointwise
-from jaxgemm.primitive.contraction import Labels
+from jaxgemm.primitive import jaxprs
 from jaxgemm.primitive.core import contraction_of
 from jaxgemm.primitive.hlo import calls
 from jaxgemm.primitive.operands import Operands
 from jaxgemm.primitive.planning.decision import Decision, UseKernel
 from jaxgemm.primitive.planning.fusion import Fused, Unfused
-from jaxgemm.primitive.sharding import automatic, meshes, splits
-from jaxgemm.primitive.sharding.shards import Shard, Whole
-from jaxgemm.primitive.sharding.splits import Placement, Split
+from jaxgemm.primitive.sharding import automatic, explicit, meshes
+from jaxgemm.primitive.sharding.shards import Shard
+from jaxgemm.primitive.sharding.whole import Whole
 
 
 def device_count(ctx: mlir.LoweringRuleContext) -> int:
@@ -72,22 +72,66 @@ class Partitioned:
     params: dict[str, Any]
 
     def lower(self, operands: Sequence[Any]) -> Sequence[Any]:
-        ctx, epilogue = self.ctx, self.params["epilogue"]
-        if epilogue is None or isinstance(self.use.epilogue, Fused):
-            function = epilogue and Pointwise(epilogue.jaxpr, epilogue.products)
-            return self._lower(ctx, operands, function)
         count = len(self.orders.factors)
-        products = [epilogue.product] * epilogue.products
-        plain = ctx.replace(avals_in=ctx.avals_in[:count], avals_out=products)
-        values = self._lower(plain, operands[:count], None)
-        return calls.apply(ctx, epilogue, [*values, *operands[count:]])
-
-    def _lower(
-        self, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], function: Pointwise | None
-    ) -> Sequence[Any]:
-        rule = mlir.lower_fun(partial(self._compute, function, ctx.avals_out))
+        taken = len(operands) if self._function else count
+        # Always a copy, as an epilogue that is left to XLA may yet pass tokens on.
+        ctx = self.ctx.replace(avals_in=self.ctx.avals_in[:taken], avals_out=self._results)
         ctx = ctx if is_explicit(ctx) else self._reader.supplied_to(ctx)
-        return rule(ctx.replace(), *operands)  # A copy, as an epilogue may yet pass tokens on.
+        values = mlir.lower_fun(self._compute)(ctx, *operands[:taken])
+        if self._function or self.params["epilogue"] is None:
+            return values
+        return calls.apply(self.ctx, self.params["epilogue"], [*values, *operands[count:]])
+
+    def _compute(self, *flat: jax.Array) -> list[jax.Array]:
+        whole, count = self._whole, len(self.orders.factors)
+        inputs = self._function.prepare(*flat[count:]) if self._function else []
+        # XLA cancels these transposes, and each shard's kernel sees those that undo them.
+        pairs = zip([*flat[:count], *inputs], whole.orders, strict=True)
+        stored = [x.transpose(order) for x, order in pairs]
+        if is_explicit(self.ctx):
+            values = explicit.call(self._explicit_shard, _mesh(self.ctx), stored)
+        else:
+            values = automatic.call(whole, self._reader, self._name, *stored)
+        return [*map(_as_type, values, self._results)]
+
+    @cached_property
+    def _function(self) -> Pointwise | None:
+        """The epilogue, if each device can apply it to its own part."""
+        epilogue = self.params["epilogue"]
+        is_fused = epilogue and isinstance(self.use.epilogue, Fused)
+        return Pointwise(epilogue.jaxpr, epilogue.products) if is_fused else None
+
+    @property
+    def _results(self) -> Sequence[Any]:
+        """The types of what the devices compute: for any other epilogue, its products."""
+        epilogue = self.params["epilogue"]
+        if epilogue and not self._function:
+            return [epilogue.product] * epilogue.products
+        return self.ctx.avals_out
+
+    @cached_property
+    def _whole(self) -> Whole:
+        params, function = self.params, self._function
+        types = Operands.of(self.ctx.avals_in, params["epilogue"], params["blocks"])
+        inputs: list[Any] = (
+            jaxprs.trace(function.prepare, types.extra)[0].out_avals if function else []
+        )
+        kept = ("precision", "dtype", "weak_type", "config", "options")
+        return Whole(
+            contraction_of(types.lhs.ndim, types.rhs[0].ndim, params),
+            types._replace(extra=[*inputs]),
+            [*self.orders.factors, *(range(x.ndim) for x in inputs)],
+            function,
+            [x.dtype for x in self._results],
+            self.in_place and function is not None,
+            {name: params[name] for name in kept} | {"out_sharding": None},
+        )
+
+    @cached_property
+    def _explicit_shard(self) -> Shard:
+        result = self._results[0]
+        product = result if result.shape == self._whole.shape else self.params["epilogue"].product
+        return explicit.shard_of(self._whole, _mesh(self.ctx), product)
 
     @property
     def _reader(self) -> meshes.Reader:
@@ -95,46 +139,10 @@ class Partitioned:
         assert not isinstance(reader, str)
         return reader
 
-    def _compute(
-        self, function: Pointwise | None, results: Sequence[Any], *flat: jax.Array
-    ) -> list[jax.Array]:
-        count = len(self.orders.factors)
-        inputs = function.prepare(*flat[count:]) if function else []
-        whole = self._whole(function, [*map(jax.typeof, inputs)])
-        # XLA cancels these transposes, and each shard's kernel sees those that undo them.
-        pairs = zip([*flat[:count], *inputs], whole.orders, strict=True)
-        stored = [x.transpose(order) for x, order in pairs]
-        if is_explicit(self.ctx):
-            values = _mapped(whole, self.split(), _mesh(self.ctx), stored)
-        else:
-            dtypes = [x.dtype for x in results]
-            values = automatic.call(whole, dtypes, self._reader, self._name(whole), *stored)
-        return [*map(_as_type, values, results)]
-
-    def _whole(self, function: Pointwise | None, inputs: Sequence[Any]) -> Whole:
-        params = self.params
-        types = Operands.of(self.ctx.avals_in, params["epilogue"], params["blocks"])
-        kept = ("precision", "dtype", "weak_type", "config", "options")
-        return Whole(
-            contraction_of(types.lhs.ndim, types.rhs[0].ndim, params),
-            types._replace(extra=[*inputs]),
-            [*self.orders.factors, *(range(x.ndim) for x in inputs)],
-            function,
-            self.in_place and function is not None,
-            {name: params[name] for name in kept} | {"out_sharding": None},
-        )
-
-    def split(self) -> Split:
-        """Under explicit axes."""
-        whole, epilogue = self._whole(None, []), self.params["epilogue"]
-        result: Any = self.ctx.avals_out[0]
-        product = result if result.shape == whole.shape else epilogue.product
-        avals = [*whole.types.factors[:2], product]
-        placements = [*map(_placement, avals, whole.contraction.arrays)]
-        return splits.choose(whole.contraction, whole.extents, _mesh(self.ctx).shape, placements)
-
-    def _name(self, whole: Whole) -> str:
+    @property
+    def _name(self) -> str:
         """Everything that decides what the shards compute, beyond the arrays' types."""
+        whole = self._whole
         fused = self.use.epilogue if isinstance(self.use.epilogue, Fused) else None
         sources = [launch.source for launch in self.use.plan.launches]
         function = fused and fused.functor, self.params["epilogue"], whole.in_place
@@ -148,36 +156,16 @@ class Partitioned:
         if not is_explicit(self.ctx):
             note = f"{devices} devices, by XLA; each shard's kernel is chosen when that compiles"
             return replace(use, sharding=note, is_provisional=True)
-        summed = self.split().summed
+        split = self._explicit_shard.split
         note = f"{devices} devices; the types and the kernel are one shard's"
-        note += f", summed over {', '.join(map(str, summed))}" if summed else ""
+        note += f", summed over {', '.join(map(str, split.summed))}" if split.summed else ""
         epilogue = use.epilogue
         if self.params["epilogue"] and isinstance(self.use.epilogue, Unfused):
             epilogue = self.use.epilogue
-        elif self.params["epilogue"] and summed:
-            epilogue = Unfused("it follows a sum over devices", is_best=True)
+        elif self.params["epilogue"] and not split.is_fused:
+            step = "a sum over" if split.summed else "the product's move between"
+            epilogue = Unfused(f"it follows {step} devices", is_best=True)
         return replace(use, sharding=note, epilogue=epilogue)
-
-
-def _placement(aval: Any, labels: Labels) -> Placement:
-    shape, partitions = aval.sharding.mesh.shape, dict(enumerate(aval.sharding.spec.partitions))
-    return {
-        label: tuple(name for name in jax.tree.leaves(partitions.get(axis)) if shape[name] > 1)
-        for axis, label in enumerate(labels)
-    }
-
-
-def _mapped(whole: Whole, split: Split, mesh: Any, stored: Sequence[jax.Array]) -> list[jax.Array]:
-    arrays, result = whole.axes(split)
-    specs = [*map(splits.spec, arrays)]
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.shard_map(
-            Shard(whole, split),
-            in_specs=tuple(specs),
-            out_specs=splits.spec(result),
-            axis_names={*mesh.axis_names} - {*mesh.manual_axes},
-            check_vma=False,
-        )(*jax.reshard([*stored], specs))
 
 
 def _as_type(value: jax.Array, aval: Any) -> jax.Array:

@@ -2,119 +2,146 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
-import jax
+from jaxgemm.primitive.contraction import GROUP, Labels
+from jaxgemm.primitive.sharding import routes
+from jaxgemm.primitive.sharding.grid import Axes, Grid, Tiling, extends
+from jaxgemm.primitive.sharding.routes import Route
+from jaxgemm.primitive.sharding.whole import SomeLabels, Whole
+from jaxgemm.problem import bits_of
 
-from jaxgemm.primitive.contraction import GROUP, Contraction, Labels
-
-Axes = tuple[Any, ...]  # Names of mesh axes, slowest first.
 Placement = Mapping[int, Axes]  # For each label of an array, the mesh axes that split it.
 
 
 @dataclass(frozen=True)
 class Split:
-    """By default there is none, and one device has the whole product."""
-
-    mesh_shape: Mapping[Any, int] = field(default_factory=dict)
-    factors: Placement = field(default_factory=dict)  # While the devices multiply.
-    summed: Axes = ()  # Along these, devices have terms of one sum.
+    whole: Whole
+    grid: Grid
+    factors: Placement  # While the devices multiply.
+    wanted: Tiling  # Of the results.
+    summed: Axes  # Along these, devices have terms of one sum.
     scattered: int | None = None  # The label along which they then share out that sum, if any.
 
-    def of_factor(self, label: int | None) -> Axes:
-        return () if label is None else self.factors.get(label, ())
+    def tiling(self, labels: SomeLabels) -> Tiling:
+        """Of a factor."""
+        return tuple(() if label is None else self.factors[label] for label in labels)
 
-    def of_result(self, label: int | None) -> Axes:
-        is_scattered = label is not None and label == self.scattered
-        return self.of_factor(label) + (self.summed if is_scattered else ())
+    @cached_property
+    def shard_sizes(self) -> dict[int, int]:
+        """With any padding."""
+        extents = self.whole.extents
+        return {x: -(-extents[x] // self.grid.count(axes)) for x, axes in self.factors.items()}
 
-    def count(self, axes: Axes) -> int:
-        return math.prod(self.mesh_shape[axis] for axis in axes)
+    @property
+    def produced(self) -> Tiling:
+        """Of the products, after any sum."""
+        out = self.whole.contraction.out
+        return tuple(self.factors[x] + (self.summed if x == self.scattered else ()) for x in out)
+
+    @property
+    def outward(self) -> Route:
+        return routes.between(self.grid, self.whole.shape, self.produced, self.wanted)
+
+    @cached_property
+    def is_fused(self) -> bool:
+        """Whether the results come from the kernel. If not, the products are first sent on."""
+        whole, outward = self.whole, self.outward
+        if self.summed:
+            return False
+        if whole.function is None or not outward.steps or not outward.is_even:
+            return True
+        # The inputs are likely to lie as the results should. Neither they nor the results may cost
+        # more to move than the products would.
+        keeps_inputs = not whole.types.extra or all(map(extends, self.produced, self.wanted))
+        products = len(whole.types.rhs) * whole.sent_dtype.itemsize
+        return keeps_inputs and len(whole.dtypes) == 1 and whole.dtypes[0].itemsize <= products
 
 
-def spec(axes: Sequence[Axes]) -> jax.P:
-    return jax.P(*(x or None for x in axes))
-
-
-def choose(
-    contraction: Contraction,
-    extents: Mapping[int, int],
-    mesh_shape: Mapping[Any, int],
-    placements: Sequence[Placement],
-) -> Split:
-    """The cheapest split, given where lhs and rhs are and where the result should be."""
-    options = {
-        label: dict.fromkeys([*(x[label] for x in placements if label in x), ()])
-        for label in extents
-    }
-    choices = (
-        dict(zip(options, choice, strict=True))
-        for choice in itertools.product(*options.values())
-        if len({*itertools.chain(*choice)}) == sum(map(len, choice))  # No axis serves twice.
+def choose(whole: Whole, grid: Grid, lhs: Tiling, rhs: Tiling, wanted: Tiling) -> Split:
+    """The cheapest split, given where lhs and rhs are stored and where the results should be."""
+    labels = [*whole.labels({})[:2], whole.contraction.out]
+    placements = [dict(zip(*x, strict=True)) for x in zip(labels, (lhs, rhs, wanted), strict=True)]
+    candidates = (
+        split
+        for factors in _divisions(whole, placements)
+        if not (whole.params["options"].batch_invariant and _adds_a_sum(whole, factors, placements))
+        for split in _with_sums(whole, grid, factors, wanted)
     )
-    candidates = [_with_sum(contraction, extents, mesh_shape, x, placements[2]) for x in choices]
-    return min(candidates, key=lambda split: _cost(split, contraction, extents, placements))
+    return min(candidates, key=lambda split: _cost(split, placements[0], placements[1]))
 
 
-def _with_sum(
-    contraction: Contraction,
-    extents: Mapping[int, int],
-    mesh_shape: Mapping[Any, int],
-    factors: Placement,
-    wanted: Placement,
-) -> Split:
-    summed = tuple(x for label in factors if label not in contraction.out for x in factors[label])
-    for label in contraction.out if summed else ():
-        own = factors[label]
-        further = wanted[label][len(own) : len(own) + len(summed)]
-        is_even = extents[label] % math.prod(mesh_shape[axis] for axis in own + further) == 0
-        if _only_slices(own, wanted[label]) and {*further} == {*summed} and is_even:
-            return Split(mesh_shape, factors, further, label)
-    return Split(mesh_shape, factors, summed)
+def _divisions(whole: Whole, placements: Sequence[Placement]) -> Iterator[Placement]:
+    """Each label is split as one of its arrays has it, or by the start of that."""
+    given = [axes for placement in placements for axes in placement.values() if axes]
+    firsts, lasts = {axes[0] for axes in given}, {axes[-1] for axes in given}
+
+    def starts(axes: Axes) -> list[Axes]:
+        """Mesh axes that appear only together stay together."""
+        cuts = (n for n in range(len(axes), 0, -1) if axes[n - 1] in lasts or axes[n] in firsts)
+        return [axes[:n] for n in cuts]
+
+    options = {
+        label: dict.fromkeys([*(y for x in placements for y in starts(x.get(label, ()))), ()])
+        for label in whole.extents
+    }
+    for choice in itertools.product(*options.values()):
+        if len({*itertools.chain(*choice)}) == sum(map(len, choice)):  # No axis serves twice.
+            yield dict(zip(options, choice, strict=True))
 
 
-def _cost(
-    split: Split,
-    contraction: Contraction,
-    extents: Mapping[int, int],
-    placements: Sequence[Placement],
-) -> tuple[float, ...]:
-    """Collectives, then the elements that they move, then a device's work."""
+def _adds_a_sum(whole: Whole, factors: Placement, placements: Sequence[Placement]) -> bool:
+    """Whether devices would share a sum in a way that the operands' shardings do not ask for."""
+    shared = [label for label in factors if label not in whole.contraction.out and factors[label]]
+    return any(x[label] != factors[label] for label in shared for x in placements if label in x)
 
-    def elements(placement: Placement, labels: Labels) -> float:
-        return math.prod(extents[label] / split.count(placement[label]) for label in labels)
 
-    result = {label: split.of_result(label) for label in contraction.out}
-    moves = (placements[0], split.factors), (placements[1], split.factors), (result, placements[2])
-    steps = [
-        elements(after, labels)
-        for (before, after), labels in zip(moves, contraction.arrays, strict=True)
-        for _ in range(_steps(split, [(before[x], after[x]) for x in labels]))
+def _with_sums(whole: Whole, grid: Grid, factors: Placement, wanted: Tiling) -> Iterator[Split]:
+    """Every device gets all of a sum, or they share it out along an axis of the result."""
+    out = whole.contraction.out
+    summed = tuple(axis for label in factors if label not in out for axis in factors[label])
+    yield (split := Split(whole, grid, factors, wanted, summed))
+    for label, axes in zip(out, wanted, strict=True) if summed else ():
+        in_order = tuple(x for x in dict.fromkeys(axes + summed) if x in summed)
+        if whole.extents[label] % grid.count(factors[label] + summed) == 0:
+            yield replace(split, summed=in_order, scattered=label)
+
+
+class _Cost(NamedTuple):
+    collectives: int
+    bits: float  # That a device receives.
+    work: int  # Of a device.
+
+
+def _cost(split: Split, lhs: Placement, rhs: Placement) -> _Cost:
+    whole, grid = split.whole, split.grid
+    contraction, products = whole.contraction, len(whole.types.rhs)
+
+    def inward(placement: Placement, labels: Labels) -> Route:
+        given = tuple(placement[label] for label in labels)
+        return routes.between(grid, whole.shape_of(labels), given, split.tiling(labels))
+
+    sent = whole.dtypes if split.is_fused else [whole.sent_dtype] * products
+    moves = [
+        (inward(lhs, contraction.lhs), contraction.lhs, whole.types.lhs.dtype),
+        *((inward(rhs, contraction.rhs), contraction.rhs, x.dtype) for x in whole.types.rhs),
+        *((split.outward, contraction.out, dtype) for dtype in sent),
     ]
-    sums = [elements(split.factors, contraction.out)] if split.summed else []
-    # Experts are sharded because they are too large to gather, whatever that would save.
-    moved = sum(steps) if split.of_factor(GROUP) else sum(steps + sums)
-    return len(steps + sums), moved, elements(split.factors, (*extents,))
+    collectives = sum(route.collectives for route, _, _ in moves)
+    bits = sum(x.received * math.prod(whole.shape_of(y)) * bits_of(z) for x, y, z in moves)
+    if split.summed:
+        collectives += products
+        # Experts are sharded because they are too large to gather, whatever that would save.
+        bits += 0 if split.factors.get(GROUP) else products * _bits_of_sum(split)
+    return _Cost(collectives, bits, math.prod(split.shard_sizes.values()))
 
 
-def _steps(split: Split, changes: Sequence[tuple[Axes, Axes]]) -> int:
-    """How many collectives XLA is likely to need, given each axis of an array before and after."""
-    moving = [(before, after) for before, after in changes if not _only_slices(before, after)]
-    if all(split.count(after) % split.count(before) == 0 for before, after in moving):
-        return min(len(moving), 1)  # Devices trade shards, or parts of them.
-
-    def of_axis(before: Axes, after: Axes) -> int:
-        """Its last mesh axes can be gathered, or handed together to another axis of the array."""
-        lost = before[len(after) :]
-        takers = [(old, new) for old, new in changes if {*lost} & {*new}]
-        is_direct = all(new == old + lost for old, new in takers)
-        return 1 if _only_slices(after, before) and is_direct else 2
-
-    return sum(itertools.starmap(of_axis, moving))
-
-
-def _only_slices(before: Axes, after: Axes) -> bool:
-    """Whether each device already has what it needs."""
-    return after[: len(before)] == before
+def _bits_of_sum(split: Split) -> float:
+    """An all-reduce is a reduce-scatter and then an all-gather."""
+    whole = split.whole
+    terms = math.prod(split.shard_sizes[label] for label in whole.contraction.out)
+    passes = 2 if split.scattered is None else 1
+    return passes * (1 - 1 / split.grid.count(split.summed)) * terms * bits_of(whole.sent_dtype)

@@ -75,7 +75,8 @@ class Kernel:
         accumulators, leaves = inputs[: len(self.dots)], inputs[len(self.dots) :]
         values = {x: _spread_over(y, inputs[0]) for x, y in zip(self.leaves, leaves, strict=True)}
         for dot, accumulator in zip(self.dots, accumulators, strict=True):
-            values[Term.whole(dot.out)] = accumulator.astype(dot.out.aval.dtype)
+            # A sum over devices takes the dtype of a first cast. The copy hides any later one.
+            values[Term.whole(dot.out)] = jnp.copy(accumulator.astype(dot.out.aval.dtype))
 
         def read(x: Term) -> Any:
             if x.is_literal:
