@@ -1,8 +1,13 @@
-"""The dtypes that kernels know."""
+"""The dtypes that kernels know, and how dtypes compare."""
 
 import functools
 
+import jax.numpy as jnp
 import numpy as np
+
+INT4, INT8, INT32 = map(np.dtype, (jnp.int4, jnp.int8, jnp.int32))
+BF16, F16, F32, F64 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64))
+HALVES = (BF16, F16)
 
 # The dtypes that a fusion may read and write, and their names in CUDA (math/number.cuh).
 ELEMENT_TYPES = {
@@ -27,3 +32,31 @@ WEIGHTS = ("int8", "int4")  # What kernels expand in registers, to meet a 16-bit
 def bits_of(dtype: np.dtype) -> int:
     """On a GPU, XLA packs int4 two to a byte, with the first in the low bits."""
     return 4 if dtype.name == "int4" else 8 * dtype.itemsize
+
+
+def holds(wide: np.dtype, narrow: np.dtype) -> bool:
+    """Whether every value of `narrow` is one of `wide`."""
+    if wide == narrow or narrow == np.bool_:
+        return True
+    if wide == np.bool_ or (is_float(narrow) and not is_float(wide)):
+        return False
+    if is_float(narrow):
+        outer, inner = jnp.finfo(wide), jnp.finfo(narrow)
+        reaches = outer.maxexp >= inner.maxexp and outer.minexp <= inner.minexp
+        return reaches and outer.nmant >= inner.nmant
+    values = jnp.iinfo(narrow)
+    if is_float(wide):
+        return max(values.max, -values.min) <= 2 ** (jnp.finfo(wide).nmant + 1)
+    return jnp.iinfo(wide).min <= values.min and values.max <= jnp.iinfo(wide).max
+
+
+def is_float8(dtype: np.dtype) -> bool:
+    return dtype.name.startswith("float8")
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def at_least_float32(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.itemsize >= F32.itemsize else F32

@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxgemm.dtypes import BF16, INT8, holds
 from jaxgemm.ops.arrays import as_array
 from jaxgemm.ops.product import Keywords, Product, as_operand
 from jaxgemm.primitive.core import bind_fused
-from jaxgemm.primitive.dtypes import BF16, INT8, holds
 from jaxgemm.primitive.operands import Operands
 from jaxgemm.primitive.scaled import Scaled, values_of
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxgemm.dtypes import HALVES
 from jaxgemm.ops.arrays import as_array
 from jaxgemm.ops.fused import accumulator_dtype, fuse
 from jaxgemm.ops.matmul import describe
 from jaxgemm.ops.product import INLINE, Keywords, Operand, Product, as_operand, check_config
-from jaxgemm.primitive.dtypes import HALVES
 from jaxgemm.primitive.scaled import any_scaled
 
 

@@ -9,12 +9,12 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxgemm import settings
+from jaxgemm.dtypes import BF16
 from jaxgemm.kernels.config import Config
 from jaxgemm.ops.arrays import as_array
 from jaxgemm.ops.quantized import Quantized, as_scaled
 from jaxgemm.primitive.contraction import Contraction
 from jaxgemm.primitive.core import bind
-from jaxgemm.primitive.dtypes import BF16
 from jaxgemm.primitive.fallback import check_early_fallback
 from jaxgemm.primitive.scaled import Scaled, any_scaled, values_of
 from jaxgemm.settings import Options

@@ -13,9 +13,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxgemm.dtypes import FLOAT8, WEIGHTS
+from jaxgemm.dtypes import BF16, F32, FLOAT8, HALVES, WEIGHTS, holds
 from jaxgemm.ops.arrays import as_array, broadcasts_to
-from jaxgemm.primitive.dtypes import BF16, F32, HALVES, holds
 from jaxgemm.primitive.scaled import Scaled, spread
 from jaxgemm.problem import ceil_div
 

@@ -7,16 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm.dtypes import ELEMENT_TYPES, FLOAT8, WEIGHTS
-from jaxgemm.primitive.dtypes import (
+from jaxgemm.dtypes import (
     BF16,
+    ELEMENT_TYPES,
     F16,
     F32,
     F64,
+    FLOAT8,
     HALVES,
     INT4,
     INT8,
     INT32,
+    WEIGHTS,
     holds,
     is_float,
     is_float8,

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgemm.dtypes import at_least_float32
 from jaxgemm.primitive import groups
 from jaxgemm.primitive.arithmetic import applicable_precision, dequantized_dtype
 from jaxgemm.primitive.contraction import Contraction, DimensionNumbers, Labels
-from jaxgemm.primitive.dtypes import at_least_float32
 from jaxgemm.primitive.epilogue import Epilogue
 from jaxgemm.primitive.operands import Blocks, Operands
 from jaxgemm.primitive.scaled import any_scaled

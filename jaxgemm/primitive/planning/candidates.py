@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxgemm.dtypes import WEIGHTS
+from jaxgemm.dtypes import BF16, F64, HALVES, INT32, WEIGHTS
 from jaxgemm.primitive.arithmetic import applicable_precision, choose_arithmetic, dequantized_dtype
 from jaxgemm.primitive.contraction import GROUP, Contraction, Labels
 from jaxgemm.primitive.core import contraction_of
-from jaxgemm.primitive.dtypes import BF16, F64, HALVES, INT32
 from jaxgemm.primitive.operands import Operands
 from jaxgemm.primitive.planning.scaling import Scaling, Way, axes_not_in, sum_dtype, varying_labels
 from jaxgemm.primitive.scaled import Scaled, any_scaled

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
+from jaxgemm.dtypes import INT4
 from jaxgemm.kernels import plan as plans
 from jaxgemm.kernels.config import Config
 from jaxgemm.primitive.contraction import RAGGED
-from jaxgemm.primitive.dtypes import INT4
 from jaxgemm.primitive.epilogue import Epilogue
 from jaxgemm.primitive.operands import Operands
 from jaxgemm.primitive.planning import devices, fusion

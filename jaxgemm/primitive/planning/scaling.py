@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgemm.dtypes import F32, at_least_float32
 from jaxgemm.primitive import groups, jaxprs
 from jaxgemm.primitive.arithmetic import Arithmetic, dequantized_dtype
 from jaxgemm.primitive.contraction import GROUP, RAGGED, Contraction, Labels
-from jaxgemm.primitive.dtypes import F32, at_least_float32
 from jaxgemm.primitive.epilogue import Epilogue
 from jaxgemm.primitive.operands import Operands
 from jaxgemm.primitive.scaled import Scaled, spread, values_of

@@ -11,10 +11,10 @@ from jax import lax
 from jax.dtypes import float0
 from jax.interpreters import ad
 
+from jaxgemm.dtypes import BF16
 from jaxgemm.primitive.arithmetic import applicable_precision
 from jaxgemm.primitive.contraction import Contraction
 from jaxgemm.primitive.core import bind, contraction_of
-from jaxgemm.primitive.dtypes import BF16
 from jaxgemm.primitive.scaled import Scaled, values_of
 
 

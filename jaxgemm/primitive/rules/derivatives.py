@@ -10,10 +10,10 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import ad
 
+from jaxgemm.dtypes import BF16, HALVES, INT4, INT8
 from jaxgemm.primitive import jaxprs
 from jaxgemm.primitive.arithmetic import dequantized_dtype
 from jaxgemm.primitive.core import bind_fused, contraction_of, matmul_p
-from jaxgemm.primitive.dtypes import BF16, HALVES, INT4, INT8
 from jaxgemm.primitive.epilogue import Epilogue
 from jaxgemm.primitive.operands import Operands
 from jaxgemm.primitive.rules import bias, bilinear

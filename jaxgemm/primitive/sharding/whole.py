@@ -8,9 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgemm.dtypes import HALVES
 from jaxgemm.epilogue.pointwise import Pointwise
 from jaxgemm.primitive.contraction import GROUP, Contraction, Labels
-from jaxgemm.primitive.dtypes import HALVES
 from jaxgemm.primitive.operands import Operands
 from jaxgemm.primitive.scaled import Scaled
 

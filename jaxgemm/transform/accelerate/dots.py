@@ -7,11 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgemm.dtypes import HALVES, holds
 from jaxgemm.epilogue.dataflow import Array, Step
 from jaxgemm.ops.product import Product, params_for
 from jaxgemm.primitive.arithmetic import Arithmetic, choose_arithmetic
 from jaxgemm.primitive.contraction import GROUP, RAGGED, Contraction, Labels
-from jaxgemm.primitive.dtypes import HALVES, holds
 from jaxgemm.settings import Options
 from jaxgemm.target import Target
 from jaxgemm.transform.accelerate.graph import Graph

@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from jaxgemm.dtypes import F32, HALVES
 from jaxgemm.epilogue.walk import postorder
 from jaxgemm.primitive.contraction import GROUP
-from jaxgemm.primitive.dtypes import F32, HALVES
 from jaxgemm.settings import Options
 from jaxgemm.target import Target
 from jaxgemm.transform.accelerate import fusing

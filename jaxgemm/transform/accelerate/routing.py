@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
+from jaxgemm.dtypes import F64
 from jaxgemm.epilogue.dataflow import Array, Step
 from jaxgemm.epilogue.walk import postorder
-from jaxgemm.primitive.dtypes import F64
 from jaxgemm.settings import Options
 from jaxgemm.target import Target
 from jaxgemm.transform.accelerate import dots, kinds
