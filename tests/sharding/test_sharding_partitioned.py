@@ -108,6 +108,18 @@ def test_a_mesh_axis_passes_from_one_axis_to_another_without_a_gather(shapes, sp
     assert used == {"all-to-all": 1}
 
 
+@pytest.mark.parametrize(("kinds", "partition"), [(EXPLICIT, P("x")), (AUTO, P("x", "y"))])
+def test_two_products_share_the_gathers_of_an_operand(kinds, partition):
+    def program(matmul, w, *xs):
+        return [matmul(x, w, out_sharding=explicit(rows)) for x in xs]
+
+    rows = P(("x", "y"))
+    with jax.set_mesh(mesh_of(kinds)):
+        args = operands([(4, 4), (64, 4), (64, 4)], [partition, rows, rows])
+        functions = (functools.partial(program, f) for f in (jg.matmul, jnp.matmul))
+        check(*functions, *args, shards=((16, 4), (4, 4)), out_shardings=rows)
+
+
 def test_a_loops_carry_keeps_its_sharding():
     """Each device needs only a slice of it, which XLA would otherwise make the carry's own."""
 
@@ -121,6 +133,19 @@ def test_a_loops_carry_keeps_its_sharding():
         args = operands([(2, 8), (2, 8, 8)], [P("x"), P(None, "y")])
         functions = (with_gradients(functools.partial(program, f)) for f in (jg.matmul, jnp.matmul))
         check(*functions, *args, shards=((1, 4), (4, 8)))
+
+
+def test_a_bias_is_not_gathered_with_its_weights():
+    def program(layer, x, *stacks):
+        return lax.scan(lambda x, ws: (constrained(layer(x, *ws), P("x")), None), x, stacks)[0]
+
+    def ours(x, w, bias):
+        return jg.matmul(x, w, epilogue=lambda acc: acc + bias)
+
+    with jax.set_mesh(mesh_of(AUTO)):
+        args = operands([(16, 4), (2, 4, 4), (2, 4)], [P("x"), P(None, None, "x"), P()])
+        functions = (functools.partial(program, f) for f in (ours, lambda x, w, b: x @ w + b))
+        check(*functions, *args, shards=((8, 4), (4, 4)))
 
 
 def test_a_product_is_gathered_once_for_all_of_an_epilogues_results():

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,9 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxgemm.primitive.sharding.grid import Grid, spec
 from jaxgemm.primitive.sharding.meshes import Reader
+from jaxgemm.primitive.sharding.routes import Route
 from jaxgemm.primitive.sharding.shards import Shard
+from jaxgemm.primitive.sharding.steps import Gather, Permute, Slice
 from jaxgemm.primitive.sharding.whole import SomeLabels, Whole
 
 NO_MESH = jax.sharding.AbstractMesh((), ())
@@ -48,8 +51,12 @@ def _rule(whole: Whole) -> SdyShardingRule:
     def mapping(labels: SomeLabels) -> ArrayMapping:
         return ArrayMapping(*(next(unrelated) if x is None else names[x] for x in labels))
 
+    # A bias would take on the sharding of a weight's columns, only to be gathered as that is.
+    labels, count = whole.labels({}), len(whole.types.factors)
+    pairs = zip(labels[count:], whole.types.extra, strict=True)
+    inputs = [own if x.shape == whole.shape else (None,) * x.ndim for own, x in pairs]
     return SdyShardingRule(
-        tuple(map(mapping, whole.labels({}))),
+        tuple(map(mapping, [*labels[:count], *inputs])),
         (mapping(whole.contraction.out),) * len(whole.dtypes),
         reduction_factors=tuple(names[x] for x in names if x not in whole.contraction.out),
     )
@@ -59,11 +66,28 @@ def _partition(
     whole: Whole, reader: Reader, _: Any, arrays: Sequence[Any], results: Sequence[Any]
 ) -> tuple[Any, ...]:
     mesh, all_devices, (*given, wanted) = reader.read([*arrays, results[0]])
-    shard = Shard(whole, Grid.of(mesh), given, wanted)
+    shard = Shard.of(whole, Grid.of(mesh), given, wanted)
+    shard = replace(shard, inward=[*map(_after_xla, shard.inward)])
 
-    def compute(*taken: jax.Array) -> list[jax.Array]:
+    def compute(*arrays: jax.Array) -> list[jax.Array]:
         with jax.sharding.use_abstract_mesh(NO_MESH):  # Not that of whoever is compiling.
-            return shard(*taken)
+            return shard(*arrays)
 
-    left, *taken = (jax.NamedSharding(mesh, spec(x)) for x in (shard.left, *shard.taken))
-    return all_devices, compute, [left] * len(results), tuple(taken)
+    operands = tuple(jax.NamedSharding(mesh, spec(route.start)) for route in shard.inward)
+    result = jax.NamedSharding(mesh, spec(shard.outward.end))
+    return all_devices, compute, [result] * len(results), operands
+
+
+def _after_xla(route: Route) -> Route:
+    """Without the first steps, as far as XLA takes the same on its own.
+
+    It takes those once for all that need the array so, such as a forward and a backward pass. Left
+    any other step, it often gathers the whole array instead.
+    """
+    steps = [*route.steps] if route.is_even else []
+    match steps:
+        case [Permute(grid, before, after)] if grid.tiles(before) == grid.tiles(after):
+            steps = []
+        case [Slice(), *rest]:
+            steps = rest
+    return Route(route.end, tuple(itertools.dropwhile(lambda x: isinstance(x, Gather), steps)))

@@ -13,23 +13,21 @@ from jaxgemm.primitive.sharding.whole import Whole
 def shard_of(whole: Whole, mesh: Any, product: Any) -> Shard:
     """`product` is the type that the results should have."""
     grid = Grid.of(mesh)
-    pairs = zip(whole.types.flat, whole.orders, strict=True)
-    given = [tuple(_tiling(aval, grid)[axis] for axis in order) for aval, order in pairs]
-    return Shard(whole, grid, given, _tiling(product, grid))
+    given = whole.stored([_tiling(x, grid) for x in whole.types.flat])
+    return Shard.of(whole, grid, given, _tiling(product, grid))
 
 
 def call(shard: Shard, mesh: Any, stored: Sequence[jax.Array]) -> list[jax.Array]:
-    specs = [*map(spec, shard.taken)]
+    """The arrays enter as they lie. A loop's carry would take on any other sharding."""
+    specs = [spec(route.start) for route in shard.inward]
     with jax.sharding.use_abstract_mesh(mesh):
-        # JAX does not tell XLA the sharding of a loop's carry, which would then take on ours.
-        pinned = [jax.reshard(x, spec(_tiling(jax.typeof(x), shard.split.grid))) for x in stored]
         return jax.shard_map(
             shard,
             in_specs=tuple(specs),
-            out_specs=spec(shard.left),
+            out_specs=spec(shard.outward.end),
             axis_names={*mesh.axis_names} - {*mesh.manual_axes},
             check_vma=False,
-        )(*jax.reshard(pinned, specs))
+        )(*jax.reshard([*stored], specs))
 
 
 def _tiling(aval: Any, grid: Grid) -> Tiling:

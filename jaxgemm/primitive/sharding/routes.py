@@ -1,8 +1,4 @@
-"""The cheapest way from one tiling of an array to another.
-
-XLA cannot be asked what its own way would cost, and around a custom call it often gathers the whole
-array. So it is left only the moves that it has no choice about.
-"""
+"""The cheapest way from one tiling of an array to another."""
 
 import functools
 import itertools
@@ -19,8 +15,13 @@ Steps = tuple[Step, ...]
 
 @dataclass(frozen=True)
 class Route:
+    end: Tiling
     steps: Steps = ()
     is_even: bool = True  # Whether all its tilings divide the array. If not, only XLA can move it.
+
+    @property
+    def start(self) -> Tiling:
+        return self.steps[0].before if self.steps else self.end
 
     @property
     def collectives(self) -> int:
@@ -30,16 +31,6 @@ class Route:
     def received(self) -> float:
         """By a device, as a fraction of the whole array."""
         return sum(step.received for step in self.steps)
-
-    @property
-    def is_obvious(self) -> bool:
-        """Whether XLA would take the same, and then only once for all who need the array so."""
-        match self.steps:
-            case [] | [Slice()] | [Gather()]:
-                return True
-            case [Permute(grid, before, after)]:
-                return grid.tiles(before) == grid.tiles(after)
-        return False
 
     def __call__(self, x: jax.Array) -> jax.Array:
         for step in self.steps:
@@ -53,7 +44,7 @@ def between(grid: Grid, shape: tuple[int, ...], before: Tiling, after: Tiling) -
 
     def route(steps: Steps) -> Route:
         is_even = all(grid.divides(x, shape) for step in steps for x in (step.before, step.after))
-        return Route(tuple(step for step in steps if step.before != step.after), is_even)
+        return Route(after, tuple(step for step in steps if step.before != step.after), is_even)
 
     gathering = route(_gathering(grid, before, after))
     others = map(route, _trading(grid, before, after)) if gathering.collectives else ()

@@ -1,8 +1,7 @@
 """One device's part of a partitioned product: its arrays' moves, the primitive, and any sum."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
@@ -12,49 +11,44 @@ from jaxgemm.primitive.contraction import RAGGED, Labels
 from jaxgemm.primitive.core import bind, bind_fused
 from jaxgemm.primitive.operands import Operands
 from jaxgemm.primitive.sharding import parts, routes, splits
-from jaxgemm.primitive.sharding.grid import Grid, Tiling
+from jaxgemm.primitive.sharding.grid import Axes, Grid, Tiling
 from jaxgemm.primitive.sharding.routes import Route
+from jaxgemm.primitive.sharding.splits import Split
 from jaxgemm.primitive.sharding.whole import Whole
 
 
+@dataclass(frozen=True)
 class Shard:
-    """A function from one device's arrays to its results.
+    """A function from one device's arrays to its results."""
 
-    `given` is how the arrays lie, and `wanted` how the results should. It takes the arrays as
-    `taken` says and leaves the results as `left` says. XLA makes up any difference.
-    """
+    split: Split
+    inward: Sequence[Route]  # Of each array, to where it is used.
+    outward: Route  # Of the results, or of the products that they are made from.
 
-    def __init__(self, whole: Whole, grid: Grid, given: Sequence[Tiling], wanted: Tiling) -> None:
-        self.whole = whole
-        self.split = split = splits.choose(whole, grid, given[0], given[1], wanted)
-        self.left = wanted if split.outward.is_even else split.produced
-        self._outward = split.outward if split.outward.is_even else Route()
-        self.taken: list[Tiling] = []
-        self._inward: list[Route] = []
-        for aval, order, before, after in zip(
-            whole.types.flat, whole.orders, given, self._needed(), strict=True
-        ):
-            route = routes.between(grid, tuple(aval.shape[i] for i in order), before, after)
-            is_ours = route.is_even and not route.is_obvious
-            self.taken.append(before if is_ours else after)
-            self._inward.append(route if is_ours else Route())
-
-    def _needed(self) -> list[Tiling]:
-        """How each array must lie when it is used."""
-        whole, split = self.whole, self.split
+    @classmethod
+    def of(cls, whole: Whole, grid: Grid, given: Sequence[Tiling], wanted: Tiling) -> "Shard":
+        """`given` is how the arrays lie, and `wanted` how the results should."""
+        split = splits.choose(whole, grid, given[0], given[1], wanted)
+        outward = split.outward if split.outward.is_even else Route(split.produced)
         labels, count = whole.labels(split.shard_sizes), len(whole.types.factors)
-        at_epilogue = split.produced if split.is_fused else self.left
-        axes: dict[int | None, Any] = dict(zip(whole.contraction.out, at_epilogue, strict=True))
-        inputs = [tuple(axes.get(label, ()) for label in x) for x in labels[count:]]
-        return [*map(split.tiling, labels[:count]), *inputs]
+        at_epilogue = outward.start if split.is_fused else outward.end
+        axes: dict[int | None, Axes] = dict(zip(whole.contraction.out, at_epilogue, strict=True))
+        inputs = (tuple(axes.get(label, ()) for label in x) for x in labels[count:])
+        needed = [*map(split.tiling, labels[:count]), *inputs]
+        ways = zip(whole.stored([x.shape for x in whole.types.flat]), given, needed, strict=True)
+        return cls(split, [routes.between(grid, *way) for way in ways], outward)
 
-    def __call__(self, *taken: jax.Array) -> list[jax.Array]:
-        stored = [route(x) for route, x in zip(self._inward, taken, strict=True)]
+    @property
+    def whole(self) -> Whole:
+        return self.split.whole
+
+    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
+        stored = [route(x) for route, x in zip(self.inward, arrays, strict=True)]
         if not self.split.is_fused:
             return self._unfused(*stored)
         # In a function of its own, an operand counts as free to overwrite.
         fused = jax.jit(self._fused) if self.whole.in_place else self._fused
-        return [*map(self._outward, fused(*stored))]
+        return [*map(self.outward, fused(*stored))]
 
     def _fused(self, *stored: jax.Array) -> list[jax.Array]:
         whole = self.whole
@@ -77,7 +71,7 @@ class Shard:
             terms = [parts.put_back(x, out.index(RAGGED), rows) for x in terms]
         order = [*map(out.index, whole.contraction.out)]
         sums = (x.transpose(order) for x in self._summed(terms, out))
-        products = [self._outward(x).astype(whole.params["dtype"]) for x in sums]
+        products = [self.outward(x).astype(whole.params["dtype"]) for x in sums]
         return whole.function(*products, *operands.extra) if whole.function else products
 
     def _summed(self, terms: list[jax.Array], out: Labels) -> list[jax.Array]:

@@ -43,6 +43,10 @@ class Whole:
     def shape(self) -> tuple[int, ...]:
         return self.shape_of(self.contraction.out)
 
+    def stored(self, arrays: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
+        """Something about each axis of each array, put in stored order."""
+        return [tuple(x[i] for i in order) for x, order in zip(arrays, self.orders, strict=True)]
+
     @cached_property
     def sent_dtype(self) -> np.dtype:
         """In which products pass between devices: as for XLA's dot, their own, if over 8 bits."""
@@ -69,7 +73,7 @@ class Whole:
             [_where((size > 1 for size in x.shape), self.contraction.out) for x in extra],
             None if sizes is None else (None,),
         ).flat
-        return [tuple(x[i] for i in order) for x, order in zip(flat, self.orders, strict=True)]
+        return self.stored(flat)
 
 
 def follows(x: Scaled, axis: int, shard_size: int | None) -> bool:
