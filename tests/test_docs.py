@@ -15,7 +15,7 @@ from tests.kernels import catalogue
 from tests.kernels.backends import Emulator
 from tests.kernels.cases import Case, Kernel
 from tests.kernels.choices import Choice
-from tests.support import ROOT, integers, run_python
+from tests.support import ROOT, integers, run_python, spec
 
 PATHS = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 PAGES = {name: path.read_text(encoding="utf-8") for name, path in PATHS.items()}
@@ -140,13 +140,28 @@ def test_the_list_of_primitives_is_the_table():
     assert primitives <= listed <= {*OPERATIONS, *COMPOSITES}
 
 
-def test_the_quoted_messages_and_kernels_are_in_the_source():
+def test_the_quoted_messages_are_in_the_source():
     files = [*ROOT.glob("jaxgemm/**/*.py"), *ROOT.glob("ffi/*.cc")]
     source = "".join(path.read_text(encoding="utf-8") for path in files)
     source = re.sub(r"""["']\n\s*f?["']""", "", source)  # Joins strings that span lines.
-    quotes = re.findall(r"^\| `([^`…=]+)…?`", PAGES["troubleshooting"], re.MULTILINE)
-    missing = [x for x in quotes if x not in source and not x.startswith(("--", "jaxgemm_sm"))]
-    assert quotes and not missing
+    quotes = re.findall(r"^\| `(?!jaxgemm_|--|XLA_)(.+?)`", PAGES["troubleshooting"], re.MULTILINE)
+    assert quotes and not [quote for quote in quotes if quote not in source]
+
+
+def test_the_table_of_kernels_has_those_that_run():
+    def products(odd, wide, narrow, deep, tiny, experts, sizes):
+        squares = [jaxgemm.matmul(x, x, precision="highest") for x in (odd, wide, narrow, tiny)]
+        with jaxgemm.options(family="sm80"):
+            gram = jaxgemm.matmul(deep, deep, transpose_b=True)
+        return squares, gram, jaxgemm.ragged_dot(deep, experts, sizes)
+
+    squares = spec(4095, 4095), spec(4096, 4096, dtype="float32"), spec(4096, 4096, dtype="int8")
+    others = spec(64, 65536), spec(65536, 3, 3, dtype="float32"), spec(4, 65536, 64)
+    with jaxgemm.options(target="h100"):
+        report = jaxgemm.explain(products, *squares, *others, spec(4, dtype="int32"))
+    name = re.compile(r"jaxgemm_[a-z0-9]+")
+    table = PAGES["troubleshooting"].partition("| Kernel | Job |")[2].partition("\n\n")[0]
+    assert {*name.findall(table)} == {*name.findall(str(report))}
 
 
 def anchors(page):
