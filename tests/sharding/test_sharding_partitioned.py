@@ -170,7 +170,7 @@ def test_accelerate_sums_over_devices_in_the_dtype_that_the_dot_did(dtype, name)
     with jax.set_mesh(mesh_of(EXPLICIT)), partitioned_as_on_cuda():
         args = [spec(2048, 2048, sharding=x) for x in (P(None, "y"), P("y"))]
         text = jax.jit(jg.accelerate(layer)).lower(*args).as_text()
-    assert re.findall(r"all_reduce.*?tensor<(\w+)>", text, re.DOTALL) == [name]
+    assert re.findall(r"all_reduce.*?tensor<(b?f\d+)>", text, re.DOTALL) == [name]
 
 
 def causal(acc, bias, residual):

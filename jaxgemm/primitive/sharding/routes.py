@@ -61,7 +61,7 @@ def _gathering(grid: Grid, before: Tiling, after: Tiling) -> Steps:
 
 
 def _trading(grid: Grid, before: Tiling, after: Tiling) -> Iterator[Steps]:
-    """The ways in which devices first trade their tiles, or parts of them."""
+    """The ways in which devices trade their tiles, or parts of them."""
     for finer in _refinements(grid, after):
         if (permute := Permute(grid, before, finer)).is_possible:
             yield permute, *_gathering(grid, finer, after)
@@ -71,6 +71,10 @@ def _trading(grid: Grid, before: Tiling, after: Tiling) -> Iterator[Steps]:
         yield *start, *_gathering(grid, exchanged, after)
         if (permute := Permute(grid, exchanged, after)).is_possible:
             yield *start, permute
+    for axis, kept in enumerate(map(_common_start, before, after)):
+        gathered = _with(before, axis, kept)
+        if after in _exchanges(gathered):
+            yield Gather(grid, before, gathered), Exchange(grid, gathered, after)
 
 
 def _sliced(before: Tiling, after: Tiling) -> Tiling:
@@ -90,15 +94,19 @@ def _refinements(grid: Grid, tiling: Tiling) -> Iterator[Tiling]:
     spare = tuple(x for x in grid.names if x not in itertools.chain(*tiling))
     for i, axes in enumerate(tiling):
         for start, end in itertools.combinations(range(len(spare) + 1), 2):
-            yield (*tiling[:i], axes + spare[start:end], *tiling[i + 1 :])
+            yield _with(tiling, i, axes + spare[start:end])
 
 
 def _exchanges(tiling: Tiling) -> Iterator[Tiling]:
     """Those to which one `Exchange` leads."""
     for source, target in itertools.permutations(range(len(tiling)), 2):
         for cut in range(len(tiling[source])):
-            changed = {source: tiling[source][:cut], target: tiling[target] + tiling[source][cut:]}
-            yield tuple(changed.get(i, axes) for i, axes in enumerate(tiling))
+            kept, moving = tiling[source][:cut], tiling[source][cut:]
+            yield _with(_with(tiling, source, kept), target, tiling[target] + moving)
+
+
+def _with(tiling: Tiling, axis: int, axes: Axes) -> Tiling:
+    return *tiling[:axis], axes, *tiling[axis + 1 :]
 
 
 def _common_start(one: Axes, other: Axes) -> Axes:

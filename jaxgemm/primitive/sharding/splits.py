@@ -5,7 +5,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxgemm.primitive.contraction import GROUP, Labels
 from jaxgemm.primitive.sharding import routes
@@ -63,7 +65,7 @@ class Split:
 
 def choose(whole: Whole, grid: Grid, lhs: Tiling, rhs: Tiling, wanted: Tiling) -> Split:
     """The cheapest split, given where lhs and rhs are stored and where the results should be."""
-    labels = [*whole.labels({})[:2], whole.contraction.out]
+    labels: list[Any] = [*whole.labels({})[:2], whole.contraction.out]
     placements = [dict(zip(*x, strict=True)) for x in zip(labels, (lhs, rhs, wanted), strict=True)]
     candidates = (
         split
@@ -75,7 +77,7 @@ def choose(whole: Whole, grid: Grid, lhs: Tiling, rhs: Tiling, wanted: Tiling) -
 
 
 def _divisions(whole: Whole, placements: Sequence[Placement]) -> Iterator[Placement]:
-    """Each label is split as one of its arrays has it, or by the start of that."""
+    """Each label is split as one of its arrays has it, or by the first of those mesh axes."""
     given = [axes for placement in placements for axes in placement.values() if axes]
     firsts, lasts = {axes[0] for axes in given}, {axes[-1] for axes in given}
 
@@ -126,12 +128,12 @@ def _cost(split: Split, lhs: Placement, rhs: Placement) -> _Cost:
 
     sent = whole.dtypes if split.is_fused else [whole.sent_dtype] * products
     moves = [
-        (inward(lhs, contraction.lhs), contraction.lhs, whole.types.lhs.dtype),
-        *((inward(rhs, contraction.rhs), contraction.rhs, x.dtype) for x in whole.types.rhs),
-        *((split.outward, contraction.out, dtype) for dtype in sent),
+        (inward(lhs, contraction.lhs), _bits(whole.types.lhs.shape, whole.types.lhs.dtype)),
+        *((inward(rhs, contraction.rhs), _bits(x.shape, x.dtype)) for x in whole.types.rhs),
+        *((split.outward, _bits(whole.shape, dtype)) for dtype in sent),
     ]
-    collectives = sum(route.collectives for route, _, _ in moves)
-    bits = sum(x.received * math.prod(whole.shape_of(y)) * bits_of(z) for x, y, z in moves)
+    collectives = sum(route.collectives for route, _ in moves)
+    bits = sum(route.received * size for route, size in moves)
     if split.summed:
         collectives += products
         # Experts are sharded because they are too large to gather, whatever that would save.
@@ -142,6 +144,10 @@ def _cost(split: Split, lhs: Placement, rhs: Placement) -> _Cost:
 def _bits_of_sum(split: Split) -> float:
     """An all-reduce is a reduce-scatter and then an all-gather."""
     whole = split.whole
-    terms = math.prod(split.shard_sizes[label] for label in whole.contraction.out)
+    terms = _bits([split.shard_sizes[x] for x in whole.contraction.out], whole.sent_dtype)
     passes = 2 if split.scattered is None else 1
-    return passes * (1 - 1 / split.grid.count(split.summed)) * terms * bits_of(whole.sent_dtype)
+    return passes * (1 - 1 / split.grid.count(split.summed)) * terms
+
+
+def _bits(shape: Sequence[int], dtype: np.dtype) -> int:
+    return math.prod(shape) * bits_of(dtype)
