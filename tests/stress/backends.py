@@ -7,9 +7,10 @@ import jax
 
 from jaxgemm import target as targets
 from jaxgemm.kernels import plan
-from jaxgemm.problem import Algorithm
+from jaxgemm.problem import CHUNK_BYTES, Algorithm
 from jaxgemm.transform.explain import lower_dry
 from tests.kernels.backends import Emulator, Gpu
+from tests.stress.sanitizers import LAST_CHUNK
 from tests.support import lower_for_cuda
 
 
@@ -30,6 +31,17 @@ class Device(Gpu):
         if self.settings.dry:
             lower_dry(fn, args, {})  # Kernels are still chosen.
         return jax.jit(lambda *args: fn(*args)).lower(*args).compile()
+
+
+class Sanitized(Gpu):
+    """Tells `sanitizers.Reports` where operands end."""
+
+    def execute(self, fn, *args):
+        arrays = jax.device_put(args)
+        for x in jax.tree.leaves(arrays):
+            if part := x.nbytes % CHUNK_BYTES:
+                print(f"{LAST_CHUNK}{x.unsafe_buffer_pointer() + x.nbytes - part:#x}", flush=True)
+        return super().execute(fn, *arrays)
 
 
 def backend_for(settings):

@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 from jaxgemm.kernels import simt, tiny
 from tests.kernels import test_quick
+from tests.kernels.backends import Emulator
 from tests.kernels.cases import Case, Kernel
 from tests.kernels.catalogue import hopper
 from tests.kernels.choices import Choice
 from tests.kernels.ragged_cases import RaggedCase
-from tests.stress.backends import backend_for, kernels_lowered
+from tests.stress.backends import Sanitized, kernels_lowered
 from tests.stress.calls import Call
 
 
@@ -52,7 +53,7 @@ KINDS = {
 
 def check(name, settings):
     with kernels_lowered() as figures:
-        KINDS[name].check(backend_for(settings))
+        KINDS[name].check(Emulator() if settings.dry else Sanitized())
     return figures
 
 

@@ -11,9 +11,16 @@ TOOLS = {
     "initcheck": ["--check-api-memory-access", "no"],
 }
 _PREFIX = "========="
+# Precedes the address of a chunk that is partly an operand and partly past its end. cp.async is
+# told how many bytes of it to read, but initcheck tests all 16. The emulator tests the true count.
+LAST_CHUNK = "an operand ends within the chunk at "
 # The reduction loads whole chunks, and drops what lies past the end of a line, which no kernel has
-# written. These kinds have such lines. The other kinds that split K have none.
-_WITH_PADDED_PARTIAL_SUMS = ("sm80-repack-split", "sm90-repack-split")
+# written. And initcheck does not see TMA's stores. `sm80-split` has neither, so it tests the loads.
+_IN_THE_REDUCTION = {
+    "sm80-repack-split": "padding of partial sums",
+    "sm90-repack-split": "partial sums that TMA stored",
+    "sm90-split": "partial sums that TMA stored",
+}
 
 
 def command(tool):
@@ -29,9 +36,10 @@ class Reports:
 
     def __init__(self, tool):
         self._tool, self._reports, self.is_complete = tool, [], False
-        self._has_taken_any = False
+        self._has_taken_any, self._last_chunks = False, set()
 
     def read(self, line):
+        self._last_chunks.update(re.findall(f"{LAST_CHUNK}(0x\\w+)", line))
         text = line.removeprefix(_PREFIX).removeprefix(" ").rstrip()
         if not line.startswith(_PREFIX) or text in ("", "COMPUTE-SANITIZER"):
             return
@@ -50,6 +58,7 @@ class Reports:
         self._has_taken_any |= bool(reports)
         causes = [self._harmless_cause(report, kind) for report in reports]
         faults = [report for report, cause in zip(reports, causes, strict=True) if not cause]
+        self._last_chunks.clear()
         return faults, Counter(f"reports set aside: {cause}" for cause in causes if cause)
 
     def _harmless_cause(self, report, kind):
@@ -58,6 +67,6 @@ class Reports:
             return None
         if "jaxgemm" not in report:
             return "in XLA's kernels"
-        if "jaxgemm_reduce" in report and kind in _WITH_PADDED_PARTIAL_SUMS:
-            return "padding of partial sums"
-        return None
+        if self._last_chunks.intersection(re.findall(r"Address (0x\w+)", report)):
+            return "the rest of an operand's last chunk"
+        return _IN_THE_REDUCTION.get(kind) if "jaxgemm_reduce" in report else None

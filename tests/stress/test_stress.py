@@ -80,6 +80,16 @@ def test_which_sanitizer_reports_are_faults(tool, kernel, kind, is_fault):
     assert (len(faults), set_aside.total(), reports.is_complete) == (is_fault, not is_fault, True)
 
 
+def test_only_a_read_of_an_operands_last_chunk_is_set_aside():
+    reports = sanitizers.Reports("initcheck")
+    reports.read(f"{sanitizers.LAST_CHUNK}0x6a40\n")
+    for address in ("0x6a40", "0x6a50"):
+        for line in ("Uninitialized read", "    at jaxgemm_sm80", f"    Address {address}"):
+            reports.read(f"========= {line}\n")
+    (fault,), set_aside = reports.take("sm80-unaligned")
+    assert "0x6a50" in fault and set_aside.total() == 1
+
+
 def test_a_process_that_takes_too_long_fails_the_command(capsys, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     assert main(["cache", "--dry", "--timeout", "0"]) == 1
