@@ -243,6 +243,10 @@ class Problem:
         return max(self.a.bits, self.b.bits)
 
     @property
+    def has_a_vector(self) -> bool:
+        return min(self.m, self.n) == 1
+
+    @property
     def has_weights(self) -> bool:
         return self.a.bits != self.b.bits
 

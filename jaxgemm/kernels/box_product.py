@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jaxgemm.kernels import boxes
 from jaxgemm.kernels.arguments import WARP_SIZE
 from jaxgemm.kernels.boxes import Axis, Box, Point
-from jaxgemm.problem import LINE_BYTES, WORD_BYTES, Problem, ceil_div
+from jaxgemm.problem import LINE_BYTES, WORD_BYTES, Algorithm, Problem, ceil_div
 
 _WIDEST_GROUP = 4
 _PATCH_SIDES = (1, 2, 3, 4, 6, 8)
@@ -21,6 +21,8 @@ _SHUFFLE_CYCLES = 2
 # Padding slows an operand's copy, so it must save this many cycles for each of its bytes.
 _PADDING_PAYS = 0.01
 _HIDDEN_CYCLES_A_BYTE = 0.03  # So much work hides behind the time that a tile spends in memory.
+_CARRY_EVERY, _CARRY_INSTRUCTIONS = 8, 5
+_LONGEST_UNCARRIED = 64  # Between matrices. Up to here, cuBLAS too makes a single chain.
 
 
 class AxisShare(NamedTuple):
@@ -62,6 +64,7 @@ class BoxProduct:
     sums: Box
     products: int
     sharing: Sharing
+    carry_every: int  # How many terms a chain has before it is carried into a total, or 0.
 
     @property
     def slices(self) -> int:
@@ -90,7 +93,10 @@ class BoxProduct:
     def registers(self) -> int:
         """How many of a thread's registers hold sums and operands."""
         depth, _, columns, rows, _ = self.sharing
-        values = self.thread_sums + (rows.size + columns.size) * depth.width
+        values = (
+            self.thread_sums * (2 if self.carry_every else 1)
+            + (rows.size + columns.size) * depth.width
+        )
         return values * self.sums.dtype.itemsize // WORD_BYTES
 
     def cycles(self, steps: int, conflicts: bool = True) -> float:
@@ -100,7 +106,10 @@ class BoxProduct:
             for box, access in zip((self.a, self.b, self.sums), self._accesses(), strict=True)
         )
         shuffles = self.thread_sums * math.log2(min(self.slices, WARP_SIZE)) * _SHUFFLE_CYCLES
-        return self.warps * (self.thread_fmas / ISSUED_A_CYCLE + a + b + (sums + shuffles) / steps)
+        issued = self.thread_fmas * (
+            1 + bool(self.carry_every) * _CARRY_INSTRUCTIONS / _CARRY_EVERY
+        )
+        return self.warps * (issued / ISSUED_A_CYCLE + a + b + (sums + shuffles) / steps)
 
     def _accesses(self) -> Iterator[_Access]:
         depth, layers, columns, rows, entries = self.sharing
@@ -149,14 +158,24 @@ def steps(problem: Problem, tile: Point) -> int:
     return ceil_div(problem.layers, tile[Axis.LAYER]) * ceil_div(problem.k, tile[Axis.DEPTH])
 
 
+def needs_carrying(problem: Problem) -> bool:
+    """Whether a single chain of FMAs would be less exact than `jnp.dot` is at "highest".
+
+    XLA sums a product with a vector as a tree, whose error hardly grows with K.
+    """
+    longest = _CARRY_EVERY if problem.has_a_vector else _LONGEST_UNCARRIED
+    return problem.algorithm == Algorithm.HIGHEST and problem.layers * problem.k > longest
+
+
 @functools.lru_cache(maxsize=1024)
 def design(problem: Problem, tile: Point, threads: int, sliced: bool) -> BoxProduct:
     """The patch for each thread that takes the fewest cycles, then the padding that does."""
     size, arrays, count = boxes.sizes(problem), boxes.arrays(problem), steps(problem, tile)
     a, b, sums = (boxes.box(x, tile, size) for x in arrays)
+    carry_every = _CARRY_EVERY if sliced and needs_carrying(problem) else 0
     best = min(
         (
-            BoxProduct(tile, a, b, sums, problem.products, sharing)
+            BoxProduct(tile, a, b, sums, problem.products, sharing, carry_every)
             for sharing in _sharings(tile, a, b, threads, sliced)
         ),
         key=lambda x: (

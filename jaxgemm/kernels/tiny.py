@@ -42,7 +42,7 @@ class TinyConfig(Config):
     tile_n: int = boxes.TINY
     threads: int = 128
     tile_bytes: int = 24 * KIB  # About the most shared memory that a block takes.
-    sliced: bool = False  # Whether several threads may share a sum.
+    sliced: bool = False  # Whether a sum may be cut up, among threads or to be more exact.
 
     @property
     def keeps_bits(self) -> bool:
@@ -121,7 +121,7 @@ class TinyConfig(Config):
             f"using B = Box<{cuda_type(problem.b)}, {_sides(product.b)}>;\n"
             f"using Sums = Box<Value<A::Type>, {_sides(product.sums)}>;\n"
             f"using Product = BoxProduct<A, B, Sums, {problem.products}, "
-            f"{product.tile[Axis.BATCH0]},\n    {shares}>;\n"
+            f"{product.tile[Axis.BATCH0]}, {product.carry_every},\n    {shares}>;\n"
             f"using Kernel = {kernel};\n"
         )
 
@@ -148,6 +148,7 @@ def tiles(problem: Problem, tile: Point) -> int:
 @functools.lru_cache(maxsize=1024)
 def _design(problem: Problem, threads: int, tile_bytes: int, sliced: bool) -> BoxProduct:
     words = problem.sum_dtype.itemsize // WORD_BYTES
+    words *= 2 if sliced and box_product.needs_carrying(problem) else 1
     tile = boxes.tile(problem, tile_bytes, threads * _MOST_SUM_WORDS // words, sliced)
     return box_product.design(problem, tile, threads, sliced)
 

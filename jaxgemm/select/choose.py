@@ -82,6 +82,10 @@ def _estimate(
     batch_invariant: bool,
     only_best: bool = False,
 ) -> Estimates:
+    if family in (None, "simt") and not batch_invariant and _is_exact_against_a_vector(problem):
+        configs, times = tiny_cost.candidates(problem, target, may_split=True)
+        if configs:
+            return times, configs.__getitem__
     groups: list[Estimates] = []
     tensor_family = family or target.default_family
     if tensor_family and _suits_tensor_cores(problem, tensor_family, batch_invariant):
@@ -102,6 +106,11 @@ def _estimate(
         raise IndexError(index)
 
     return np.concatenate([[], *(times for times, _ in groups)]), config_at
+
+
+def _is_exact_against_a_vector(problem: Problem) -> bool:
+    """Only the tiny kernel's sums are as exact as XLA's are then."""
+    return problem.algorithm == Algorithm.HIGHEST and problem.has_a_vector
 
 
 def _suits_tensor_cores(problem: Problem, family: str, batch_invariant: bool) -> bool:

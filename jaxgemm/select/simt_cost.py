@@ -34,9 +34,10 @@ _PER_COPY = 11.5
 _PER_SINGLE_COPY = 16.5  # Unaligned, or at an edge.
 _PER_RESULT = 32.0
 _STALL_PER_BLOCK = 160.0  # The cycles that no other warp hides.
-# A chain's error grows with its length. cuBLAS splits long sums into small results, so "highest"
-# must too, to be as exact.
-_LONGEST_CHAIN, _MOST_CHAINS = 128, 32
+# A chain's error grows with its length. cuBLAS splits long sums into small results until they fill
+# the GPU, so "highest" must split them more, to be as exact.
+_SHORTEST_CHAIN, _CHAINS_OF_A_LARGE_RESULT = 128, 32
+_RESULTS_TO_FILL_AN_SM = 2 * 128 * 128
 
 
 def candidates(
@@ -45,9 +46,8 @@ def candidates(
     """Each tile that can compute the problem, whole and at its best split, with microseconds."""
     times = _estimate_us(problem, target, _SPLITS if may_split else _SPLITS[:1])
     if may_split and problem.algorithm == Algorithm.HIGHEST:
-        k = problem.k * problem.layers
         most = _SPLITS[np.isfinite(times[0])].max()
-        times[:, min(k / _LONGEST_CHAIN, _MOST_CHAINS, most) > _SPLITS] = np.inf
+        times[:, min(_exact_splits(problem, target), most) > _SPLITS] = np.inf
     chosen = [
         (number, column)
         for number, best in enumerate(times.argmin(axis=1).tolist())
@@ -55,6 +55,14 @@ def candidates(
         for column in dict.fromkeys((0, best))
     ]
     return [_config(*at) for at in chosen], np.array([times[at] for at in chosen])
+
+
+def _exact_splits(problem: Problem, target: Target) -> float:
+    """The fewest that "highest" allows. The splits' own sum is a chain too, so more than the square
+    root of K would add error."""
+    k = problem.k * problem.layers
+    filling = target.sm_count * _RESULTS_TO_FILL_AN_SM / (problem.m * problem.n * problem.batch)
+    return min(k / _SHORTEST_CHAIN, k**0.5, max(filling, _CHAINS_OF_A_LARGE_RESULT))
 
 
 @functools.cache

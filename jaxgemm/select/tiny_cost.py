@@ -54,9 +54,11 @@ def candidates(
     if not applies(problem):
         return [], np.zeros(0)
     is_deep = may_split and problem.k * problem.layers > boxes.TINY
-    configs = [
-        x for x in tiny.CONFIGS if (is_deep or not x.sliced) and not x.problem_refusal(problem)
-    ]
+    if may_split and box_product.needs_carrying(problem):
+        allowed = [x for x in tiny.CONFIGS if x.sliced]
+    else:
+        allowed = [x for x in tiny.CONFIGS if is_deep or not x.sliced]
+    configs = [x for x in allowed if not x.problem_refusal(problem)]
     if is_deep:
         configs += [split for x in configs if (split := _filling(x, problem, target)).splits > 1]
     return [*configs], np.array([_estimate_us(x, problem, target) for x in configs])

@@ -144,6 +144,31 @@ def test_a_long_positive_sum_stays_accurate(backend):
     np.testing.assert_allclose(result, reference.product(a, b), rtol=2e-7)
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(40, 1, 4099), (1, 72, 2048), (300, 1, 27), (3, 5, 9000)]
+)
+def test_at_highest_the_error_does_not_grow_with_k(backend, m, n, k):
+    rng = np.random.default_rng(k)
+    a, b = rng.standard_normal((m, k), F32), rng.standard_normal((k, n), F32)
+    exact = reference.product(a, b)
+    error = run(backend, multiplier(SLICED), a, b) - exact
+    assert np.linalg.norm(error) < 1.5e-7 * np.linalg.norm(exact)  # A chain of 4096 has 1.1e-6.
+
+
+def test_a_carried_sum_keeps_infinity(backend):
+    a, b = np.ones((4, 200), F32), np.ones((200, 1), F32)
+    a[0, 3], a[1, 3:5], a[2, :2] = np.inf, (np.inf, -np.inf), -3e38
+    result = run(backend, multiplier(SLICED), a, b)
+    np.testing.assert_array_equal(result[:, 0], [np.inf, np.nan, -np.inf, 200])
+
+
+@pytest.mark.parametrize("shapes", [((8192, 8192), (8192,)), ((512,), (512, 512))])
+def test_a_vector_at_highest_gets_carried_sums(shapes):
+    with jaxgemm.options(target="h100"):
+        (record,) = jaxgemm.explain(multiplier(None), *(spec(*x, dtype=F32) for x in shapes))
+    assert isinstance(record.config, tiny.TinyConfig) and record.config.sliced
+
+
 def test_partial_sums_of_float64_keep_its_precision(backend):
     rng = np.random.default_rng(0)
     a, b = (rng.uniform(0.5, 1, shape) for shape in ((3001, 5), (3001, 3)))

@@ -75,7 +75,10 @@ def check(_, settings):
     with jaxgemm.options(fallback="error"):
         programs = backend.programs + _plain_programs()
         calls, usages = ceil_div(settings.calls, _STRETCHES), []
-        for _ in range(1 + _STRETCHES):  # The first warms up.
+        # With jnp.matmul too, XLA's threads and caches take tens of thousands of calls to settle.
+        _run(programs, settings.calls, rng)
+        usages.append(_usage(settings))
+        for _ in range(_STRETCHES):
             _run(programs, calls, rng)
             usages.append(_usage(settings))
     gains = {place: np.diff([x[place] for x in usages]).tolist() for place in usages[0]}

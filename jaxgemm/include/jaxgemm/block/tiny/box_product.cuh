@@ -3,6 +3,7 @@
 
 #include "jaxgemm/ptx/math.cuh"
 #include "jaxgemm/tile/box.cuh"
+#include "jaxgemm/tile/values/compensated.cuh"
 #include "jaxgemm/tile/values/packet.cuh"
 #include "jaxgemm/tile/values/warp_sum.cuh"
 
@@ -38,9 +39,10 @@ struct AxisShare {
 // Depth, Layers, Columns, Rows and Entries are each an AxisShare. Entries are the tile's matrices,
 // numbered along both batch axes. A thread keeps the sums for its rows and columns of its entries.
 // Threads that differ only in their depth and layers hold slices of the same sums. With one slice,
-// each sum is a single chain of FMAs in the order of K.
-template <class A_, class B_, class Sums_, int kProducts_, int kBatch0, class Depth, class Layers,
-          class Columns, class Rows, class Entries>
+// each sum is a single chain of FMAs in the order of K, unless kCarryEvery is above 0: then a chain
+// is carried into a total after that many terms.
+template <class A_, class B_, class Sums_, int kProducts_, int kBatch0, int kCarryEvery,
+          class Depth, class Layers, class Columns, class Rows, class Entries>
 class BoxProduct {
   using Sum = typename Sums_::Type;
   static constexpr int kSlices = Depth::kThreads * Layers::kThreads;
@@ -73,6 +75,12 @@ class BoxProduct {
           at.on[Axis::kDepth] = depth_.place(step * Depth::kWidth);
           multiply(sums_[entry], a, b, at);
         }
+        if constexpr (kCarryEvery > 0) {
+          if ((step + 1) * Depth::kWidth % kCarryEvery == 0) carry_all();
+        }
+      }
+      if constexpr (kCarryEvery > 0) {
+        if (Depth::kSize % kCarryEvery != 0 || !depth_.has(Depth::kGroups - 1)) carry_all();
       }
     }
   }
@@ -85,7 +93,8 @@ class BoxProduct {
     for (int entry = 0; entry < Entries::kGroups; ++entry) {
 #pragma unroll
       for (int product = 0; product < kProducts; ++product) {
-        stage_matrix(to + (product * kParts + part) * Sums::kBytes, sums_[entry][product], entry);
+        stage_matrix(to + (product * kParts + part) * Sums::kBytes,
+                     (kCarryEvery > 0 ? totals_ : sums_)[entry][product], entry);
       }
     }
   }
@@ -120,6 +129,18 @@ class BoxProduct {
           Sum& sum = sums[product][row][column];
           sum = ptx::fma(left[row][k], right[column][k], sum);
         }
+      }
+    }
+  }
+
+  JAXGEMM_DEVICE void carry_all() {
+#pragma unroll
+    for (int patch = 0; patch < Entries::kGroups * kProducts; ++patch) {
+      const int entry = patch / kProducts, product = patch % kProducts;
+#pragma unroll
+      for (int i = 0; i < Rows::kSize * Columns::kSize; ++i) {
+        const int row = i / Columns::kSize, column = i % Columns::kSize;
+        carry(totals_[entry][product][row][column], sums_[entry][product][row][column]);
       }
     }
   }
@@ -176,6 +197,7 @@ class BoxProduct {
   const Rows rows_;
   const Entries entries_;
   Patch sums_[Entries::kGroups][kProducts] = {};
+  Patch totals_[Entries::kGroups][kProducts] = {};
 };
 
 }  // namespace jaxgemm
