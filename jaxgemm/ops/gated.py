@@ -77,8 +77,9 @@ def _in_turn(gate: Product, up: Product, activation: Callable[..., jax.Array]) -
 
     That has 16 bits if the result has. In float32, its gradient would widen the gate's weights.
     """
+    # One of the two has a quantized operand, so its dtype can hold fractions.
     dtypes = up.params["dtype"], gate.params["dtype"]
-    dtype = max(dtypes, key=lambda x: (jnp.issubdtype(x, jnp.inexact), x.itemsize))
+    dtype = next(x for x in dtypes if jnp.issubdtype(x, jnp.inexact))
     between = dtype if dtype in HALVES else accumulator_dtype(gate.lhs, gate.rhs)
     activated = fuse([gate], activation, (), (between,))
 

@@ -85,7 +85,8 @@ def _gemm(
     terms = scalars | ({"c": addends[0]} if reads_c else {})
     # An ignored c still has its say in the type. Only an epilogue can make that narrower.
     if not terms and dtype.itemsize >= product.params["dtype"].itemsize:
-        changes = {"dtype": dtype, "weak_type": product.params["weak_type"] and c is None}
+        is_weak = product.params["weak_type"] and all(jax.typeof(x).weak_type for x in addends)
+        changes = {"dtype": dtype, "weak_type": is_weak}
         return product._replace(params=product.params | changes).compute()
     epilogue = functools.partial(_scale_and_add, dtype=accumulator_dtype(*factors, *others))
     return fuse([product], epilogue, [terms], (dtype,), in_place=True)

@@ -70,7 +70,7 @@ def check_config(config: object) -> None:
 
 def check_keywords(keywords: Keywords) -> None:
     for flag in (keywords.transpose_a, keywords.transpose_b):
-        if isinstance(flag, str):  # BLAS's "N" would count as true.
+        if isinstance(flag, str) and flag.upper() == "N":  # BLAS's "no" would count as true.
             raise TypeError(f"transpose_a and transpose_b must be True or False, not {flag!r}")
     if isinstance(keywords.preferred_element_type, tuple | list):
         raise TypeError(

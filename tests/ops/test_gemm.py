@@ -167,6 +167,12 @@ def test_bad_input_to_gated_matmul(w_up, kwargs, error, message):
 def test_an_ignored_c_makes_a_weak_product_strong():
     a, b = jnp.full((3, 4), 1.0), jnp.full((4, 5), 1.0)
     assert_identical(jg.gemm(a, b, C, beta=0), blas(a, b, C, 1, 0))
+    assert jg.gemm(a, b, 1.0, beta=0).weak_type
+
+
+@pytest.mark.parametrize("flag", [0, 1, np.False_, np.True_, None, "T"])
+def test_a_transpose_flag_need_not_be_a_bool(flag):
+    assert_identical(jg.matmul(A, B.T if flag else B, transpose_b=flag), A @ B)
 
 
 @pytest.mark.parametrize(

@@ -239,15 +239,16 @@ def test_an_empty_array_is_quantized(shape):
 
 
 @pytest.mark.parametrize(
-    ("x", "plain", "expected"), [("bfloat16", "float32", "float32"), ("int8", "int8", "bfloat16")]
+    ("x", "plain", "dtypes"),
+    [("bfloat16", "float32", ("bfloat16", "float32")), ("int8", "int8", ("bfloat16", "bfloat16"))],
 )
-def test_either_weight_of_a_gate_can_widen_the_result(x, plain, expected):
+def test_the_dtype_of_a_gate_with_one_quantized_weight(x, plain, dtypes):
     x, w, q = (
         np.ones((1, 4), x),
         np.full((4, 2), 3, plain),
         jg.Quantized(np.ones((4, 2), "i1"), 8.0),
     )
-    for weights in ((w, q), (q, w)):
+    for weights, expected in zip(((w, q), (q, w)), dtypes, strict=True):
         gated = jg.gated_matmul(x, *weights, activation=jax.nn.relu)
         assert_identical(gated, np.full((1, 2), 12 * 32, expected))
 
