@@ -15,6 +15,7 @@ from jaxgemm.target import TARGETS, Target
 _LONGEST_K = 1024  # Beyond this they lose to a pipeline, and were not fitted.
 _LEAST_US_TO_REPACK = 10  # A shorter call cannot win back a second launch.
 _INSTRUCTIONS_A_LOAD = 6  # What an input of a fused function costs.
+_MOST_SHARE_OF_BANDWIDTH = 0.88
 
 
 def applies(problem: Problem) -> bool:
@@ -50,7 +51,18 @@ def candidates(problem: Problem, target: Target, family: str) -> tuple[list[Conf
 def _estimate_us(problem: Problem, target: Target) -> np.ndarray:
     weights = cost.saved_weights("direct")
     times = sum((weights[name] * x for name, x in counts(problem, target).items()), np.zeros(1))
-    return times + _slower_mma_us(problem, target)
+    times += _slower_mma_us(problem, target)
+    return times + max(_least_us(problem, target) - times.min(), 0)  # This keeps their order.
+
+
+def _least_us(problem: Problem, target: Target) -> float:
+    """The weights were fitted to operands that L2 holds. For larger ones, their sum can be less
+    than the time that memory takes."""
+    read = fused_counts.read_bytes(problem)
+    if read <= target.l2_bytes:
+        return 0
+    nbytes = read + sum(x.nbytes for x in problem.results)
+    return nbytes / (_MOST_SHARE_OF_BANDWIDTH * target.bytes_per_us)
 
 
 def _slower_mma_us(problem: Problem, target: Target) -> float:

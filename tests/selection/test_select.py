@@ -133,6 +133,13 @@ def test_a_large_unaligned_result_of_a_short_sum_is_left_to_many_warps():
     assert isinstance(config, DirectConfig) and config.repack_b and not config.repack_a
 
 
+@pytest.mark.parametrize("card", ["h100", "a100", "rtx4090"])
+def test_no_estimate_beats_memory_on_operands_that_l2_cannot_hold(card):
+    tall, target = problem(500_000, 16, 960, "TT"), targets.named(card)
+    _, us = next(ranked(tall, target, None, False))
+    assert us > tall.a.nbytes / target.bytes_per_us
+
+
 def test_few_rows_take_the_narrow_side_of_wgmma():
     config = choose(problem(8, 14336, 4096), H100, "sm90", False)
     assert config.transposed and config.tile_n <= 32
