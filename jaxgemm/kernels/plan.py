@@ -65,6 +65,8 @@ def refusal(problem: Problem, config: Config, target: Target, batch_invariant: b
     if config.splitting(problem):
         if batch_invariant:
             return "one extreme row changes how it sums all rows, which `batch_invariant` forbids"
+        if problem.layers > 1:
+            return "it cannot multiply a sum over several axes in parts"
         problem = split.of_parts(problem)
     if _splits(problem, config) > most_splits(problem):
         return f"its partial sums would take more than {MAX_PARTIAL_BYTES // MIB} MiB"

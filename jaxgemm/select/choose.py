@@ -114,7 +114,8 @@ def _is_exact_against_a_vector(problem: Problem) -> bool:
 
 
 def _suits_tensor_cores(problem: Problem, family: str, batch_invariant: bool) -> bool:
-    cannot_split = (batch_invariant or problem.groups) and problem.algorithm in split.SCHEMES
+    must_stay_whole = batch_invariant or problem.groups or problem.layers > 1
+    cannot_split = must_stay_whole and problem.algorithm in split.SCHEMES
     return family != "simt" and problem.algorithm != Algorithm.FMA and not cannot_split
 
 

@@ -169,6 +169,21 @@ def test_a_vector_at_highest_gets_carried_sums(shapes):
     assert isinstance(record.config, tiny.TinyConfig) and record.config.sliced
 
 
+def test_a_sum_over_layers_at_highest_is_carried_too(backend):
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((300, 40, 6), F32), rng.standard_normal((300, 6), F32)
+
+    def fn(a, b):
+        return jaxgemm.einsum("lmk,lk->m", a, b, precision="highest")
+
+    with jaxgemm.options(target="h100"):
+        (lowered,) = lower_dry(fn, (a, b), {})
+    layered = lowered.decision.arrangement.problem
+    assert layered.layers == 300 and lowered.decision.config.product(layered).carry_every
+    exact = np.einsum("lmk,lk->m", a.astype(F64), b)
+    assert np.linalg.norm(run(backend, fn, a, b) - exact) < 1.5e-7 * np.linalg.norm(exact)
+
+
 def test_partial_sums_of_float64_keep_its_precision(backend):
     rng = np.random.default_rng(0)
     a, b = (rng.uniform(0.5, 1, shape) for shape in ((3001, 5), (3001, 3)))

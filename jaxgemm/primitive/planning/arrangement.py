@@ -44,11 +44,9 @@ def arrange(
     arrays = contraction, sizes, dtypes, stored
     found = layout.arrange(*arrays, options.batch_invariant, fused, allows_tiny)
     problem = found.problem
-    if arithmetic.needs_one_layer and problem.layers > 1:
-        if allows_tiny and is_tiny(problem.m, problem.n, problem.k):
-            algorithm = Algorithm.FMA  # It is as exact, and spares the copy.
-        else:
-            found = layout.arrange(*arrays, fixed_sum=True, fused=fused)
+    suits_cuda_cores = allows_tiny and is_tiny(problem.m, problem.n, problem.k)  # They take layers.
+    if arithmetic.needs_one_layer and problem.layers > 1 and not suits_cuda_cores:
+        found = layout.arrange(*arrays, fixed_sum=True, fused=fused)
     return _with_algorithm(found, algorithm)
 
 
