@@ -200,6 +200,20 @@ def test_reads_a_cache_where_it_lies(query_heads):
     assert not re.search(r"transpose.*1024.*x64xbf16", lowered.as_text())
 
 
+@pytest.mark.parametrize(("query_heads", "is_taken"), [(4, False), (16, True)])
+def test_leaves_single_queries_against_an_updated_slice(query_heads, is_taken):
+    def scanned(query, entry, *stacks):
+        return lax.scan(lambda _, caches: (None, attend(query, entry, *caches)), None, stacks)
+
+    def indexed(query, entry, *stacks):
+        return attend(query, entry, *(x[1] for x in stacks))
+
+    stack = spec(3, 2, 1024, 4, 64)
+    args = spec(2, 1, query_heads, 64), spec(2, 1, 4, 64), stack, stack
+    for fn in (scanned, indexed):
+        assert [bool(record.kernel) for record in explain(fn, *args)] == [is_taken] * 2
+
+
 def test_leaves_keys_whose_layout_is_still_open():
     def fn(query, keys):
         return jnp.einsum("bthd,bshd->bhts", query, 2 * keys)

@@ -18,6 +18,7 @@ from jaxgemm.primitive import jaxprs
 from jaxgemm.primitive.planning import devices
 from jaxgemm.settings import Options
 from jaxgemm.transform.accelerate import call_rules, rewrite
+from jaxgemm.transform.accelerate.graph import Shapes
 
 
 class _Call(core.Primitive):
@@ -71,10 +72,14 @@ def _arrays_of(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     return [leaves[i] for i in places], rebuild
 
 
-def _run_eagerly(*operands: Any, call_jaxpr: Any, options: Options) -> list[Any]:
+def _run_eagerly(
+    *operands: Any, call_jaxpr: Any, options: Options, scanned: Shapes = ()
+) -> list[Any]:
     platform = "cuda" if jax.default_backend() == "gpu" else jax.default_backend()
     device = _device(options, [platform], jax.devices()[0].client)
-    results = rewrite.run(call_jaxpr, operands, options, device, _marked, is_eager=True)
+    results = rewrite.run(
+        call_jaxpr, operands, options, device, _marked, is_eager=True, scanned=scanned
+    )
     # Constants become arrays. If inlining made two results one array, the second is copied,
     # because the caller may donate each.
     owners: dict[int, Any] = {}
@@ -86,12 +91,20 @@ def _run_eagerly(*operands: Any, call_jaxpr: Any, options: Options) -> list[Any]
     return results
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call_jaxpr: Any, options: Options) -> Any:
+def _lower(
+    ctx: mlir.LoweringRuleContext,
+    *operands: Any,
+    call_jaxpr: Any,
+    options: Options,
+    scanned: Shapes = (),
+) -> Any:
     module = ctx.module_context
     device = _device(options, ctx.platforms or module.platforms, module.backend)
 
     def rewritten(*values: Any) -> list[Any]:
-        return rewrite.run(call_jaxpr, values, options, device, _marked, is_eager=False)
+        return rewrite.run(
+            call_jaxpr, values, options, device, _marked, is_eager=False, scanned=scanned
+        )
 
     return mlir.lower_fun(rewritten)(ctx, *operands)
 
@@ -107,7 +120,7 @@ def _device(options: Options, platforms: Sequence[str], backend: Any) -> targets
 
 # Cached, because an eager call compiles an inner jit again unless its jaxpr is the same object.
 @functools.lru_cache(maxsize=256)
-def _marked(jaxpr: Any, options: Options) -> Any:
+def _marked(jaxpr: Any, options: Options, scanned: Shapes) -> Any:
     """A jaxpr of the same kind that only calls this one.
 
     It is built by hand, since tracing it would need the mesh and the axes of its caller.
@@ -116,7 +129,7 @@ def _marked(jaxpr: Any, options: Options) -> Any:
     callee = jaxpr if is_closed else core.ClosedJaxpr(jaxpr, ())
     body = callee.jaxpr
     results = [core.Var(x.aval) for x in body.outvars]
-    params = {"call_jaxpr": callee, "options": options}
+    params = {"call_jaxpr": callee, "options": options} | ({"scanned": scanned} if scanned else {})
     equation = core.new_jaxpr_eqn(list(body.invars), results, call_p, params, body.effects)
     caller = core.Jaxpr((), body.invars, results, [equation], body.effects, body.debug_info)
     return core.ClosedJaxpr(caller, ()) if is_closed else caller

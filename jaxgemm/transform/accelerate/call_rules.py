@@ -31,7 +31,7 @@ def register(primitive: core.Primitive, stage: Stage) -> None:
     model = core.primitives.closed_call_p
     primitive.multiple_results = True
     primitive.def_effectful_abstract_eval(
-        lambda *avals, call_jaxpr, options: model.abstract_eval(*avals, call_jaxpr=call_jaxpr)
+        lambda *avals, call_jaxpr, **_: model.abstract_eval(*avals, call_jaxpr=call_jaxpr)
     )
     borrowed: list[Any] = [partial_eval.dce_rules, partial_eval.partial_eval_jaxpr_custom_rules]
     for rules in borrowed:

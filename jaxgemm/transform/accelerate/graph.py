@@ -12,17 +12,21 @@ from jaxgemm.epilogue.dataflow import Array, Step
 from jaxgemm.epilogue.walk import postorder
 from jaxgemm.transform.accelerate import kinds
 
+Shapes = tuple[tuple[int, ...], ...]
+
 
 class Graph:
-    def __init__(self, jaxpr: Any, is_eager: bool) -> None:
+    def __init__(self, jaxpr: Any, is_eager: bool, scanned: Shapes) -> None:
         """In an eager call, a jit that holds a dot stays a step, and so runs compiled.
 
-        Nor are duplicates merged, because an inner jit may be donated one of them.
+        Nor are duplicates merged, because an inner jit may be donated one of them. `scanned` has
+        the shapes of the arguments that a scan slices from stacks, if the jaxpr is its body.
         """
         self._is_eager = is_eager
         self._seen: dict[Hashable, Any] = {}
         self.steps: list[Step] = []
         self.arguments = [Array(aval) for aval in jaxpr.in_avals]
+        self.scanned = {x for x in self.arguments if getattr(x.aval, "shape", None) in scanned}
         self.results = self._inline(jaxpr, self.arguments, source_info_util.new_name_stack())
         self.prune()
 

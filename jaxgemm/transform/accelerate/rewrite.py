@@ -13,10 +13,11 @@ from jaxgemm.epilogue.walk import postorder
 from jaxgemm.settings import Options
 from jaxgemm.target import Target
 from jaxgemm.transform.accelerate import kinds, notes, planning, routing
-from jaxgemm.transform.accelerate.graph import Graph
+from jaxgemm.transform.accelerate.graph import Graph, Shapes
 from jaxgemm.transform.accelerate.kernel import Kernel
 
-Mark = Callable[[Any, Options], Any]  # Wraps an inner jaxpr, to be rewritten when it is lowered.
+# Wraps an inner jaxpr, to be rewritten when it is lowered.
+Mark = Callable[[Any, Options, Shapes], Any]
 Task = Step | Kernel
 
 
@@ -27,9 +28,10 @@ def run(
     device: Target | str,
     mark: Mark,
     is_eager: bool,
+    scanned: Shapes,
 ) -> list[Any]:
     """`device` is the GPU, or why there is none."""
-    graph = Graph(jaxpr, is_eager)
+    graph = Graph(jaxpr, is_eager, scanned)
     routes = routing.route(graph, device, options)
     dots = [x for x in routes.values() if not isinstance(x, str)]
     kernels = [] if isinstance(device, str) else planning.plan(graph, dots, device, options)
@@ -81,11 +83,19 @@ def _bind(equation: core.JaxprEqn, inputs: list[Any], options: Options, mark: Ma
         if type(param) is tuple:
             return tuple(map(marked, param))
         has_dots = dataflow.is_jaxpr(param) and kinds.holds_dot(param)
-        return mark(param, options) if has_dots else param
+        return mark(param, options, _scanned(equation)) if has_dots else param
 
     nested = equation.params if kinds.nests(equation) else {}
     with _source_of(equation):
         return dataflow.bind(equation, inputs, **{name: marked(x) for name, x in nested.items()})
+
+
+def _scanned(equation: core.JaxprEqn) -> Shapes:
+    """The shapes of the slices that a scan can give its body."""
+    if equation.primitive.name != "scan":
+        return ()
+    shapes = (getattr(x.aval, "shape", ()) for x in equation.invars)
+    return tuple(shape[1:] for shape in shapes if shape[:1] == (equation.params["length"],))
 
 
 @contextmanager

@@ -53,7 +53,7 @@ def _route(step: Step, graph: Graph, device: Target | str, options: Options) -> 
         return dot
     return (
         _is_no_matrix_product(dot)
-        or _has_awkward_batches(dot)
+        or _has_awkward_batches(dot, graph)
         or _is_merged_with_others(step, dot, graph)
         or _loses_a_fusion(dot, graph, device, "left")
         or _loses_a_fusion(dot.swapped(), graph, device, "right")
@@ -84,9 +84,9 @@ def _is_no_matrix_product(dot: Dot) -> str | None:
     return None
 
 
-def _has_awkward_batches(dot: Dot) -> str | None:
+def _has_awkward_batches(dot: Dot, graph: Graph) -> str | None:
     batch = dot.batch_axes
-    if not batch or _reads_a_cache(dot) or _reads_a_cache(dot.swapped()):
+    if not batch or _reads_a_cache(dot, graph) or _reads_a_cache(dot.swapped(), graph):
         return None
     if min(dot.size(*dot.row_axes), dot.size(*dot.column_axes), dot.depth) < _SHORTEST_BATCHED:
         return "its matrices are too small to fill a tile"
@@ -96,13 +96,16 @@ def _has_awkward_batches(dot: Dot) -> str | None:
     return None
 
 
-def _reads_a_cache(dot: Dot) -> bool:
+def _reads_a_cache(dot: Dot, graph: Graph) -> bool:
     """Whether lhs is like a cache of keys, (batch, position, head, feature), met by few queries.
 
     A kernel reads it where it lies. XLA's dot has one batch axis, so it transposes the cache to
     join the two, and transposes it back if it was updated. Against a single query XLA multiplies
-    and sums instead, which takes half as long again.
+    and sums instead, which takes half as long again. But it does not store an updated slice of a
+    stack first, as a kernel needs.
     """
+    if not dot.column_axes and _updates_a_slice(dot.lhs, graph):
+        return False
     labels = [x for x in dot.contraction.lhs if dot.size(x) > 1]
     places = [labels.index(x) for x in dot.batch_axes]
     are_apart = max(places) - min(places) >= len(places)
@@ -118,6 +121,14 @@ def _is_in_place(array: Array) -> bool:
             return False
         array = step.inputs[0]
     return True
+
+
+def _updates_a_slice(array: Array, graph: Graph) -> bool:
+    """Whether it is an update of a part of a stack, such as one layer's cache in a scan."""
+    is_updated = False
+    while (step := (array := _before_aliases(array)).step) and kinds.is_update(step):
+        array, is_updated = step.inputs[0], True
+    return is_updated and (_is_a_pointer(step) if step else array in graph.scanned)
 
 
 def _is_merged_with_others(step: Step, dot: Dot, graph: Graph) -> str | None:
