@@ -116,3 +116,8 @@ def output_of(process):
 
 def run_python(script, **environment):
     return output_of(start_python(script, **environment))
+
+
+def import_nnx():
+    """Flax's NNX uses JAX's private modules, so it can fail to import beside a newer JAX."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)

@@ -15,7 +15,7 @@ from tests.kernels import catalogue
 from tests.kernels.backends import Emulator
 from tests.kernels.cases import Case, Kernel
 from tests.kernels.choices import Choice
-from tests.support import ROOT, integers, run_python, spec
+from tests.support import ROOT, import_nnx, integers, run_python, spec
 
 PATHS = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 PAGES = {name: path.read_text(encoding="utf-8") for name, path in PATHS.items()}
@@ -54,14 +54,14 @@ def test_readme_examples(capsys):
 
 
 def test_api_examples():
-    pytest.importorskip("flax")
+    import_nnx()
     names = run_examples("api")
     assert "jaxgemm_launch_v1" in names["exported"].mlir_module()
     assert names["y"].shape == (128, 256) and names["dx"].shape == names["x"].shape
 
 
 def test_accelerate_examples():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = import_nnx()
     names = run_examples("accelerate")
     _, optimizer = nnx.merge(names["graph"], names["state"])
     assert optimizer.step[...] == 1

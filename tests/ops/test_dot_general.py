@@ -14,6 +14,7 @@ from jaxgemm.transform.explain import lower_dry
 from tests.support import (  # noqa: F401
     assert_identical,
     dequantized,
+    import_nnx,
     integers,
     on_cpu,
     quantized,
@@ -212,8 +213,8 @@ def test_out_sharding(subscripts):
 def test_a_reduction_order_goes_to_xla():
     a, b = operands_of("ab,bc")
     for fn in (
-        lambda: jg.dot_general(a, b, PLAIN, reduction_order="linear"),
-        lambda: jg.einsum("ab,bc", a, b, reduction_order="linear"),
+        lambda: jg.dot_general(a, b, PLAIN, reduction_order="unordered"),
+        lambda: jg.einsum("ab,bc", a, b, reduction_order="unordered"),
     ):
         assert count(fn) == 0
         np.testing.assert_array_equal(fn(), a @ b)
@@ -225,7 +226,7 @@ def test_a_reduction_order_goes_to_xla():
 
 
 def test_flax_layers_take_it_as_their_hook():
-    linen, nnx = (pytest.importorskip(f"flax.{name}") for name in ("linen", "nnx"))
+    linen, nnx = pytest.importorskip("flax.linen"), import_nnx()
     x, key = integers((2, 3, 4)), jax.random.key(0)
 
     def ones(_, shape, dtype):

@@ -209,12 +209,17 @@ def test_a_module_stays_a_pytree():
     assert_identical(negated(X), jax.nn.relu(X @ -W))
 
 
-def test_checkify_outside():
+@pytest.mark.parametrize("place", ["inside", "outside"])
+def test_checkify(place):
+    if place == "outside" and jax.__version_info__ >= (0, 12, 2):
+        pytest.skip("checkify no longer enters the calls of other libraries")
+
     def fn(x):
         checkify.check((x @ W).max() < 0, "not negative")
         return x @ W
 
-    error, out = jax.jit(checkify.checkify(jg.accelerate(fn)))(X)
+    outer, inner = (jg.accelerate, checkify.checkify)[:: 1 if place == "inside" else -1]
+    error, out = jax.jit(outer(inner(fn)))(X)
     assert "not negative" in error.get()
     assert_identical(out, X @ W)
 
