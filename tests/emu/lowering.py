@@ -47,6 +47,15 @@ def _cuda_rule_on_cpu():
     return mock.patch.object(lowering, "lower_by_platform", choose)
 
 
+def _as_words(x):
+    """A callback may run on a thread where `enable_x64` is off, and JAX would narrow float64."""
+    return x[..., None].view(np.uint32) if x.dtype == np.float64 else x
+
+
+def _from_words(x, dtype):
+    return x.view(dtype)[..., 0] if dtype == np.float64 else x
+
+
 @dataclass
 class _Emulation:
     schedules: Sequence[Schedule]
@@ -58,14 +67,20 @@ class _Emulation:
         call = _Call(launches, axis_orders, results, scratch_bytes, aliases or {}, self.offsets)
 
         def callback(*arrays):
+            pairs = zip(map(np.asarray, arrays), ctx.avals_in, strict=True)
             try:
-                return self._run_all(call, list(map(np.asarray, arrays)))
+                outputs = self._run_all(call, [_from_words(x, aval.dtype) for x, aval in pairs])
             except Exception as error:
                 self.errors.append(error)
-                return [np.zeros(result.shape, result.dtype) for result in results]
+                outputs = [np.zeros(result.shape, result.dtype) for result in results]
+            return list(map(_as_words, outputs))
 
-        rule = mlir.lower_fun(lambda *arrays: jax.pure_callback(callback, results, *arrays))
-        return rule(ctx, *operands)
+        def emulated(*arrays):
+            types = [jax.eval_shape(_as_words, x) for x in results]
+            outputs = jax.pure_callback(callback, types, *map(_as_words, arrays))
+            return [_from_words(x, y.dtype) for x, y in zip(outputs, results, strict=True)]
+
+        return mlir.lower_fun(emulated)(ctx, *operands)
 
     def _run_all(self, call: "_Call", operands: list[np.ndarray]) -> list[np.ndarray]:
         first, *others = (call.run(operands, schedule) for schedule in self.schedules)
