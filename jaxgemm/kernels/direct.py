@@ -9,7 +9,7 @@ from jaxgemm.kernels import arguments
 from jaxgemm.kernels.config import Buffers
 from jaxgemm.kernels.mma import MmaConfig
 from jaxgemm.kernels.scheduling import Schedule
-from jaxgemm.problem import Problem, ceil_div
+from jaxgemm.problem import CHUNK_BYTES, Matrix, Problem, ceil_div
 from jaxgemm.runtime.launch import Argument, Integer, Launch
 from jaxgemm.target import Target
 
@@ -57,11 +57,18 @@ class DirectConfig(MmaConfig):
             target,
             buffers,
             name="direct",
-            mainloop="DirectMainloop<Mma>",
+            mainloop=arguments.template(
+                "DirectMainloop", "Mma", access_bytes(problem.a), access_bytes(problem.b)
+            ),
             schedule=Schedule(tiles, "RowScheduler<A::kRows, B::kRows>", scheduler),
             staged=self.staged,
             layered=stacked,
         )
+
+
+def access_bytes(operand: Matrix) -> int:
+    """How much of it a thread can copy at a time."""
+    return min(operand.alignment, CHUNK_BYTES)
 
 
 class Sm80DirectConfig(DirectConfig):

@@ -1,9 +1,13 @@
 """Lines and pointers that cp.async and TMA cannot address."""
 
+import itertools
+from dataclasses import replace
+
 import pytest
 
+from jaxgemm.kernels import direct
 from tests.kernels import catalogue
-from tests.kernels.cases import Case
+from tests.kernels.cases import LAYOUTS, Case, Kernel
 from tests.scale import thinned
 
 each_kernel = pytest.mark.parametrize("kernel", catalogue.SMALL, ids=str)
@@ -22,6 +26,28 @@ def test_repacked_operands(backend, kernel):
     Case(kernel.but(repack_a=True, repack_b=True), 35, 21, 515, (2,), (2,)).check(backend)
     Case(kernel.but(repack_a=True), 67, 45, 70, offsets=(5, 0, 0)).check(backend)
     Case(kernel.but(repack_b=True), 67, 45, 70, offsets=(0, 7, 0)).check(backend)
+
+
+def direct_cases(dtype, out, layouts):
+    """Every tile, with lines that end so many elements past a multiple of 32."""
+    remainders = [(2, 4), (4, 2), (1, 4), (0, 2), (2, 1), (4, 0), (1, 0), (4, 4), (0, 1), (2, 8)]
+    ways = zip(itertools.cycle(layouts), itertools.cycle(remainders))
+    for config, (layout, (of_a, of_b)) in zip(direct.CONFIGS["sm80"], ways, strict=False):
+        kernel = Kernel(config, layout, dtype, out)
+        yield Case(kernel, 64 + of_a, 96 + of_b, 160 + (of_b if layout == "TT" else of_a))
+
+
+DIRECT = [
+    *direct_cases("bf16", "bf16", LAYOUTS),
+    *direct_cases("f32", "f32", LAYOUTS[::-1]),
+    *direct_cases("i8", "i32", ["NT"]),  # Any other layout is transposed first.
+]
+
+
+@pytest.mark.parametrize("case", thinned(DIRECT, 2), ids=lambda x: f"{x.kernel}-{x.m}x{x.n}x{x.k}")
+def test_direct_kernels_copy_what_the_alignment_allows(backend, case):
+    for offsets in ((0, 0, 0), (1, 0, 0), (0, 2, 0), (4, 4, 0)):
+        replace(case, offsets=offsets).check(backend)
 
 
 OFFSETS = [(3, 0, 0), (0, 3, 0), (0, 0, 3), (1, 4, 2)]

@@ -19,6 +19,7 @@ CASES = {
     "sm80-repack-split": Case(SM80.but(repack_a=True, repack_b=True, splits=2), 35, 77, 203),
     "direct-edges": Case(Kernel(direct.CONFIGS["sm80"][-3], "TN"), 72, 88, 136),
     "direct-unaligned": Case(Kernel(direct.CONFIGS["sm80"][-3], "TN"), 67, 77, 75),
+    "direct-words": Case(Kernel(direct.CONFIGS["sm80"][-3], "TN"), 68, 78, 75),
     "direct-fixed-shape": Case(Kernel(direct.CONFIGS["sm80"][1]).but(fixed_shape=True), 21, 35, 67),
     "direct-repack": Case(
         Kernel(direct.CONFIGS["sm80"][-2], "TT").but(repack_a=True, repack_b=True), 67, 140, 75

@@ -55,6 +55,18 @@ void store_shared(SharedAddress address, const void* value, int bytes, Site site
   begin("st.shared", site).block->shared.store(address, value, bytes, self());
 }
 
+void cp_async(int size, SharedAddress destination, const void* source, int bytes, Site site) {
+  Thread& thread = begin("cp.async", site);
+  if (bytes < 0 || bytes > size) fail("a source size of %d bytes", bytes);
+  check_global(source, bytes, size, Access::kRead);
+  thread.block->shared.begin_write(destination, size);
+  thread.copies.issue(thread.cluster->late.copies, [&thread, size, destination, source, bytes] {
+    Chunk chunk{};
+    if (bytes > 0) std::memcpy(&chunk, source, bytes);
+    thread.block->shared.finish_write(destination, &chunk, &thread, size);
+  });
+}
+
 void cp_async_wait(int pending, Site site) {
   begin("cp.async.wait_group", site).copies.wait(pending);
 }
@@ -68,18 +80,6 @@ using namespace emu;
 SharedAddress shared_memory() { return self().block->shared.start(); }
 
 void fence_proxy_async() { ++self().proxy_fences; }
-
-void cp_async(SharedAddress destination, const void* source, int bytes, Site site) {
-  Thread& thread = begin("cp.async", site);
-  if (bytes < 0 || bytes > kChunkBytes) fail("a source size of %d bytes", bytes);
-  check_global(source, bytes, kChunkBytes, Access::kRead);
-  thread.block->shared.begin_write(destination);
-  thread.copies.issue(thread.cluster->late.copies, [&thread, destination, source, bytes] {
-    Chunk chunk{};
-    if (bytes > 0) std::memcpy(&chunk, source, bytes);
-    thread.block->shared.finish_write(destination, &chunk, &thread);
-  });
-}
 
 void cp_async_commit() { self().copies.commit(); }
 

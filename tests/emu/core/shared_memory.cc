@@ -29,7 +29,7 @@ SharedMemory::Cell& SharedMemory::checked(SharedAddress address, int bytes) {
 SharedMemory::Cell& SharedMemory::readable(SharedAddress address, int bytes,
                                            bool may_be_unwritten) {
   Cell& cell = checked(address, bytes);
-  if (cell.being_written) {
+  if (byte_mask(address, bytes) & cell.being_written) {
     fail("race: read of shared offset %u while a copy to it is in flight", address - start());
   }
   if (!may_be_unwritten && byte_mask(address, bytes) & ~cell.written) {
@@ -40,7 +40,7 @@ SharedMemory::Cell& SharedMemory::readable(SharedAddress address, int bytes,
 
 SharedMemory::Cell& SharedMemory::writable(SharedAddress address, int bytes) {
   Cell& cell = checked(address, bytes);
-  if (cell.being_written) {
+  if (byte_mask(address, bytes) & cell.being_written) {
     fail("race: write to shared offset %u while a copy to it is in flight", address - start());
   }
   if (cell.readers > 0) {
@@ -78,14 +78,14 @@ void SharedMemory::reserve_for_mbarrier(SharedAddress address) {
   cell.written &= ~cell.mbarrier;
 }
 
-void SharedMemory::begin_write(SharedAddress chunk) {
-  writable(chunk, kChunkBytes).being_written = true;
+void SharedMemory::begin_write(SharedAddress address, int bytes) {
+  writable(address, bytes).being_written |= byte_mask(address, bytes);
 }
 
-void SharedMemory::finish_write(SharedAddress chunk, const void* value,
-                                const Thread* generic_writer) {
-  cell_at(chunk).being_written = false;
-  write(chunk, value, kChunkBytes, generic_writer);
+void SharedMemory::finish_write(SharedAddress address, const void* value,
+                                const Thread* generic_writer, int bytes) {
+  cell_at(address).being_written &= ~byte_mask(address, bytes);
+  write(address, value, bytes, generic_writer);
 }
 
 void SharedMemory::begin_read(SharedAddress chunk, bool may_be_unwritten) {

@@ -31,10 +31,11 @@ class SharedMemory {
   void store(SharedAddress address, const void* value, int bytes, const Thread& writer);
   void reserve_for_mbarrier(SharedAddress address);
 
-  // An asynchronous operation holds a chunk from its issue to its completion. Whatever conflicts
+  // An asynchronous operation holds its bytes from its issue to its completion. Whatever conflicts
   // with it meanwhile is a race.
-  void begin_write(SharedAddress chunk);
-  void finish_write(SharedAddress chunk, const void* value, const Thread* generic_writer);
+  void begin_write(SharedAddress address, int bytes = kChunkBytes);
+  void finish_write(SharedAddress address, const void* value, const Thread* generic_writer,
+                    int bytes = kChunkBytes);
   // Through the async proxy, as TMA and wgmma read. wgmma may read what nothing has written, for
   // rows that lie past an edge. It gets NaN.
   void begin_read(SharedAddress chunk, bool may_be_unwritten = false);
@@ -43,10 +44,10 @@ class SharedMemory {
  private:
   struct Cell {
     Chunk data{{~0u, ~0u, ~0u, ~0u}};
-    uint16_t written = 0;   // A bit for each byte.
-    uint16_t mbarrier = 0;  // Likewise.
+    uint16_t written = 0;        // A bit for each byte.
+    uint16_t mbarrier = 0;       // Likewise.
+    uint16_t being_written = 0;  // Likewise.
     uint16_t readers = 0;
-    bool being_written = false;
     // Who last wrote through the generic proxy, and how many proxy fences it had run by then.
     const Thread* writer = nullptr;
     int writer_fences = 0;

@@ -1,4 +1,5 @@
-// Ampere's asynchronous copies of one aligned chunk from global to shared memory.
+// Ampere's asynchronous copies of one aligned chunk, or a part of one, from global to shared
+// memory.
 #pragma once
 
 #include "jaxgemm/types.cuh"
@@ -18,6 +19,14 @@ JAXGEMM_DEVICE void cp_async_if(bool wanted, SharedAddress destination, const vo
 JAXGEMM_DEVICE void cp_async(SharedAddress destination, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
                "l"(source), "r"(bytes)
+               : "memory");
+}
+
+// The same for kSize bytes, 4 or 8. Only whole chunks can bypass L1.
+template <int kSize>
+JAXGEMM_DEVICE void cp_async_words(SharedAddress destination, const void* source, int bytes) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(destination),
+               "l"(source), "r"(bytes), "n"(kSize)
                : "memory");
 }
 

@@ -46,11 +46,11 @@ struct GlobalTensor {
   int64_t stride;
   int64_t stack_stride[kStackAxes];
 
-  // Whether every line starts on a chunk. Only the running kernel can tell, as XLA passes slices
-  // of larger arrays by pointer, at any offset.
-  JAXGEMM_DEVICE bool is_aligned() const {
+  // Whether every line starts on a chunk, or on a part of one. Only the running kernel can tell, as
+  // XLA passes slices of larger arrays by pointer, at any offset.
+  JAXGEMM_DEVICE bool is_aligned(uint32_t bytes = kChunkBytes) const {
     const int64_t strides = stride | stack_stride[0] | stack_stride[1] | stack_stride[2];
-    return bytes_past_chunk(data) == 0 && (strides & (kChunkElements<T> - 1)) == 0;
+    return bytes_past_chunk(data) % bytes == 0 && (strides & (bytes / sizeof(T) - 1)) == 0;
   }
 
   JAXGEMM_DEVICE Window<T> window(const Position& at) const {

@@ -4,12 +4,12 @@
 
 #include "jaxgemm/block/sm80/warp_mma.cuh"
 #include "jaxgemm/block/stages.cuh"
-#include "jaxgemm/tile/copy/aligned.cuh"
-#include "jaxgemm/tile/copy/element.cuh"
+#include "jaxgemm/tile/copy/single.cuh"
 
 namespace jaxgemm {
 
-template <class Mma_>
+// The alignments are in bytes, and hold for each operand's lines unless its pointer spoils them.
+template <class Mma_, int kAlignmentA, int kAlignmentB>
 struct DirectMainloop {
   using Mma = Mma_;
   using A = typename Mma::A;
@@ -22,29 +22,36 @@ struct DirectMainloop {
 
   // Adds the work's product to `acc`. On return no thread uses `stage` any more.
   JAXGEMM_DEVICE void run(Acc& acc, const Work& work, Mma& mma, Memory stage) const {
-    const int thread = ptx::thread_index();
-    const bool aligned = operands.is_aligned();
+    const bool aligned = operands.a.is_aligned(kAlignmentA) & operands.b.is_aligned(kAlignmentB);
 #pragma unroll 1
     for (int block = work.k_begin; block < work.k_end; ++block) {
       const auto from_a = operands.a_block(work, block);
       const auto from_b = operands.b_block(work, block);
       mma.start_block(block - work.k_begin);
-      if (aligned) {
-        AlignedCopy<A, kThreads, true>(thread, from_a).issue(true, stage.a(0), 0, 1);
-        AlignedCopy<B, kThreads, true>(thread, from_b).issue(true, stage.b(0), 0, 1);
-        ptx::cp_async_commit();
-        ptx::cp_async_wait<0>();
+      if (max_of(kAlignmentA, kAlignmentB) >= kWordBytes && aligned) {
+        fetch<kAlignmentA, kAlignmentB>(stage, from_a, from_b);
       } else {
-        ElementCopy<typename A::Shared, kThreads> copy_a(thread);
-        ElementCopy<typename B::Shared, kThreads> copy_b(thread);
-        copy_a.load(from_a);
-        copy_b.load(from_b);
-        copy_a.store(stage.a(0));
-        copy_b.store(stage.b(0));
+        fetch<1, 1>(stage, from_a, from_b);
       }
       ptx::sync_block();
       mma.template multiply<Mma::kSteps>(acc, stage.a(0), stage.b(0));
       ptx::sync_block();
+    }
+  }
+
+ private:
+  template <int kForA, int kForB>
+  static JAXGEMM_DEVICE void fetch(Memory stage, const Window<const typename A::T>& from_a,
+                                   const Window<const typename B::T>& from_b) {
+    SingleCopy<A, kThreads, kForA> copy_a{ptx::thread_index()};
+    SingleCopy<B, kThreads, kForB> copy_b{ptx::thread_index()};
+    copy_a.start(stage.a(0), from_a);
+    copy_b.start(stage.b(0), from_b);
+    copy_a.finish(stage.a(0));
+    copy_b.finish(stage.b(0));
+    if constexpr (max_of(kForA, kForB) >= kWordBytes) {
+      ptx::cp_async_commit();
+      ptx::cp_async_wait<0>();
     }
   }
 };

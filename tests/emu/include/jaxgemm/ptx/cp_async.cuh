@@ -5,12 +5,21 @@
 #include "jaxgemm/types.cuh"
 
 namespace jaxgemm::emu {
+void cp_async(int size, SharedAddress destination, const void* source, int bytes, Site site);
 void cp_async_wait(int pending, Site site);
-}
+}  // namespace jaxgemm::emu
 
 namespace jaxgemm::ptx {
 
-void cp_async(SharedAddress destination, const void* source, int bytes, Site = Site());
+inline void cp_async(SharedAddress destination, const void* source, int bytes, Site site = Site()) {
+  emu::cp_async(kChunkBytes, destination, source, bytes, site);
+}
+
+template <int kSize>
+void cp_async_words(SharedAddress destination, const void* source, int bytes, Site site = Site()) {
+  static_assert(kSize == 4 || kSize == 8);
+  emu::cp_async(kSize, destination, source, bytes, site);
+}
 
 inline void cp_async_if(bool wanted, SharedAddress destination, const void* source,
                         Site site = Site()) {
