@@ -5,6 +5,7 @@
 
 #include "jaxgemm/block/epilogue/piece.cuh"
 #include "jaxgemm/tile/copy/aligned.cuh"
+#include "jaxgemm/tile/copy/spare.cuh"
 #include "jaxgemm/tile/input.cuh"
 
 namespace jaxgemm {
@@ -34,7 +35,7 @@ struct StagedInput {
     if (tensor.is_aligned()) {
       AlignedCopy<AsOperand, Writers::kThreads, true>(rank, from).issue(true, buffer, 0, 1);
     } else {
-      copy_elements(rank, from, buffer);
+      spare_copy<Tile, Writers::kThreads, 1>(rank, buffer, from);
     }
   }
 
@@ -51,20 +52,6 @@ struct StagedInput {
     using Shared = Tile;
     static constexpr int kParts = 1;
   };
-
-  // For a misaligned pointer from XLA. That is rare, so this aims for little code, not speed.
-  static JAXGEMM_DEVICE void copy_elements(int rank, const Window<const T>& from,
-                                           SharedAddress buffer) {
-#pragma unroll 1
-    for (uint32_t i = rank; i < Tile::kOuter * Tile::kInner; i += Writers::kThreads) {
-      const int line = i / Tile::kInner;
-      const int inner = i % Tile::kInner;
-      const bool is_inside = line < from.outer_left && inner < from.inner_left;
-      const Bits<T> bits =
-          ptx::load_global_if<sizeof(T)>(is_inside, from.moved(line, inner).origin);
-      ptx::store_shared(buffer + Tile::offset(line, inner), bits);
-    }
-  }
 };
 
 }  // namespace jaxgemm

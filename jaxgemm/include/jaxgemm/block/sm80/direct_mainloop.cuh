@@ -5,6 +5,7 @@
 #include "jaxgemm/block/sm80/warp_mma.cuh"
 #include "jaxgemm/block/stages.cuh"
 #include "jaxgemm/tile/copy/single.cuh"
+#include "jaxgemm/tile/copy/spare.cuh"
 
 namespace jaxgemm {
 
@@ -22,16 +23,18 @@ struct DirectMainloop {
 
   // Adds the work's product to `acc`. On return no thread uses `stage` any more.
   JAXGEMM_DEVICE void run(Acc& acc, const Work& work, Mma& mma, Memory stage) const {
+    const int thread = ptx::thread_index();
     const bool aligned = operands.a.is_aligned(kAlignmentA) & operands.b.is_aligned(kAlignmentB);
 #pragma unroll 1
     for (int block = work.k_begin; block < work.k_end; ++block) {
       const auto from_a = operands.a_block(work, block);
       const auto from_b = operands.b_block(work, block);
       mma.start_block(block - work.k_begin);
-      if (max_of(kAlignmentA, kAlignmentB) >= kWordBytes && aligned) {
-        fetch<kAlignmentA, kAlignmentB>(stage, from_a, from_b);
+      if (aligned) {
+        fetch(thread, stage, from_a, from_b);
       } else {
-        fetch<1, 1>(stage, from_a, from_b);
+        spare_copy<typename A::Shared, kThreads, kSpareBatch>(thread, stage.a(0), from_a);
+        spare_copy<typename B::Shared, kThreads, kSpareBatch>(thread, stage.b(0), from_b);
       }
       ptx::sync_block();
       mma.template multiply<Mma::kSteps>(acc, stage.a(0), stage.b(0));
@@ -40,16 +43,18 @@ struct DirectMainloop {
   }
 
  private:
-  template <int kForA, int kForB>
-  static JAXGEMM_DEVICE void fetch(Memory stage, const Window<const typename A::T>& from_a,
+  static constexpr int kSpareBatch = 4;
+
+  static JAXGEMM_DEVICE void fetch(int thread, Memory stage,
+                                   const Window<const typename A::T>& from_a,
                                    const Window<const typename B::T>& from_b) {
-    SingleCopy<A, kThreads, kForA> copy_a{ptx::thread_index()};
-    SingleCopy<B, kThreads, kForB> copy_b{ptx::thread_index()};
+    SingleCopy<A, kThreads, kAlignmentA> copy_a{thread};
+    SingleCopy<B, kThreads, kAlignmentB> copy_b{thread};
     copy_a.start(stage.a(0), from_a);
     copy_b.start(stage.b(0), from_b);
     copy_a.finish(stage.a(0));
     copy_b.finish(stage.b(0));
-    if constexpr (max_of(kForA, kForB) >= kWordBytes) {
+    if constexpr (max_of(kAlignmentA, kAlignmentB) >= kWordBytes) {
       ptx::cp_async_commit();
       ptx::cp_async_wait<0>();
     }
