@@ -222,6 +222,10 @@ class Problem:
         return tuple(replace(self.out, dtype=dtype) for dtype in self.fusion.dtypes)
 
     @property
+    def written_bytes(self) -> int:
+        return sum(result.nbytes for result in self.results)
+
+    @property
     def m(self) -> int:
         return self.a.rows
 

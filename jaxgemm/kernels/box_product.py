@@ -158,13 +158,15 @@ def steps(problem: Problem, tile: Point) -> int:
     return ceil_div(problem.layers, tile[Axis.LAYER]) * ceil_div(problem.k, tile[Axis.DEPTH])
 
 
-def needs_carrying(problem: Problem) -> bool:
-    """Whether a single chain of FMAs would be less exact than `jnp.dot` is at "highest".
+def carry_every(problem: Problem, sliced: bool) -> int:
+    """0, unless the sum may be cut up and a single chain of FMAs would be less exact than `jnp.dot`
+    is at "highest".
 
     XLA sums a product with a vector as a tree, whose error hardly grows with K.
     """
     longest = _CARRY_EVERY if problem.has_a_vector else _LONGEST_UNCARRIED
-    return problem.algorithm == Algorithm.HIGHEST and problem.layers * problem.k > longest
+    is_too_long = problem.algorithm == Algorithm.HIGHEST and problem.layers * problem.k > longest
+    return _CARRY_EVERY if sliced and is_too_long else 0
 
 
 @functools.lru_cache(maxsize=1024)
@@ -172,10 +174,10 @@ def design(problem: Problem, tile: Point, threads: int, sliced: bool) -> BoxProd
     """The patch for each thread that takes the fewest cycles, then the padding that does."""
     size, arrays, count = boxes.sizes(problem), boxes.arrays(problem), steps(problem, tile)
     a, b, sums = (boxes.box(x, tile, size) for x in arrays)
-    carry_every = _CARRY_EVERY if sliced and needs_carrying(problem) else 0
+    chain = carry_every(problem, sliced)
     best = min(
         (
-            BoxProduct(tile, a, b, sums, problem.products, sharing, carry_every)
+            BoxProduct(tile, a, b, sums, problem.products, sharing, chain)
             for sharing in _sharings(tile, a, b, threads, sliced)
         ),
         key=lambda x: (

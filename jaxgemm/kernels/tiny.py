@@ -148,7 +148,7 @@ def tiles(problem: Problem, tile: Point) -> int:
 @functools.lru_cache(maxsize=1024)
 def _design(problem: Problem, threads: int, tile_bytes: int, sliced: bool) -> BoxProduct:
     words = problem.sum_dtype.itemsize // WORD_BYTES
-    words *= 2 if sliced and box_product.needs_carrying(problem) else 1
+    words *= 2 if box_product.carry_every(problem, sliced) else 1
     tile = boxes.tile(problem, tile_bytes, threads * _MOST_SUM_WORDS // words, sliced)
     return box_product.design(problem, tile, threads, sliced)
 

@@ -41,16 +41,21 @@ def candidates(problem: Problem, target: Target, family: str) -> tuple[list[Conf
 
     times = after_copies(repacks=False)
     if any(repacking) and times.min() > _LEAST_US_TO_REPACK:
-        configs += [replace(x, repack_a=repacking[0], repack_b=repacking[1]) for x in configs]
+        configs += _with_repacks(family, *repacking)
         times = np.concatenate([times, after_copies(repacks=True)])
     if problem.has_weights or problem.algorithm != Algorithm.FASTEST:  # Scales imply either.
         times[[bool(config.problem_refusal(problem)) for config in configs]] = np.inf
     return configs, times
 
 
+@functools.cache
+def _with_repacks(family: str, a: bool, b: bool) -> tuple[Config, ...]:
+    return tuple(replace(x, repack_a=a, repack_b=b) for x in direct.CONFIGS[family])
+
+
 def _estimate_us(problem: Problem, target: Target) -> np.ndarray:
-    weights = cost.saved_weights("direct")
-    times = sum((weights[name] * x for name, x in counts(problem, target).items()), np.zeros(1))
+    weights, found = cost.saved_weights("direct"), counts(problem, target)
+    times = np.dot([weights[name] for name in found], list(found.values()))
     times += _slower_mma_us(problem, target)
     return times + max(_least_us(problem, target) - times.min(), 0)  # This keeps their order.
 
@@ -61,8 +66,7 @@ def _least_us(problem: Problem, target: Target) -> float:
     read = fused_counts.read_bytes(problem)
     if read <= target.l2_bytes:
         return 0
-    nbytes = read + sum(x.nbytes for x in problem.results)
-    return nbytes / (_MOST_SHARE_OF_BANDWIDTH * target.bytes_per_us)
+    return (read + problem.written_bytes) / (_MOST_SHARE_OF_BANDWIDTH * target.bytes_per_us)
 
 
 def _slower_mma_us(problem: Problem, target: Target) -> float:
@@ -74,46 +78,38 @@ def _slower_mma_us(problem: Problem, target: Target) -> float:
 
 def counts(problem: Problem, target: Target) -> dict[str, np.ndarray]:
     tile_m, tile_n, tile_k, threads, staged, blocks_per_sm = _columns(target)
-    a, b, out = problem.a, problem.b, problem.out
+    area, out, written = tile_m * tile_n, problem.out, problem.written_bytes
     all_tiles = np.ceil(problem.m / tile_m) * np.ceil(problem.n / tile_n) * problem.batch
     tiles = np.ceil(all_tiles / target.sm_count)  # Of the busiest SM.
     waves = np.ceil(tiles / blocks_per_sm)
     k_blocks = np.ceil(problem.k * max(problem.bits / 16, 1) / tile_k) * problem.layers
-    elements = (tile_m + tile_n) * tile_k * k_blocks
-    unaligned = not (a.aligned and b.aligned)
-    # The share of its own size that a tile reads, or writes, within the matrices.
-    filled = problem.m * problem.n * problem.batch / (all_tiles * tile_m * tile_n)
-    out_lines = (
-        tile_m * tile_n * filled * sum(x.dtype.itemsize for x in problem.results) / LINE_BYTES
-    )
+    depth = tile_k * k_blocks
+    unaligned = not (problem.a.aligned and problem.b.aligned)
+    out_lines = tiles / all_tiles * (written / LINE_BYTES)
     clipped = staged * (not out.aligned)
     splits_sectors = out.aligned and out.alignment < SECTOR_BYTES
-    written = sum(x.nbytes for x in problem.results)
     missing = max(fused_counts.read_bytes(problem) + written - target.l2_bytes / 2, 0)
     fused = fused_counts.counts(problem, stages_inputs=False)
     loads = fused.row_loads / 4 + fused.scattered_loads
-    once = np.ones_like(tiles)
+    once = np.ones(len(tiles))
     return {
         # One after the other, in a wave.
         "block": waves * k_blocks,
-        "chunk_a_thread": waves * elements / threads,
+        "chunk_a_thread": waves * (tile_m + tile_n) * depth / threads,
         "staging": waves * staged,
-        "clipped_piece": waves * clipped * tile_m * tile_n / threads,
+        "clipped_piece": waves * clipped * area / threads,
         # Shared by an SM's blocks.
         "thread": tiles * threads,
-        "mma": tiles * tile_m * tile_n * tile_k * k_blocks,
-        "element": tiles * elements * unaligned,
-        "scattered_line": tiles * out_lines * (1 - staged),
-        "clipped_line": tiles * out_lines * clipped,
-        "split_line": tiles * out_lines * splits_sectors,
-        "instruction": tiles
-        * tile_m
-        * tile_n
-        * (fused.instructions + _INSTRUCTIONS_A_LOAD * loads),
+        "mma": tiles * area * depth,
+        "element": tiles * (tile_m + tile_n) * depth * unaligned,
+        "scattered_line": out_lines * (1 - staged),
+        "clipped_line": out_lines * clipped,
+        "split_line": out_lines * splits_sectors,
+        "instruction": tiles * area * (fused.instructions + _INSTRUCTIONS_A_LOAD * loads),
         # Of the call.
         "launch": once,
-        "writes": once * written / target.bytes_per_us,
-        "memory": once * missing / target.bytes_per_us,
+        "writes": once * (written / target.bytes_per_us),
+        "memory": once * (missing / target.bytes_per_us),
     }
 
 

@@ -54,7 +54,7 @@ def candidates(
     if not applies(problem):
         return [], np.zeros(0)
     is_deep = may_split and problem.k * problem.layers > boxes.TINY
-    if may_split and box_product.needs_carrying(problem):
+    if box_product.carry_every(problem, sliced=may_split):
         allowed = [x for x in tiny.CONFIGS if x.sliced]
     else:
         allowed = [x for x in tiny.CONFIGS if is_deep or not x.sliced]
@@ -104,7 +104,7 @@ def _estimate_us(config: TinyConfig, problem: Problem, target: Target) -> float:
 
 
 def _memory_us(problem: Problem, target: Target) -> float:
-    nbytes = fused_counts.read_bytes(problem) + sum(x.nbytes for x in problem.results)
+    nbytes = fused_counts.read_bytes(problem) + problem.written_bytes
     return nbytes / (_SHARE_OF_BANDWIDTH * target.bytes_per_us)
 
 

@@ -110,13 +110,12 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
     both = _load(a, configs.a, repack_a) + _load(b, configs.b, repack_b)
     loads = dict(zip(_LOAD_COUNTS, both, strict=True))
     result_size = sum(result.dtype.itemsize for result in problem.results)
-    written_bytes = sum(result.nbytes for result in problem.results)
     out_lines = (
         configs.tile_elements / LINE_BYTES * np.where(is_split, 4 * problem.products, result_size)
     )
     inside = problem.m * problem.n * problem.batch / (whole_tiles * configs.tile_elements)
     out_straddles = 1 - out.alignment / LINE_BYTES
-    nbytes = fused_counts.read_bytes(problem) + written_bytes
+    nbytes = fused_counts.read_bytes(problem) + problem.written_bytes
     repack_bytes = sum(
         (np.array(repacked)[:, None, None] | side.turned) * size
         for repacked, side, size in (
@@ -149,7 +148,7 @@ def candidates(problem: Problem, target: Target, family: str, may_split: bool) -
         memory_us=nbytes / target.bytes_per_us,
         misses=misses,
         rereads=mean_tiles * k_blocks * loads["requests"] * (target.sm_count * LINE_BYTES / nbytes),
-        write_share=written_bytes / nbytes,
+        write_share=problem.written_bytes / nbytes,
         scatter=(relaunches | (configs.blocks_per_sm > 1))
         * (configs.b.rows < problem.n)
         * np.square(64 / configs.b.rows),
