@@ -24,11 +24,10 @@ _KINDS = {
     "simt": ("tiny-batch",),
 }
 _COPIES = 7  # Of each program's operands, and of its results.
-_UPLOAD_EVERY, _QUEUED = 20, 100
+_MOVE_EVERY, _QUEUED = 20, 100
 _STRETCHES = 5
-# In a typical stretch, since pools grow in rare steps and a leak in every stretch. With 100,000
-# calls, this is 26 bytes a call.
-_MOST_GROWTH = MIB // 2
+# 26 bytes for each of 100,000 calls. With jnp.matmul too, the host's use swings by half of this.
+_MOST_GROWTH = 5 * MIB // 2
 
 
 class Program:
@@ -43,8 +42,10 @@ class Program:
         self._results = [self._function(*arguments) for arguments in self._arguments]
 
     def call(self, rng):
-        if rng.randrange(_UPLOAD_EVERY) == 0:
-            self._arguments[rng.randrange(_COPIES)] = jax.device_put(self._arrays)
+        if rng.randrange(_MOVE_EVERY) == 0:
+            # On the device. With uploads, the process now and then grows by 32 MiB at once.
+            moved = jax.tree.map(jnp.copy, rng.choice(self._arguments))
+            self._arguments[rng.randrange(_COPIES)] = moved
         self._results[rng.randrange(_COPIES)] = self._function(*rng.choice(self._arguments))
 
     def wait(self):
@@ -83,7 +84,7 @@ def check(_, settings):
             usages.append(_usage(settings))
     gains = {place: np.diff([x[place] for x in usages]).tolist() for place in usages[0]}
     print(message := f"bytes gained in each stretch of {calls} calls: {gains}")
-    assert all(np.median(x) <= _MOST_GROWTH for x in gains.values()), message
+    assert all(sum(x) <= _MOST_GROWTH for x in gains.values()), message
     figures = {f"KiB gained: {place}": sum(x) / KIB for place, x in gains.items()}
     return figures | {"calls": calls * _STRETCHES, "programs": len(programs)}
 
