@@ -8,7 +8,7 @@ import numpy as np
 from jaxgemm.kernels import direct, mma
 from jaxgemm.kernels.config import Config
 from jaxgemm.kernels.passes import prepared
-from jaxgemm.problem import LINE_BYTES, SECTOR_BYTES, Algorithm, Problem
+from jaxgemm.problem import CHUNK_BYTES, LINE_BYTES, SECTOR_BYTES, WORD_BYTES, Algorithm, Problem
 from jaxgemm.select import cost, fused_counts
 from jaxgemm.target import TARGETS, Target
 
@@ -84,7 +84,9 @@ def counts(problem: Problem, target: Target) -> dict[str, np.ndarray]:
     waves = np.ceil(tiles / blocks_per_sm)
     k_blocks = np.ceil(problem.k * max(problem.bits / 16, 1) / tile_k) * problem.layers
     depth = tile_k * k_blocks
-    unaligned = not (problem.a.aligned and problem.b.aligned)
+    sides = (tile_m, direct.access_bytes(problem.a)), (tile_n, direct.access_bytes(problem.b))
+    in_elements = sum(rows for rows, size in sides if size < WORD_BYTES)
+    in_words = sum(rows / size for rows, size in sides if WORD_BYTES <= size < CHUNK_BYTES)
     out_lines = tiles / all_tiles * (written / LINE_BYTES)
     clipped = staged * (not out.aligned)
     splits_sectors = out.aligned and out.alignment < SECTOR_BYTES
@@ -101,7 +103,8 @@ def counts(problem: Problem, target: Target) -> dict[str, np.ndarray]:
         # Shared by an SM's blocks.
         "thread": tiles * threads,
         "mma": tiles * area * depth,
-        "element": tiles * (tile_m + tile_n) * depth * unaligned,
+        "element": tiles * in_elements * depth,
+        "word": tiles * in_words * depth,
         "scattered_line": out_lines * (1 - staged),
         "clipped_line": out_lines * clipped,
         "split_line": out_lines * splits_sectors,
