@@ -10,7 +10,7 @@ from bench.gemm import LAYOUTS, Gemm, cube
 from bench.ragged import RaggedGemm
 from jaxgemm.target import MIB
 
-SWEEP_SEED = 1226
+SWEEP_SEED = 1227
 SWEEP_COUNT = 100
 
 
