@@ -11,7 +11,7 @@ from bench.fit.problems import named_gemms, problem_of
 from bench.gemm import Gemm
 from jaxgemm.kernels import direct
 from jaxgemm.select import direct_cost
-from jaxgemm.select.cost import Weights, estimate_us
+from jaxgemm.select.cost import FIXED_SHAPE_SAVING_US, Weights, estimate_us
 from jaxgemm.select.workload import Workload, candidates
 from jaxgemm.target import Target
 
@@ -26,7 +26,6 @@ _NAMED_STAKE = 10
 _PRIOR_WEIGHT = 0.1  # Holds a weight that the data say nothing about where it started.
 _KNOWN, _KNOWN_WEIGHT = ("mma", "memory"), 30  # These follow from the datasheet.
 _NOISE = 0.03
-_FIXED_SHAPE_SAVING_US = 0.6
 
 
 class Samples(NamedTuple):
@@ -47,7 +46,7 @@ def is_direct(record: dict[str, Any]) -> bool:
 
 def _us_for_any_shape(record: dict[str, Any]) -> float:
     """All estimates are for kernels that read their sizes, so that they can be compared."""
-    return sum(record["kernel_us"]) + _FIXED_SHAPE_SAVING_US * record["config"]["fixed_shape"]
+    return sum(record["kernel_us"]) + FIXED_SHAPE_SAVING_US * record["config"]["fixed_shape"]
 
 
 def _key(config: dict[str, Any]) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from jaxgemm.problem import Algorithm, Problem, Ragged
 from jaxgemm.select import cost, direct_cost, simt_cost, tiny_cost, tuned, workload
 from jaxgemm.target import Target
 
-# A kernel that knows its shape starts about 0.7 us sooner, but every shape must be compiled.
+# A kernel that knows its shape starts sooner, but every shape must be compiled.
 _FIXED_SHAPE_BELOW_US = 100
 _SPLITTING_LAUNCHES = 3  # Beside a repack's one: a clearing, a second split, and the stand-in.
 
@@ -126,12 +126,14 @@ def _on_tensor_cores(
         ((times, config_at),) = _on_tensor_cores(problem, target, "sm80", batch_invariant)
         yield times, lambda index: Sm90MultistageConfig(**asdict(config_at(index)))
         return
-    weights, before = cost.fitted(family), 0.0
+    weights = cost.fitted(family)
     if problem.algorithm in split.SCHEMES:
         whole, problem = problem, split.of_parts(problem)
         moved = sum(x.a.nbytes + x.products * x.b.nbytes for x in (whole, problem))
         before = cost.repack_us(weights, moved / target.bytes_per_us)
         before += _SPLITTING_LAUNCHES * weights.reduce_launch
+    else:  # Kernels know their shapes wherever this matters, as the CUDA cores' estimates assume.
+        before = -cost.FIXED_SHAPE_SAVING_US
     candidates = workload.candidates(problem, target, family, may_split=not batch_invariant)
     times = np.where(candidates.usable, cost.estimate_us(candidates.workload, weights), np.inf)
     yield times.ravel() + before, candidates.config

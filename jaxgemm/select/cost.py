@@ -15,6 +15,9 @@ from jaxgemm.select.workload import Workload
 
 WEIGHTS_FILE = Path(__file__).with_name("weights.json")
 
+# The tensor cores' weights are for kernels that read their sizes. One that knows them starts this
+# much sooner.
+FIXED_SHAPE_SAVING_US = 0.6
 _MOST_REREADS = 4  # Beyond this, L2 and not memory is what a kernel waits for.
 
 
