@@ -9,7 +9,7 @@ import numpy as np
 from jaxgemm.dtypes import bits_of
 
 WORD_BYTES = 4  # Of a register, and of a bank of shared memory.
-CHUNK_BYTES = 16  # The alignment that cp.async and TMA need.
+CHUNK_BYTES = 16  # The alignment that TMA and the widest cp.async need.
 SECTOR_BYTES = 32  # The least that memory reads or writes.
 LINE_BYTES = 128  # Of L2, and of the widest swizzle.
 

@@ -1,4 +1,4 @@
-"""Lines and pointers that cp.async and TMA cannot address."""
+"""Lines and pointers that are not aligned to 16 bytes."""
 
 import itertools
 from dataclasses import replace

@@ -57,7 +57,7 @@ constexpr int kWarpSize = 32;
 constexpr int kWarpsPerGroup = 4;
 constexpr int kWarpgroupSize = kWarpsPerGroup * kWarpSize;
 
-// The widest access of one thread, and the alignment that cp.async and TMA demand.
+// The widest access of one thread, and the alignment that TMA demands.
 constexpr int kChunkBytes = 16;
 struct alignas(kChunkBytes) Chunk {
   uint32_t word[4];
