@@ -25,8 +25,9 @@ _KINDS = {
 }
 _COPIES = 7  # Of each program's operands, and of its results.
 _MOVE_EVERY, _QUEUED = 20, 100
-_STRETCHES = 5
-# 26 bytes for each of 100,000 calls. With jnp.matmul too, the host's use swings by half of this.
+_STRETCHES = 5  # Of a round.
+_ROUNDS = 3  # The first warms up: with jnp.matmul too, the process grows by about 35 MiB in it.
+# 26 bytes for each of 100,000 calls. The host's peak varies by about half of this.
 _MOST_GROWTH = 5 * MIB // 2
 
 
@@ -43,7 +44,6 @@ class Program:
 
     def call(self, rng):
         if rng.randrange(_MOVE_EVERY) == 0:
-            # On the device. With uploads, the process now and then grows by 32 MiB at once.
             moved = jax.tree.map(jnp.copy, rng.choice(self._arguments))
             self._arguments[rng.randrange(_COPIES)] = moved
         self._results[rng.randrange(_COPIES)] = self._function(*rng.choice(self._arguments))
@@ -75,18 +75,22 @@ def check(_, settings):
             KINDS[name].check(backend)
     with jaxgemm.options(fallback="error"):
         programs = backend.programs + _plain_programs()
-        calls, usages = ceil_div(settings.calls, _STRETCHES), []
-        # With jnp.matmul too, XLA's threads and caches take tens of thousands of calls to settle.
-        _run(programs, settings.calls, rng)
-        usages.append(_usage(settings))
-        for _ in range(_STRETCHES):
-            _run(programs, calls, rng)
-            usages.append(_usage(settings))
-    gains = {place: np.diff([x[place] for x in usages]).tolist() for place in usages[0]}
-    print(message := f"bytes gained in each stretch of {calls} calls: {gains}")
-    assert all(sum(x) <= _MOST_GROWTH for x in gains.values()), message
-    figures = {f"KiB gained: {place}": sum(x) / KIB for place, x in gains.items()}
+        calls = ceil_div(settings.calls, _STRETCHES)
+        *_, before, after = [_peaks(programs, calls, rng, settings) for _ in range(_ROUNDS)]
+    gains = {place: after[place] - before[place] for place in after}
+    print(message := f"bytes by which the peak rose in {calls * _STRETCHES} calls: {gains}")
+    assert max(gains.values()) <= _MOST_GROWTH, message
+    figures = {f"KiB gained: {place}": gain / KIB for place, gain in gains.items()}
     return figures | {"calls": calls * _STRETCHES, "programs": len(programs)}
+
+
+def _peaks(programs, calls, rng, settings):
+    """With jnp.matmul too, the host's use climbs by a few MiB and falls back every 75,000 calls."""
+    usages = []
+    for _ in range(_STRETCHES):
+        _run(programs, calls, rng)
+        usages.append(_usage(settings))
+    return {place: max(usage[place] for usage in usages) for place in usages[0]}
 
 
 def _run(programs, calls, rng):
