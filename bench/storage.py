@@ -28,7 +28,8 @@ class Format:
     def encode(self, x: jax.Array, k_first: bool) -> Operand:
         if self.block is not None:
             rounded = jaxgemm.quantize(x, self.dtype, block=self.block[:: -1 if k_first else 1])
-            return _with_scales_in(self.scale_dtype, rounded)
+            # Without the barrier, XLA would skip the scales' cast for whatever widens them again.
+            return jax.lax.optimization_barrier(_with_scales_in(self.scale_dtype, rounded))
         if jnp.dtype(self.dtype).itemsize == 1:  # Spread over the dtype's range, as in a model.
             return jaxgemm.quantize(x, self.dtype).values
         return x.astype(self.dtype)

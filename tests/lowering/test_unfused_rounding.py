@@ -48,6 +48,29 @@ def test_a_pair_of_casts_survives():
         assert re.search(r"f16\[\d+,\d+\]\S* convert", text.replace("bf16", "")), text
 
 
+def compile_round_trip():
+    def round_trip(x):
+        return jg.quantize(x, jnp.float8_e4m3fn, block=(1, 32)).dequantize()
+
+    return gpu_compiler.optimized(round_trip, spec(64, 128, dtype=jnp.float32))
+
+
+@gpu_compiler.needs_plugin
+@pytest.mark.slow
+def test_quantize_rounds_where_xla_drops_its_cast():
+    assert "mantissa_bits=3" in gpu_compiler.in_own_process(compile_round_trip)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float4_e2m1fn])
+def test_a_jitted_round_trip_rounds_as_a_cast_does(dtype):
+    grid = np.arange(2 ** jnp.finfo(dtype).bits, dtype=np.uint8).view(dtype).astype(np.float32)
+    grid = np.unique(grid[np.isfinite(grid)])
+    ties = (grid[1:] + grid[:-1]) / 2
+    x = np.concatenate([grid, ties, ties * 1.001, ties * 0.999])
+    rounded = jax.jit(lambda x: jg.quantize(x, dtype).dequantize())(x)
+    np.testing.assert_array_equal(rounded, x.astype(dtype).astype(np.float32))
+
+
 def logits(q, k):
     return (q @ k.T / math.sqrt(48)).astype(jnp.float32)
 

@@ -78,14 +78,24 @@ def _quantize(
     if not jnp.issubdtype(dtype, jnp.unsignedinteger):
         reach = largest(jnp.abs(x))
         scale = _usable(reach / limit, is_zero=reach == 0)
-        scaled = x / at_each_element(scale)
-        values = jnp.clip(scaled if is_float(dtype) else jnp.round(scaled), -limit, limit)
+        values = jnp.clip(_nearest(x / at_each_element(scale), dtype), -limit, limit)
         return values.astype(dtype), scale, None
     above, below = largest(jnp.maximum(x, 0)), largest(jnp.maximum(-x, 0))
     scale = _usable(above / limit + below / limit, is_zero=above + below == 0)
     zero_point = jnp.round(below / scale)
     values = jnp.clip(jnp.round(x / at_each_element(scale)) + at_each_element(zero_point), 0, limit)
     return values.astype(dtype), scale, zero_point.astype(INT8 if holds(INT8, dtype) else dtype)
+
+
+def _nearest(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Rounds to the dtype's grid. A cast would not do: on a GPU, XLA drops one to a float if a
+    wider cast follows."""
+    if not is_float(dtype):
+        return jnp.round(x)
+    info = jnp.finfo(dtype)
+    step = float(info.smallest_subnormal)
+    normal = lax.reduce_precision(x, jnp.finfo(F32).nexp, info.nmant)
+    return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / step) * step, normal)
 
 
 def _usable(scale: jax.Array, is_zero: jax.Array) -> jax.Array:
