@@ -33,7 +33,7 @@ _REPORTS = {
     "contention": "bench.reports.contention",
 }
 _DEFAULT_GROUPS = (
-    *("large", "sm80", "small", "decode", "deep", "odd", "batch", "fused"),
+    *("large", "sm80", "small", "decode", "deep", "odd", "batch", "waves", "stores", "fused"),
     *("f32", "complex", "tiny", "quantized", "ragged"),
 )
 

@@ -16,6 +16,8 @@ _ROWS = {
     "deep": (1.2, 1.0),
     "odd": (3.2, 3.5, 2.3, 2.1),
     "batch": (0.98,) * 5,
+    "waves": (1.0,) * 3,
+    "stores": (1.0,) * 7,
     "fused": (1.55, 1.55, 2.0, 1.35, 1.10, 1.07, 1.35, 1.2),
     "f32": (0.97, 0.97, 1.3, 1.8, 0.93, 1.15, 1.3),
     "complex": (2.2, 0, 3.3),
@@ -24,8 +26,9 @@ _ROWS = {
     "quantized": (1.03, 1.35, 0.98, 1.35, 1.0, 1.25, 1.05, 5.5, 1.0, *[0] * 8),
     "ragged": (6.5, 48, 2.3, *[0] * 3, *[0.8] * 4, *[0] * 8),
 }
-_MEANS = {"large": 1.0, "decode": 1.04, "ragged": 1.03, "sweep": 1.25}
-_SWEEP_BAR, _SWEEP_US = 0.9, 10  # The bar holds for each shape whose baseline takes longer.
+_MEANS = {"large": 1.0, "decode": 1.04, "ragged": 1.03, "sweep": 1.45}
+_SWEEP_BAR, _SWEEP_US = 0.97, 5  # The bar holds for each shape whose baseline takes longer.
+_MOST_SWEEP_LOSSES = 5  # This many shapes in all may be below that bar.
 # The least ratio of a program's quantized side. A program that is not listed has no bar.
 _QUANTIZED = {
     "int4-decode": 2.2,
@@ -53,6 +56,9 @@ def misses(run: Run) -> Iterator[str]:
             bar = _SWEEP_BAR if is_long_sweep else bars.get(result.row, 0)
             if result.ratio and result.ratio < bar:
                 yield f"MISSED {name} {result.row}: {result.ratio:.3f}, for a bar of {bar}"
+        losses = sum((result.ratio or 1) < _SWEEP_BAR for result in results)
+        if name == "sweep" and losses > _MOST_SWEEP_LOSSES:
+            yield f"MISSED sweep: {losses} below {_SWEEP_BAR}, for a bar of {_MOST_SWEEP_LOSSES}"
         summary = summarize(name, results)
         if summary.mean and summary.timed >= summary.rows and summary.mean < _MEANS.get(name, 0):
             yield f"MISSED the mean of {name}: {summary.mean:.3f}, for a bar of {_MEANS[name]}"

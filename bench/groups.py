@@ -184,6 +184,22 @@ def groups(sweep_seed: int = SWEEP_SEED) -> dict[str, Group]:
                 Row(Gemm(1024, 64, 1024, batch=128)),
             ),
         ),
+        "waves": Group(
+            "aligned, with a partial last wave of tiles",
+            _rows((Gemm(4096, 11008, 4096), Gemm(3000, 7000, 3000), cube(1536))),
+        ),
+        "stores": Group(
+            "a short K, so that moving the result sets the time",
+            (
+                Row(Gemm(3279, 6298, 29, "TT")),
+                Row(Gemm(16107, 848, 21)),
+                Row(Gemm(10924, 26, 45)),
+                Row(Gemm(3132, 565, 145, "NT")),
+                Row(Gemm(1792, 7104, 192, "NT")),
+                Row(Gemm(197, 197, 64, "NT", batch=1536)),
+                Row(Gemm(384, 384, 16, "NT", batch=1536)),
+            ),
+        ),
         "fused": Group(
             "a product and what follows it, in one kernel",
             (

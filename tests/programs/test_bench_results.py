@@ -6,7 +6,7 @@ from dataclasses import astuple, replace
 import pytest
 
 from bench import __main__ as cli
-from bench import plot, results
+from bench import bars, plot, results
 from bench.gemm import cube
 from bench.groups import Against, Row, groups
 from bench.results import Result, Run, summarize
@@ -61,6 +61,16 @@ def test_bars_count_only_when_asked_for(tmp_path, capsys):
     out = capsys.readouterr().out
     assert "MISSED odd 4095x4095x4095 NN: 0.995, for a bar of 3.2" in out
     assert "MISSED the mean of large" in out and "MISSED large" not in out
+
+
+def test_the_sweep_may_lose_only_a_few_short_calls():
+    def misses(losses, us):
+        rows = [timed("sweep", cube(16), us, 1.1 * us)] * losses
+        return list(bars.misses(Run(FACTS, rows + [timed("sweep", cube(999), 20, 10)] * 90)))
+
+    assert misses(5, 2) == []
+    assert misses(6, 2) == ["MISSED sweep: 6 below 0.97, for a bar of 5"]
+    assert misses(1, 6) == ["MISSED sweep 16x16x16 NN: 0.909, for a bar of 0.97"]
 
 
 def test_a_run_that_was_saved_with_its_bars_loads(tmp_path):
