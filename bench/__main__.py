@@ -33,8 +33,8 @@ _REPORTS = {
     "contention": "bench.reports.contention",
 }
 _DEFAULT_GROUPS = (
-    *("large", "sm80", "small", "decode", "deep", "odd", "batch", "waves", "stores", "fused"),
-    *("f32", "complex", "tiny", "quantized", "ragged"),
+    *("large", "sustained", "sm80", "small", "decode", "deep", "odd", "batch", "waves", "stores"),
+    *("fused", "f32", "complex", "tiny", "quantized", "ragged"),
 )
 
 
@@ -88,7 +88,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     names = [*groups(), "all"]
     add("groups", nargs="*", help=f"of {', '.join(names)} (default: {' '.join(_DEFAULT_GROUPS)})")
     add("--only", type=re.compile, default="", metavar="REGEX", help="run the rows that match")
-    add("--rounds", type=_positive, default=6, help="bursts per contender (default: %(default)s)")
+    add("--rounds", type=_positive, default=6, help="bursts or runs each (default: %(default)s)")
     add("--seed", type=int, default=SWEEP_SEED, help="of the sweep (default: %(default)s)")
     add(
         "--threads",
@@ -186,7 +186,8 @@ def _outcome(result: Result) -> str:
     if result.failure:
         return f"FAILED: {result.failure:.200}"
     ratio = f"ratio {result.ratio:.3f} to {result.baseline}" if result.ratio else "no baseline"
-    return f"{result.our_us:.1f} µs, {ratio}"
+    sustained = f", {result.sustained_ratio:.3f} sustained" if result.sustained_ratio else ""
+    return f"{result.our_us:.1f} µs, {ratio}{sustained}"
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ _ROWS = {
 _MEANS = {"large": 1.0, "decode": 1.04, "ragged": 1.03, "sweep": 1.45}
 _SWEEP_BAR, _SWEEP_US = 0.97, 5  # The bar holds for each shape whose baseline takes longer.
 _MOST_SWEEP_LOSSES = 5  # This many shapes in all may be below that bar.
+_SUSTAINED_BAR = 1.0
 # The least ratio of a program's quantized side. A program that is not listed has no bar.
 _QUANTIZED = {
     "int4-decode": 2.2,
@@ -56,6 +57,8 @@ def misses(run: Run) -> Iterator[str]:
             bar = _SWEEP_BAR if is_long_sweep else bars.get(result.row, 0)
             if result.ratio and result.ratio < bar:
                 yield f"MISSED {name} {result.row}: {result.ratio:.3f}, for a bar of {bar}"
+            if (ratio := result.sustained_ratio) and ratio < _SUSTAINED_BAR:
+                yield f"MISSED {name} {result.row}: {ratio:.3f}, for a bar of {_SUSTAINED_BAR}"
         losses = sum((result.ratio or 1) < _SWEEP_BAR for result in results)
         if name == "sweep" and losses > _MOST_SWEEP_LOSSES:
             yield f"MISSED sweep: {losses} below {_SWEEP_BAR}, for a bar of {_MOST_SWEEP_LOSSES}"

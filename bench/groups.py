@@ -45,6 +45,7 @@ class Group:
     options: Mapping[str, Any] = field(default_factory=dict)  # These go to `jaxgemm.options`.
     against_default: bool = False  # The baseline is jaxgemm without the options, not jnp.matmul.
     mean_against: str = Against.USUAL  # Only the rows with this baseline count for the mean.
+    is_sustained: bool = False  # Each row is also timed in long runs, at the power limit.
     shows_scratch: bool = False  # The size of each row's temporary buffers is listed.
     environment: Mapping[str, str] = field(default_factory=dict)  # A group with any runs alone.
 
@@ -144,6 +145,17 @@ def groups(sweep_seed: int = SWEEP_SEED) -> dict[str, Group]:
                 Row(cube(5120)),
                 Row(cube(5000)),
             ),
+        ),
+        "sustained": Group(
+            "large products, in bursts and at the power limit",
+            (
+                Row(Gemm(8192, 2048, 8192, "NT")),
+                Row(Gemm(2048, 8192, 8192, "TN")),
+                Row(Gemm(8192, 8192, 2048)),
+                Row(cube(4096)),
+                Row(cube(8192)),
+            ),
+            is_sustained=True,
         ),
         "sm80": Group(
             'the Ampere kernels, with family="sm80"',

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from bench import baselines, peers
+from bench import baselines, peers, sustained
 from bench.baselines import Baseline, Variant
 from bench.check import Check
 from bench.gemm import Gemm, bytes_of
@@ -82,7 +83,7 @@ def run(
     for result, programs in zip(results, rows, strict=True):
         try:
             with result.row.gemm.dtypes_enabled():
-                _measure(result, programs, rounds)
+                _measure(result, programs, rounds, groups[result.group].is_sustained)
         except Exception as error:
             result.failure = describe(error)
         yield result
@@ -100,7 +101,7 @@ def _peer_variants(result: Result, name: str) -> dict[str, Variant]:
     return {}
 
 
-def _measure(result: Result, programs: _Programs, rounds: int) -> None:
+def _measure(result: Result, programs: _Programs, rounds: int, is_sustained: bool) -> None:
     gemm = result.row.gemm
     ours, result.kernel, result.config, result.scratch_bytes = programs.ours.result()
     draw = programs.draw.result()
@@ -132,8 +133,9 @@ def _measure(result: Result, programs: _Programs, rounds: int) -> None:
         if winner := trial.winner(result.peers[name], gemm, configs, operand_sets, check_peer):
             winners[name] = winner
 
+    our_call = timing.Call(ours, *operand_sets)
     *times, result.our_us = timing.compare_us(
-        [*calls.values(), *winners.values(), timing.Call(ours, *operand_sets)],
+        [*calls.values(), *winners.values(), our_call],
         rounds=rounds,
         calls=calls_per_burst(gemm),
     )
@@ -142,6 +144,21 @@ def _measure(result: Result, programs: _Programs, rounds: int) -> None:
     if calls:
         result.baseline_us, result.baseline = min(zip(times[: len(calls)], calls, strict=True))
         result.baseline_error = errors[result.baseline]
+        if is_sustained:
+            result.sustained_baseline_us, result.sustained_our_us = _sustained_us(
+                {"baseline": calls[result.baseline], "ours": our_call},
+                min(*times, result.our_us),
+                rounds,
+            )
     most_error = math.inf if result.baseline_error is None else _TIE * result.baseline_error
     if gemm.precision == "highest" and result.error > most_error:
         result.failure = "its error is larger than the baseline's"
+
+
+def _sustained_us(
+    calls: Mapping[str, Callable[[], Any]], burst_us: float, rounds: int
+) -> list[float]:
+    """Returns each call's median wall time. None of them is faster than `burst_us`."""
+    runs = {name: sustained.run_of(call) for name, call in calls.items()}
+    walls = sustained.interleaved_us(runs, dict.fromkeys(runs, burst_us), rounds, sustained.SECONDS)
+    return list(map(statistics.median, walls.values()))

@@ -49,6 +49,9 @@ class Result:
     baseline_failure: str | None = None
     scratch_bytes: int | None = None
     peers: dict[str, PeerResult] = field(default_factory=dict)
+    # A sustained group has these wall times beside the GPU times of bursts.
+    sustained_baseline_us: float | None = None
+    sustained_our_us: float | None = None
 
     @property
     def ran(self) -> bool:
@@ -56,7 +59,15 @@ class Result:
 
     @property
     def ratio(self) -> float | None:
-        return self.baseline_us / self.our_us if self.baseline_us and self.our_us else None
+        return _ratio(self.baseline_us, self.our_us)
+
+    @property
+    def sustained_ratio(self) -> float | None:
+        return _ratio(self.sustained_baseline_us, self.sustained_our_us)
+
+
+def _ratio(baseline_us: float | None, our_us: float | None) -> float | None:
+    return baseline_us / our_us if baseline_us and our_us else None
 
 
 @dataclass

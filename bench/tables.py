@@ -37,6 +37,8 @@ def _tables(run: Run) -> Iterator[Table]:
         )
         if peer_names:
             yield _peer_table(name, ran)
+        if group.is_sustained:
+            yield _sustained_table(name, ran)
         if group.shows_scratch:
             yield _scratch_table(name, results)
         peer = "" if group.mean_against == Against.USUAL else f" (vs {group.mean_against})"
@@ -63,6 +65,23 @@ def _peer_table(name: str, results: Sequence[Result]) -> Table:
     ]
     header = ("MxNxK", "peer", "config", "its TFLOP/s", "its time over ours", "its error")
     return Table(f"{name}: the fastest config of each peer", header, rows)
+
+
+def _sustained_table(name: str, results: Sequence[Result]) -> Table:
+    rows = [
+        (
+            str(r.row),
+            number(r.sustained_baseline_us, ".1f"),
+            f"{r.sustained_our_us:.1f}",
+            f"{r.row.gemm.tflops(r.sustained_our_us):.0f} TFLOP/s",
+            number(r.sustained_ratio, ".3f"),
+            number(r.ratio, ".3f"),
+        )
+        for r in results
+        if r.sustained_our_us
+    ]
+    header = ("MxNxK", "baseline µs", "ours µs", "our speed", "ratio", "ratio in bursts")
+    return Table(f"{name}: wall time at the power limit", header, rows)
 
 
 def _scratch_table(name: str, results: Sequence[Result]) -> Table:

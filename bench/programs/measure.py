@@ -1,26 +1,25 @@
 """Checks a compiled program's sides against each other, and times them."""
 
 import collections
-import math
+import functools
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
+from bench import sustained
 from bench.programs import check
 from bench.programs.compiling import Job
 from bench.programs.results import LONG_US, Kernel, Side
+from bench.sustained import Run
 from jaxgemm.jax_internals import profiler
 from jaxgemm.runtime import timing
 
-_SUSTAINED_SECONDS = 0.5  # The least run of a long program. The card is then at its power limit.
-_BRIEF_SECONDS = 0.05  # The least run of a short one, whose wall time is only shown.
+_BRIEF_SECONDS = 0.05  # The least run of a short program, whose wall time is only shown.
 _BURST = 5  # One reading of CUPTI has this many calls of a short program.
-
-Run = Callable[[int], Any]  # Calls one side so many times, and waits for the last call.
 
 
 def measure(job: Job, rounds: int) -> None:
@@ -38,17 +37,14 @@ def measure(job: Job, rounds: int) -> None:
     _check(job, draw, calls)
     arguments = list(draw())
 
-    def run_of(call: Any) -> Run:
-        def run(count: int) -> None:
-            for _ in range(count):
-                out = call(*arguments)
-                if program.has_state:
-                    arguments[0] = out[0]
-            jax.block_until_ready(out)
+    def step(call: Any) -> Any:
+        out = call(*arguments)
+        if program.has_state:
+            arguments[0] = out[0]
+        return out
 
-        return run
-
-    _time({name: run_of(call) for name, call in calls.items()}, result.sides, rounds)
+    runs = {name: sustained.run_of(functools.partial(step, call)) for name, call in calls.items()}
+    _time(runs, result.sides, rounds)
 
 
 def kernels_us(run: Run, count: int) -> list[tuple[str, float]]:
@@ -75,19 +71,10 @@ def _check(job: Job, draw: Any, calls: Mapping[str, Any]) -> None:
 def _time(runs: Mapping[str, Run], sides: Mapping[str, Side], rounds: int) -> None:
     for run in runs.values():
         run(2)  # The first calls record the CUDA graphs.
-    estimates = {name: _wall_us(run, 2) for name, run in runs.items()}
+    estimates = {name: sustained.wall_us(run, 2) for name, run in runs.items()}
     # The margin is for a program near the limit, which must not be judged on brief runs.
-    seconds = _SUSTAINED_SECONDS if estimates["plain"] > 0.8 * LONG_US else _BRIEF_SECONDS
-
-    def count_of(name: str) -> int:
-        return max(math.ceil(1.05e6 * seconds / estimates[name]), 1)
-
-    runs["plain"](count_of("plain"))  # Whoever ran first would otherwise find the card rested.
-    walls = collections.defaultdict(list)
-    for index in range(rounds):
-        for name in list(runs)[:: -1 if index % 2 else 1]:  # No side always has the cooler card.
-            estimates[name] = _wall_us(runs[name], count_of(name))
-            walls[name].append(estimates[name])
+    seconds = sustained.SECONDS if estimates["plain"] > 0.8 * LONG_US else _BRIEF_SECONDS
+    walls = sustained.interleaved_us(runs, estimates, rounds, seconds)
     for name, side in sides.items():
         side.wall_us = statistics.median(walls[name])
         side.wall_spread = (max(walls[name]) - min(walls[name])) / side.wall_us
@@ -102,12 +89,6 @@ def _time(runs: Mapping[str, Run], sides: Mapping[str, Side], rounds: int) -> No
             totals[name].append(sum(kernel.us for kernel in sides[name].kernels))
     for name, side in sides.items():
         side.gpu_us = statistics.median(totals[name]) or None
-
-
-def _wall_us(run: Run, count: int) -> float:
-    begin = time.perf_counter()
-    run(count)
-    return 1e6 * (time.perf_counter() - begin) / count
 
 
 def _by_name(kernels: list[tuple[str, float]], calls: int) -> list[Kernel]:

@@ -13,7 +13,7 @@ import pytest
 
 import jaxgemm
 from bench import __main__ as cli
-from bench import baselines, machine, measure, results
+from bench import baselines, machine, measure, results, sustained
 from bench.check import Check
 from bench.gemm import LAYOUTS, Gemm
 from bench.groups import Against, Row, groups, random_gemms
@@ -160,6 +160,33 @@ def test_all_variants_with_scaled_weights_agree():
     operands, check = Pool([gemm]).compile_draw(gemm)(), Check(gemm)
     outputs = [variant(gemm)([operands])[1] for variant in baselines.variants(gemm).values()]
     assert len(outputs) == 2 and all(check(*operands, out).error < 5e-3 for out in outputs)
+
+
+def test_sustained_rows_take_turns_in_runs_of_half_a_second(clock, monkeypatch, tmp_path, capsys):
+    now, runs = [0.0], []
+
+    def run_of(call):
+        side = clock[0].index(call)
+
+        def run(count):
+            seconds = count * (4e-6, 5e-6)[side]  # In bursts, they take 3 µs and 2.
+            runs.append((side, seconds))
+            now[0] += seconds
+
+        return run
+
+    small = replace(cli.groups()["small"], rows=(Row(TINY[0]),), is_sustained=True)
+    monkeypatch.setattr(cli, "groups", lambda *_: {"sustained": small})
+    monkeypatch.setattr(sustained, "run_of", run_of)
+    monkeypatch.setattr(sustained, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    path = tmp_path / "run.json"
+    assert cli.main(["sustained", "--rounds", "2", "--check", "--json", str(path)]) == 1
+    sides, seconds = zip(*runs, strict=True)
+    assert sides == (0, 0, 1, 1, 0) and min(seconds) >= 0.5  # The first run only warms the card.
+    (result,) = results.load([path]).results
+    assert (result.ratio, result.sustained_ratio) == pytest.approx((1.5, 0.8))
+    out = capsys.readouterr().out
+    assert "wall time at the power limit" in out and "MISSED sustained 8x24x16 TN: 0.800" in out
 
 
 def test_layers_and_their_gradients_are_measured(clock, capsys):

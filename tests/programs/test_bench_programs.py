@@ -12,7 +12,7 @@ import pytest
 
 import jaxgemm
 from bench import __main__ as cli
-from bench import bars, machine
+from bench import bars, machine, sustained
 from bench.programs import catalogue, check, compiling, measure, worker
 from bench.programs.draw import Draw
 from bench.programs.program import Program, training
@@ -78,7 +78,7 @@ def run(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(worker, "in_process", in_this_process)
     monkeypatch.setattr(machine, "require_gpu", lambda: None)
     monkeypatch.setattr(measure, "kernels_us", kernels_us)
-    monkeypatch.setattr(measure, "_SUSTAINED_SECONDS", 0)
+    monkeypatch.setattr(sustained, "SECONDS", 0)
     monkeypatch.setattr(measure, "_BRIEF_SECONDS", 0)
     monkeypatch.setattr(timing, "REST_SECONDS", 0)
 
