@@ -88,8 +88,6 @@ def test_gemm(card, config, size, dtype, layout):
 @pytest.mark.parametrize("size", [519, 522], ids=["elements", "words"])
 @pytest.mark.parametrize("config", thinned(direct.DirectConfig.shipped("sm90")[::-1], 4))
 def test_direct_copies_of_unaligned_rows(config, size):
-    if size % 2 and config.tile_m == config.tile_n == 128:
-        pytest.skip("the largest tile spills a few registers when it copies single elements")
     built = plan.build(problem(size, size, size), config, targets.named("h100"))
     assert_compiles_well(built.gemm)
 

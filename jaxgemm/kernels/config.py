@@ -44,6 +44,8 @@ class Config(ABC):
     # Whether a kind for the CUDA cores is a candidate even where no precision asks for those.
     rivals_tensor_cores: ClassVar[bool] = False
     uses_tma: ClassVar[bool] = False
+    # Whether a block lives so briefly that reading its sizes slows even a long call.
+    has_brief_blocks: ClassVar[bool] = False
 
     splits: int = 1  # Split-K sums at most this many ranges apart, and a second kernel adds them.
     repack_a: bool = False  # Whether to copy an unaligned operand into aligned scratch first.
@@ -210,7 +212,7 @@ class WarpsConfig(TiledConfig):
     @property
     def accumulators(self) -> int:
         """The sums that each thread holds."""
-        return self.tile_m * self.tile_n // self.threads
+        return self.tile_m * self.tile_n // (self.warps * WARP_SIZE)
 
 
 @dataclass(frozen=True, kw_only=True)

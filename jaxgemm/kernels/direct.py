@@ -5,14 +5,15 @@ time is a plain weighted sum.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from jaxgemm.kernels import arguments, float32_parts, fusion, mma
-from jaxgemm.kernels.arguments import Buffers
-from jaxgemm.kernels.config import Estimates
+from jaxgemm.kernels.arguments import Buffers, cuda_bool, template
+from jaxgemm.kernels.config import SHORTEST_ROW_BYTES, Estimates
 from jaxgemm.kernels.cost import pipelined, slowdown
 from jaxgemm.kernels.mma import MmaConfig
 from jaxgemm.kernels.scheduling import Schedule
@@ -31,8 +32,10 @@ _MOST_SHARE_OF_BANDWIDTH = 0.88
 class DirectConfig(MmaConfig):
     saved_fields = ("tile_m", "tile_n", "tile_k", "warps_m", "warps_n", "staged")
     takes_tile_lists = False
+    has_brief_blocks = True
 
     staged: bool = False  # Whether the output goes through shared memory.
+    slices: int = 1  # So many grids of warps take the blocks of K in turn, and then add their sums.
 
     @classmethod
     def shipped(cls, family: str) -> Sequence["DirectConfig"]:
@@ -67,12 +70,20 @@ class DirectConfig(MmaConfig):
             configs += _variants(family, *repacks)
             times = np.concatenate([times, with_copies_us(configs[-1])])
         # Scales imply one of the first two.
-        if problem.has_weights or problem.algorithm != Algorithm.FASTEST or problem.reductions:
+        is_plain = not problem.has_weights and problem.algorithm == Algorithm.FASTEST
+        if not is_plain or problem.bits == 8 or problem.reductions:
             times[[bool(config.problem_refusal(problem)) for config in configs]] = np.inf
         return Estimates(times + before_us, configs.__getitem__)
 
+    def saved(self) -> dict[str, int]:
+        return super().saved() | ({"slices": self.slices} if self.slices > 1 else {})
+
+    @property
+    def threads(self) -> int:
+        return self.slices * super().threads
+
     def _shared_bytes(self, stage_bytes: int, subtiles_bytes: int) -> int:
-        return max(stage_bytes, self.staged * subtiles_bytes)
+        return max(self.slices * stage_bytes, self.staged * subtiles_bytes)
 
     def block_k(self, problem: Problem) -> int:
         """Returns at most `tile_k`, as unaligned copies take a register even for each byte."""
@@ -80,7 +91,7 @@ class DirectConfig(MmaConfig):
 
     @property
     def registers(self) -> int:
-        return 168 if self.stage_bytes // self.threads > 128 else 128
+        return 168 if self.slices * self.stage_bytes // self.threads > 128 else 128
 
     @property
     def keeps_bits(self) -> bool:
@@ -94,6 +105,12 @@ class DirectConfig(MmaConfig):
             return "it computes only one product, of whole matrices"
         if problem.reductions and not self.staged:
             return "its lanes store their own values, and reduce none"
+        if self.block_k(problem) * problem.bits < 8 * SHORTEST_ROW_BYTES:
+            return "its blocks of K are too short for these operands"
+        if self.slices > 1 and self.staged:
+            return "its slices' sums lie where it would stage the result"
+        if self.slices > 1 and (problem.algorithm != Algorithm.FASTEST or problem.has_weights):
+            return "its slices add up only plain products"
         return super().problem_refusal(problem)
 
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
@@ -107,23 +124,31 @@ class DirectConfig(MmaConfig):
             "first_batch_axis": arguments.divisor(problem.out.stack[1]),
             "k_blocks": Integer(problem.k_blocks(self.block_k(problem))),
         }
+        block_k, tile = self.block_k(problem), (self.tile_m, self.tile_n)
+        edges = any(
+            x % y for x, y in zip((problem.m, problem.n, problem.k), (*tile, block_k), strict=True)
+        )
+        alignments = _access_bytes(problem.a), _access_bytes(problem.b)
+        mainloop = template("DirectMainloop", "Mma", *alignments, cuda_bool(edges))
+        if self.slices > 1:
+            mainloop = template("SlicedMainloop", mainloop, self.slices)
         return self._compose(
             problem,
             target,
             buffers,
             name="direct",
-            mainloop=arguments.template(
-                "DirectMainloop", "Mma", _access_bytes(problem.a), _access_bytes(problem.b)
-            ),
+            mainloop=mainloop,
             schedule=Schedule(tiles, "RowScheduler<A::kRows, B::kRows>", scheduler),
             staged=self.staged,
+            edges=edges,
             has_slabs=stacked,
         )
 
 
 def _access_bytes(operand: Matrix) -> int:
-    """Returns how much of an operand a thread can copy at a time."""
-    return min(operand.alignment, CHUNK_BYTES)
+    """Returns how much of an operand a thread can copy at a time. Rows are made of such units."""
+    length = operand.stride if operand.padded else operand.inner
+    return math.gcd(operand.alignment, operand.stored(length) * operand.dtype.itemsize, CHUNK_BYTES)
 
 
 # Each has the tile's M, N and K, the warps along M and N, and whether the output is staged.
@@ -137,14 +162,24 @@ _SHAPES = (
     (32, 64, 128, 2, 2, True),
     (64, 64, 32, 4, 1, True),
     (64, 64, 64, 4, 1, True),
+    (64, 128, 16, 2, 2, True),
     (64, 128, 64, 2, 2, True),
     (64, 128, 32, 2, 2, True),
     (128, 128, 64, 4, 2, True),
 )
 
-CONFIGS = tuple(
-    DirectConfig(tile_m=m, tile_n=n, tile_k=k, warps_m=warps_m, warps_n=warps_n, staged=staged)
-    for m, n, k, warps_m, warps_n, staged in _SHAPES
+# Each has the tile's N and K, and the slices. A slice is a row of warps, each with 16 x 16.
+_SLICED = ((16, 32, 8), (32, 64, 4), (32, 64, 8), (16, 64, 16))
+
+CONFIGS = (
+    *(
+        DirectConfig(tile_m=m, tile_n=n, tile_k=k, warps_m=warps_m, warps_n=warps_n, staged=staged)
+        for m, n, k, warps_m, warps_n, staged in _SHAPES
+    ),
+    *(
+        DirectConfig(tile_m=16, tile_n=n, tile_k=k, warps_m=1, warps_n=n // 16, slices=slices)
+        for n, k, slices in _SLICED
+    ),
 )
 
 
@@ -182,7 +217,7 @@ def _slower_card_us(problem: Problem, target: Target, multiply_adds: np.ndarray)
 
 
 def counts(problem: Problem, target: Target) -> dict[str, np.ndarray]:
-    tile_m, tile_n, tile_k, threads, staged, blocks_per_sm = _columns(target)
+    tile_m, tile_n, tile_k, threads, staged, slices, blocks_per_sm = _columns(target)
     area, out, written = tile_m * tile_n, problem.out, problem.written_bytes
     all_tiles = np.ceil(problem.m / tile_m) * np.ceil(problem.n / tile_n) * problem.batch
     tiles = np.ceil(all_tiles / target.sm_count)  # The busiest SM has this many.
@@ -201,7 +236,7 @@ def counts(problem: Problem, target: Target) -> dict[str, np.ndarray]:
     once = np.ones(len(tiles))
     return {
         # These happen one after the other, in a wave.
-        "block": waves * k_blocks,
+        "block": waves * np.ceil(k_blocks / slices),
         "chunk_a_thread": waves * (tile_m + tile_n) * padded_k / threads,
         "staging": waves * staged,
         "clipped_subtile": waves * clipped * area / threads,
@@ -225,7 +260,7 @@ def counts(problem: Problem, target: Target) -> dict[str, np.ndarray]:
 def _columns(target: Target) -> np.ndarray:
     return np.array(
         [
-            (c.tile_m, c.tile_n, c.tile_k, c.threads, c.staged, c.blocks_per_sm(target))
+            (c.tile_m, c.tile_n, c.tile_k, c.threads, c.staged, c.slices, c.blocks_per_sm(target))
             for c in CONFIGS
         ],
         float,

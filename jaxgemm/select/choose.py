@@ -160,16 +160,16 @@ def _asks_for_cuda_cores(problem: Problem, options: Options) -> bool:
 
 def finished(config: Config, problem: Problem, target: Target) -> Config:
     """Returns the config with the one choice that is not estimated or tuned: `fixed_shape`."""
-    return replace(config, fixed_shape=_is_worth_own_kernel(problem, target))
+    return replace(config, fixed_shape=_is_worth_own_kernel(config, problem, target))
 
 
-def _is_worth_own_kernel(problem: Problem, target: Target) -> bool:
+def _is_worth_own_kernel(config: Config, problem: Problem, target: Target) -> bool:
     """A kernel for one shape starts sooner, but must be compiled. That pays only for a short
-    problem, and not for a layer at a batch size that is one of many."""
+    problem or brief blocks, and not for a layer at a batch size that is one of many."""
     least_us = _peak_us(problem, target, problem.a.nbytes + problem.b.nbytes + problem.out.nbytes)
     is_a_layer = any(x in _WIDTHS for x in (problem.m, problem.n, problem.k))
     is_one_of_many = is_a_layer and not all(map(_is_round, _batch_sizes(problem)))
-    return least_us < _LONGEST_FIXED_US and not is_one_of_many
+    return (least_us < _LONGEST_FIXED_US or config.has_brief_blocks) and not is_one_of_many
 
 
 def _batch_sizes(problem: Problem) -> list[int]:

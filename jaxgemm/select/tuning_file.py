@@ -53,6 +53,8 @@ _SPARE = "'"
 _LATER = (
     {"tile_m": 128, "tile_n": 128, "tile_k": 64, "warps_m": 2, "warps_n": 4, "stages": 3},
     {"tile_m": 128, "tile_n": 128, "tile_k": 32, "warps_m": 2, "warps_n": 4, "stages": 4},
+    {"tile_m": 64, "tile_n": 128, "tile_k": 16, "staged": True},
+    *({"slices": slices} for slices in (4, 8, 16)),
 )
 _LATER_TABLE = "later winners"
 

@@ -64,8 +64,9 @@ FAULTS = {
         "bad ? cp_async_wait<1>() : cp_async_wait<0>(); load_shared(chunk, tile);"),
     "overlapping narrow copies": Fault(
         "race: write to shared offset 4 while a copy to it is in flight",
-        "if (!first) return; cp_async_words<8>(tile, in, 8);"
-        "cp_async_words<4>(tile + (bad ? 4 : 8), in, 4); cp_async_commit(); cp_async_wait<0>();"),
+        "if (!first) return; cp_async_unit<8>(true, tile, in, false);"
+        "cp_async_unit<4>(true, tile + (bad ? 4 : 8), in, false);"
+        "cp_async_commit(); cp_async_wait<0>();"),
     "divergent warp": Fault(
         "divergent warp",
         "if (bad && first) sync_warp(); else sync_block();"),

@@ -32,7 +32,8 @@ def direct_cases(dtype, out, layouts):
     """Every tile, with rows that end so many elements past a multiple of 32."""
     remainders = [(2, 4), (4, 2), (1, 4), (0, 2), (2, 1), (4, 0), (1, 0), (4, 4), (0, 1), (2, 8)]
     ways = zip(itertools.cycle(layouts), itertools.cycle(remainders))
-    for config, (layout, (of_a, of_b)) in zip(direct.CONFIGS, ways, strict=False):
+    configs = [x for x in direct.CONFIGS if x.tile_k > 16 or dtype != "i8"]
+    for config, (layout, (of_a, of_b)) in zip(configs, ways, strict=False):
         kernel = Kernel(config, layout, dtype, out)
         yield Case(kernel, 64 + of_a, 96 + of_b, 160 + (of_b if layout == "TT" else of_a))
 

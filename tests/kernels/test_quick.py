@@ -17,13 +17,14 @@ CASES = {
     "sm80-edges": Case(SM80, 72, 88, 264),
     "sm80-unaligned": Case(SM80, 67, 77, 203),
     "sm80-repack-split": Case(SM80.but(repack_a=True, repack_b=True, splits=2), 35, 77, 203),
-    "direct-edges": Case(Kernel(direct.CONFIGS[-3], "TN"), 72, 88, 136),
-    "direct-unaligned": Case(Kernel(direct.CONFIGS[-3], "TN"), 67, 77, 75),
-    "direct-words": Case(Kernel(direct.CONFIGS[-3], "TN"), 68, 78, 75),
+    "direct-edges": Case(Kernel(direct.CONFIGS[10], "TN"), 72, 88, 136),
+    "direct-unaligned": Case(Kernel(direct.CONFIGS[10], "TN"), 67, 77, 75),
+    "direct-words": Case(Kernel(direct.CONFIGS[10], "TN"), 68, 78, 75),
     "direct-fixed-shape": Case(Kernel(direct.CONFIGS[1]).but(fixed_shape=True), 21, 35, 67),
     "direct-repack": Case(
-        Kernel(direct.CONFIGS[-2], "TT").but(repack_a=True, repack_b=True), 67, 140, 75
+        Kernel(direct.CONFIGS[11], "TT").but(repack_a=True, repack_b=True), 67, 140, 75
     ),
+    "direct-sliced": Case(Kernel(direct.CONFIGS[-2]), 21, 35, 603),
     "direct-batch": Case(Kernel(direct.CONFIGS[1], "NT"), 21, 35, 67, (3, 2), (3, 1)),
     "sm90-cooperative-cluster": Case(COOPERATIVE, 264, 168, 264),
     "sm90-pingpong": Case(PINGPONG, 136, 104, 264),
@@ -34,6 +35,7 @@ CASES = {
     "sm90-cluster-of-four": Case(Kernel(hopper(128, 128, (2, 2)), "TN"), 136, 264, 264, clusters=1),
     "sm90-fixed-shape": Case(COOPERATIVE.but(fixed_shape=True), 264, 168, 264),
     "sm90-even-result": Case(Kernel(hopper(192, 80, pingpong=True)), 200, 70, 72),
+    "sm90-runs": Case(Kernel(hopper(64, 96, pingpong=True)), 145, 77, 72, (3,), (3,)),
     "sm90-unaligned": Case(COOPERATIVE, 131, 171, 331),
     "sm90-misaligned-pointers": Case(PINGPONG, 80, 144, 208, offsets=(3, 0, 3)),
     "sm90-repack-split": Case(PINGPONG.but(repack_a=True, repack_b=True, splits=2), 35, 77, 203),

@@ -11,7 +11,7 @@ from jaxgemm.kernels.arguments import Buffers
 from jaxgemm.kernels.config import PANEL, STRIP_ROWS, Estimates, Transposable
 from jaxgemm.kernels.cost import pipelined, workload
 from jaxgemm.kernels.cost.workload import Pipeline, PipelinedConfig
-from jaxgemm.kernels.sm90 import launch
+from jaxgemm.kernels.sm90 import launch, runs
 from jaxgemm.kernels.sm90.launch import WARPGROUP_SIZE, WGMMA_ROWS
 from jaxgemm.problem import Algorithm, Problem, Ragged, Reduction, ceil_div, round_up
 from jaxgemm.runtime.launch import Launch
@@ -21,7 +21,7 @@ from jaxgemm.target import CACHE_LINE_BYTES, CHUNK_BYTES, KIB, Target
 _BUFFER_BYTES = 16 * KIB  # This is one staging buffer for each of the eight consumer warps.
 _BARRIER_BYTES_PER_STAGE = 16
 _QUEUE_BYTES = 256  # Claimed tiles queue here. Stages and buffers always leave this much over.
-_MAX_STAGES = 12
+_FEWEST_STAGES, _MAX_STAGES = 3, 12
 _WIDEST_WGMMA = 256
 # More of these in flight slow a stream from memory down.
 _LARGE_STAGE_BYTES, _MAX_LARGE_STAGES = 32 * KIB, 5
@@ -56,6 +56,7 @@ class Memory(NamedTuple):
     stages: int
     staging_buffers: int
     nbytes: int
+    holds_strips: bool  # Whether the buffers hold whole strips of the result (runs.py).
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,8 +221,13 @@ class Sm90Config(PipelinedConfig):
             stages = (room - buffer_bytes) // stage_bytes
         wanted = (_MAX_BUFFERS if problem.has_aligned_results else 1) * any(problem.results)
         buffers = min((room - stages * stage_bytes) // _BUFFER_BYTES, wanted)
+        columns = self.columns(problem)
+        beside_strips = (room - runs.buffers(columns) * _BUFFER_BYTES) // stage_bytes
+        has_room = beside_strips >= _FEWEST_STAGES and self.spare_registers >= runs.REGISTERS
+        if holds_strips := has_room and runs.suits(problem, columns):
+            stages, buffers = min(beside_strips, most), runs.buffers(columns)
         nbytes = stages * stage_bytes + (inputs + buffers) * _BUFFER_BYTES
-        return Memory(stages, buffers, nbytes + self.dynamic * _QUEUE_BYTES)
+        return Memory(stages, buffers, nbytes + self.dynamic * _QUEUE_BYTES, holds_strips)
 
     def _stages_whole_tiles(self, problem: Problem) -> bool:
         """Says whether to give a stage for buffers, so that no consumer waits for its stores to

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from jaxgemm.kernels import arguments, fusion, reductions, scheduling, triangle
 from jaxgemm.kernels.arguments import WARP_SIZE, Buffers, cuda_bool, cuda_type, template
 from jaxgemm.kernels.config import SHORTEST_ROW_BYTES
+from jaxgemm.kernels.sm90 import runs
 from jaxgemm.problem import Input, Matrix, Problem, Ragged, Reduction, ceil_div
 from jaxgemm.runtime.launch import Argument, Integer, Launch, TensorMap
 from jaxgemm.target import CACHE_LINE_BYTES, CHUNK_BYTES, Target
@@ -139,6 +140,8 @@ def _sinks(
 
     def store(result: Matrix, buffer: int) -> Sink:
         tensor = arguments.tensor(result, buffer, const=False)
+        if memory.holds_strips:
+            return Sink(runs.sink(problem, config.columns(problem)), {"tensor": tensor})
         if not problem.has_aligned_results:  # Results share buffers, so all have one kind of store.
             kind = fusion.clipped_store(
                 _subtile(problem, result), result, config.is_short_of_registers

@@ -91,6 +91,16 @@ void send_box(Block& block, const std::vector<BoxChunk>& chunks, SharedAddress b
   self().cluster->send({&block, &barrier, std::move(land)});
 }
 
+void store_chunks(Thread& thread, const std::vector<BoxChunk>& chunks) {
+  SharedMemory& shared = thread.block->shared;
+  for (const BoxChunk& chunk : chunks) shared.begin_read(shared.start() + chunk.offset);
+  thread.stores.issue(thread.cluster->late.stores, [&shared, chunks] {
+    for (const BoxChunk& chunk : chunks) {
+      std::memcpy(chunk.global, shared.finish_read(shared.start() + chunk.offset), chunk.bytes);
+    }
+  });
+}
+
 }  // namespace
 
 void tma_store_wait_read(int pending, Site site) {
@@ -121,14 +131,19 @@ void tma_multicast(SharedAddress destination, const TensorMap* map, const int (&
 void tma_store(const TensorMap* map, const int (&at)[5], SharedAddress source, CachePolicy,
                Site site) {
   Thread& thread = begin("TMA store", site);
-  SharedMemory& shared = thread.block->shared;
-  const std::vector<BoxChunk> chunks = chunks_of(map, at, source, Access::kWrite);
-  for (const BoxChunk& chunk : chunks) shared.begin_read(shared.start() + chunk.offset);
-  thread.stores.issue(thread.cluster->late.stores, [&shared, chunks] {
-    for (const BoxChunk& chunk : chunks) {
-      std::memcpy(chunk.global, shared.finish_read(shared.start() + chunk.offset), chunk.bytes);
-    }
-  });
+  store_chunks(thread, chunks_of(map, at, source, Access::kWrite));
+}
+
+void bulk_store(void* destination, SharedAddress source, int bytes, Site site) {
+  Thread& thread = begin("cp.async.bulk", site);
+  if (bytes <= 0 || bytes % kChunkBytes != 0) fail("a bulk copy of %d bytes", bytes);
+  check_global(destination, bytes, kChunkBytes, Access::kWrite);
+  std::vector<BoxChunk> chunks;
+  for (int at = 0; at < bytes; at += kChunkBytes) {
+    chunks.push_back({source + at - thread.block->shared.start(), kChunkBytes,
+                      static_cast<char*>(destination) + at, false});
+  }
+  store_chunks(thread, chunks);
 }
 
 void tma_store_commit() { self().stores.commit(); }

@@ -1,7 +1,8 @@
 // The GEMM on mma.sync, for Ampere and Ada and for small problems anywhere: one block, one tile.
 //
 //   the scheduler   BandScheduler or a ragged one, or for small problems RowScheduler
-//   the mainloop    MultistageMainloop, or for small problems DirectMainloop, around a WarpMma
+//   the mainloop    MultistageMainloop, or for small problems DirectMainloop or SlicedMainloop,
+//                   around a WarpMma
 //   the epilogue    Epilogue, in which each result has a VectorStore, a ClippedStore or a
 //                   Reduction, or for small results DirectEpilogue
 //
@@ -14,6 +15,7 @@
 #include "jaxgemm/block/epilogue/vector_store.cuh"
 #include "jaxgemm/block/sm80/direct_mainloop.cuh"
 #include "jaxgemm/block/sm80/multistage_mainloop.cuh"
+#include "jaxgemm/block/sm80/sliced_mainloop.cuh"
 #include "jaxgemm/kernel/ragged_scheduler.cuh"
 #include "jaxgemm/kernel/scheduler.cuh"
 #include "jaxgemm/kernel/triangle_scheduler.cuh"
@@ -30,7 +32,10 @@ struct Sm80Gemm {
   static JAXGEMM_DEVICE void run(const Scheduler& scheduler, const Mainloop& mainloop,
                                  const Epilogue& epilogue) {
     if (scheduler.is_spare()) return;
-    const int warp = ptx::thread_index() / kWarpSize;
+    // A block may have several slices: grids of warps that share K. The first runs the epilogue.
+    constexpr int kSliceThreads = Mainloop::Mma::kThreads;
+    constexpr bool kIsSliced = kSliceThreads < kThreads;
+    const int warp = (kIsSliced ? ptx::thread_index() % kSliceThreads : ptx::thread_index()) / kWarpSize;
     const Work work = scheduler.work(scheduler.first());
     typename Mainloop::Mma mma(warp, ptx::thread_index() % kWarpSize, mainloop.operands, work);
 
@@ -38,6 +43,7 @@ struct Sm80Gemm {
     auto writers = epilogue.start(ptx::shared_memory(), warp);
     epilogue.template prepare<typename Mainloop::Acc>(work, mma.origin, writers);
     mainloop.run(acc, work, mma, {ptx::shared_memory()});
+    if (kIsSliced && ptx::thread_index() >= kSliceThreads) return;
     mma.finish(acc);
 
     epilogue.run(acc, work, mma.origin, writers);

@@ -7,13 +7,15 @@
 //   the dealer      StaticDealer or DynamicDealer, which picks this cluster's tiles from it
 //   the producer    TmaProducer, which fills a Ring of stages
 //   a consumer      WgmmaConsumer, PromotingConsumer or RegisterConsumer, which empties that
-//   the epilogue    Epilogue, in which each result has a TmaStore, a ClippedStore or a Reduction
+//   the epilogue    Epilogue, in which each result has a TmaStore, a RunStore, a ClippedStore or a
+//                   Reduction
 //
 // A symmetric product has a TriangleScheduler, and a Mirrored pair of epilogues or OnLowerCells.
 #pragma once
 
 #include "jaxgemm/block/epilogue/epilogue.cuh"
 #include "jaxgemm/block/epilogue/mirrored.cuh"
+#include "jaxgemm/block/epilogue/run_store.cuh"
 #include "jaxgemm/block/epilogue/tma_store.cuh"
 #include "jaxgemm/block/sm90/promoting_consumer.cuh"
 #include "jaxgemm/block/sm90/register_consumer.cuh"

@@ -21,12 +21,20 @@ JAXGEMM_DEVICE void cp_async(SharedAddress destination, const void* source, int 
                : "memory");
 }
 
-// Copies likewise into kSize bytes, 4 or 8. Only whole chunks can bypass L1.
+// If `wanted`, copies 4, 8 or 16 bytes, or writes as many zeros and reads nothing. A count of bytes
+// would cost several instructions more. Only whole chunks can bypass L1.
 template <int kSize>
-JAXGEMM_DEVICE void cp_async_words(SharedAddress destination, const void* source, int bytes) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(destination),
-               "l"(source), "r"(bytes), "n"(kSize)
-               : "memory");
+JAXGEMM_DEVICE void cp_async_unit(bool wanted, SharedAddress destination, const void* source,
+                                  bool writes_zeros) {
+#define JAXGEMM_COPY(level) \
+  asm volatile( \
+      "{ .reg .pred wanted, zeros; setp.ne.b32 wanted, %2, 0; setp.ne.b32 zeros, %3, 0;" \
+      "  @wanted cp.async." level ".shared.global.L2::128B [%0], [%1], %4, zeros; }" ::"r"(destination), \
+      "l"(source), "r"(int{wanted}), "r"(int{writes_zeros}), "n"(kSize) \
+      : "memory")
+  if constexpr (kSize == kChunkBytes) JAXGEMM_COPY("cg");
+  if constexpr (kSize != kChunkBytes) JAXGEMM_COPY("ca");
+#undef JAXGEMM_COPY
 }
 
 JAXGEMM_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -81,6 +81,14 @@ JAXGEMM_DEVICE void store_global(void* address, const Chunk& value) {
                "r"(value.word[1]), "r"(value.word[2]), "r"(value.word[3]));
 }
 
+// Stores up to a word if `wanted`. With a branch, each store would compute its own address.
+template <class Word>
+JAXGEMM_DEVICE void store_global_if(bool wanted, void* address, Word value) {
+  static_assert(sizeof(Word) <= sizeof(uint32_t));
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b%3 [%0], %1; }" ::"l"(address),
+               "r"(uint32_t{value}), "r"(int{wanted}), "n"(8 * sizeof(Word)));
+}
+
 // Loads up to a word of a shared tile into a whole register. Rows past an edge may hold anything.
 template <int kBytes>
 JAXGEMM_DEVICE uint32_t load_operand(SharedAddress address) {

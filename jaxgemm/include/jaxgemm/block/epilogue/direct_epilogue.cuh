@@ -1,9 +1,10 @@
 // The epilogue for small results: each lane stores its own values, which fill no whole sectors.
 #pragma once
 
+#include "jaxgemm/math/pair.cuh"
+#include "jaxgemm/ptx/memory.cuh"
 #include "jaxgemm/ptx/thread.cuh"
 #include "jaxgemm/tile/fusion.cuh"
-#include "jaxgemm/tile/values/store_rounded.cuh"
 
 namespace jaxgemm {
 
@@ -45,17 +46,34 @@ struct DirectEpilogue {
 
   template <int kResult, int kCount, class Results>
   JAXGEMM_DEVICE void store_from(const Results& results, const Position& first) const {
-    const auto window = tensors.template get<kResult>().window(first);
+    store<kCount / 2>(tensors.template get<kResult>(), first,
+                      [&](int pair) { return results(2 * pair).template get<kResult>(); });
+    if constexpr (kResult + 1 < sizeof...(Ts)) store_from<kResult + 1, kCount>(results, first);
+  }
+
+  // Neighbours of 16 bits leave as one word, if the result's rows are whole words.
+  template <int kPairs, class T, class Values>
+  static JAXGEMM_DEVICE void store(const GlobalTensor<T>& tensor, const Position& first,
+                                   const Values& neighbours) {
+    Pair<T> pairs[kPairs];
 #pragma unroll
-    for (int i = 0; i < kCount; i += 2) {
-      const auto neighbours = results(i).template get<kResult>();
+    for (int i = 0; i < kPairs; ++i) pairs[i] = to_pair<T>(neighbours(i));
+    const Window<T> window = tensor.window(first);
+    if (sizeof(T) == 2 && tensor.is_aligned(sizeof(uint32_t)) && tensor.inner % 2 == 0) {
 #pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        const auto to = window.moved(value_row(i), value_column(i + side));
-        if (to.outer_left > 0 && to.inner_left > 0) store_rounded(to.origin, neighbours[side]);
+      for (int i = 0; i < kPairs; ++i) put(window, 2 * i, static_cast<uint32_t>(pairs[i].bits));
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2 * kPairs; ++i) {
+        put(window, i, static_cast<Bits<T>>(pairs[i / 2].bits >> i % 2 * Pair<T>::kBits));
       }
     }
-    if constexpr (kResult + 1 < sizeof...(Ts)) store_from<kResult + 1, kCount>(results, first);
+  }
+
+  template <class T, class Word>
+  static JAXGEMM_DEVICE void put(const Window<T>& first, int index, Word bits) {
+    const Window<T> to = first.moved(value_row(index), value_column(index));
+    ptx::store_global_if(to.outer_left > 0 && to.inner_left > 0, to.origin, bits);
   }
 };
 

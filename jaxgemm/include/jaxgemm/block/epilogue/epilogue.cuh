@@ -15,7 +15,7 @@ struct Everywhere {
   static JAXGEMM_CONSTEXPR bool has(int, int) { return true; }
 };
 
-// A sink is either `Storing` or a `Reduction`. Both have these members:
+// A sink is `Storing`, a `RunStore` or a `Reduction`. All have these members:
 //
 //   T, Subtile      the type of its values, and their subtiles, whose shape all sinks share
 //   kBuffers        how many buffers it needs in shared memory, which all sinks share too

@@ -5,12 +5,12 @@
 #include "jaxgemm/block/sm80/warp_mma.cuh"
 #include "jaxgemm/block/stages.cuh"
 #include "jaxgemm/tile/copy/single.cuh"
-#include "jaxgemm/tile/copy/spare.cuh"
 
 namespace jaxgemm {
 
 // The alignments are in bytes, and hold for each operand's rows unless its pointer spoils them.
-template <class Mma_, int kAlignmentA, int kAlignmentB>
+// Without kEdges, the tiles must divide the problem.
+template <class Mma_, int kAlignmentA, int kAlignmentB, bool kEdges>
 struct DirectMainloop {
   using Mma = Mma_;
   using A = typename Mma::A;
@@ -23,33 +23,23 @@ struct DirectMainloop {
 
   // Adds the work's product to `acc`. On return no thread uses `stage` any more.
   JAXGEMM_DEVICE void run(Acc& acc, const Work& work, Mma& mma, Memory stage) const {
-    const int thread = ptx::thread_index();
-    const bool aligned = operands.a.is_aligned(kAlignmentA) & operands.b.is_aligned(kAlignmentB);
 #pragma unroll 1
     for (int block = work.k_begin; block < work.k_end; ++block) {
-      const auto from_a = operands.a_block(work, block);
-      const auto from_b = operands.b_block(work, block);
       mma.start_block(block - work.k_begin);
-      if (aligned) {
-        fetch(thread, stage, from_a, from_b);
-      } else {
-        spare_copy<typename A::Shared, kThreads, kSpareBatch>(thread, stage.a(0), from_a);
-        spare_copy<typename B::Shared, kThreads, kSpareBatch>(thread, stage.b(0), from_b);
-      }
-      ptx::sync_block();
-      mma.template multiply<Mma::kSteps>(acc, stage.a(0), stage.b(0));
-      ptx::sync_block();
+      add_block(acc, work, block, mma, stage, ptx::thread_index(), [] { ptx::sync_block(); });
     }
   }
 
- private:
-  static constexpr int kSpareBatch = 4;
-
-  static JAXGEMM_DEVICE void fetch(int thread, Memory stage,
-                                   const Window<const typename A::T>& from_a,
-                                   const Window<const typename B::T>& from_b) {
-    SingleCopy<A, kThreads, kAlignmentA> copy_a{thread};
-    SingleCopy<B, kThreads, kAlignmentB> copy_b{thread};
+  // Adds one block of K. `sync` waits for the kThreads threads that share the stage.
+  template <class Sync>
+  JAXGEMM_DEVICE void add_block(Acc& acc, const Work& work, int block, const Mma& mma, Memory stage,
+                                int thread, Sync sync) const {
+    const auto from_a = operands.a_block(work, block);
+    const auto from_b = operands.b_block(work, block);
+    SingleCopy<typename A::Shared, kThreads, kAlignmentA, kEdges> copy_a(thread, operands.a);
+    SingleCopy<typename B::Shared, kThreads, kAlignmentB, kEdges> copy_b(thread, operands.b);
+    copy_a.rescue(stage.a(0), from_a);
+    copy_b.rescue(stage.b(0), from_b);
     copy_a.start(stage.a(0), from_a);
     copy_b.start(stage.b(0), from_b);
     copy_a.finish(stage.a(0));
@@ -58,6 +48,9 @@ struct DirectMainloop {
       ptx::cp_async_commit();
       ptx::cp_async_wait<0>();
     }
+    sync();
+    mma.template multiply<Mma::kSteps>(acc, stage.a(0), stage.b(0));
+    sync();
   }
 };
 

@@ -16,9 +16,10 @@ inline void cp_async(SharedAddress destination, const void* source, int bytes, S
 }
 
 template <int kSize>
-void cp_async_words(SharedAddress destination, const void* source, int bytes, Site site = Site()) {
-  static_assert(kSize == 4 || kSize == 8);
-  emu::cp_async(kSize, destination, source, bytes, site);
+void cp_async_unit(bool wanted, SharedAddress destination, const void* source, bool writes_zeros,
+                   Site site = Site()) {
+  static_assert(kSize == 4 || kSize == 8 || kSize == 16);
+  if (wanted) emu::cp_async(kSize, destination, source, writes_zeros ? 0 : kSize, site);
 }
 
 inline void cp_async_if(bool wanted, SharedAddress destination, const void* source,

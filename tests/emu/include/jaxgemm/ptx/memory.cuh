@@ -65,6 +65,11 @@ void store_global(void* address, const Value& value, Site site = Site()) {
   emu::store_global(address, &value, sizeof(value), site);
 }
 
+template <class Word>
+void store_global_if(bool wanted, void* address, Word value, Site site = Site()) {
+  if (wanted) store_global(address, value, site);
+}
+
 template <class Value>
 void load_shared(Value& value, SharedAddress address, Site site = Site()) {
   emu::load_shared(&value, address, sizeof(value), site);

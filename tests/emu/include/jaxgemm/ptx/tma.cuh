@@ -25,6 +25,7 @@ void tma_multicast(SharedAddress destination, const TensorMap* map, const int (&
                    SharedAddress barrier, uint16_t blocks, CachePolicy = 0, Site = Site());
 void tma_store(const TensorMap* map, const int (&at)[5], SharedAddress source, CachePolicy = 0,
                Site = Site());
+void bulk_store(void* destination, SharedAddress source, int bytes, Site = Site());
 void tma_store_commit();
 
 template <int kPending>
