@@ -72,7 +72,7 @@ class Target:
     def clusters(self, size: int) -> int:
         """Returns how many clusters of this many SMs surely run at once. SMs come in pairs, in
         groups whose sizes vary from chip to chip, and a cluster cannot span two groups."""
-        stranded = {1: 0, 2: 0, 4: 12}[size]
+        stranded = {1: 0, 2: 0, 3: 15, 4: 12, 8: 12}[size]
         return max((self.sm_count - stranded) // size, 1)
 
     def shared_bytes_each(self, blocks: int) -> int:

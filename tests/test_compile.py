@@ -70,7 +70,9 @@ def assert_compiles_well(launch):
     ("card", "config", "size", "dtype", "layout"),
     [
         *cases("h100", hopper_configs()),
-        *cases("h100", [replace(x, dynamic=True) for x in thinned(hopper_configs(), 3)]),
+        *cases(
+            "h100", [replace(x, dynamic=True) for x in thinned(hopper_configs(), 3) if x.keeps_bits]
+        ),
         *cases("h100", thinned(sm80.CONFIGS, 9)),
         *cases("h100", thinned(direct.DirectConfig.shipped("sm90")[::-1], 4)),
         *cases("rtx4090", thinned(direct.CONFIGS[::-1], 8)),

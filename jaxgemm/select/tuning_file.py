@@ -50,11 +50,13 @@ _CHOICES = {"splits": int, "repack_a": bool, "repack_b": bool}
 # It ends a key, once or more, if a winner that this version cannot read has the plain key.
 _SPARE = "'"
 # Release 0.1 ignores a whole file if its "winners" name one of these configs, which it lacks.
-_LATER = (
+_LATER: tuple[dict[str, int], ...] = (
     {"tile_m": 128, "tile_n": 128, "tile_k": 64, "warps_m": 2, "warps_n": 4, "stages": 3},
     {"tile_m": 128, "tile_n": 128, "tile_k": 32, "warps_m": 2, "warps_n": 4, "stages": 4},
     {"tile_m": 64, "tile_n": 128, "tile_k": 16, "staged": True},
     *({"slices": slices} for slices in (4, 8, 16)),
+    *({"cluster_k": x} for x in (2, 3, 4, 8)),
+    {"splits_last_wave": True},
 )
 _LATER_TABLE = "later winners"
 

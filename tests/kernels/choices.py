@@ -9,14 +9,17 @@ from jaxgemm.settings import Options
 
 
 def _hopper(is_of_kind):
-    return [config for config in sm90.CONFIGS if is_of_kind(config)]
+    """Leaves out the configs that split K within a cluster, which are a kind of their own."""
+    return [config for config in sm90.CONFIGS if config.keeps_bits and is_of_kind(config)]
 
 
 # The shipped configs by kind, the first word of which is the family.
 KINDS = {
     "sm80": sm80.CONFIGS,
     "simt": simt.CONFIGS,
-    "sm90": sm90.CONFIGS,
+    "sm90": _hopper(lambda x: True),
+    "sm90 cluster_k": [config for config in sm90.CONFIGS if config.cluster_k > 1],
+    "sm90 last-wave": [config for config in sm90.CONFIGS if config.splits_last_wave],
     "sm90 cooperative": _hopper(lambda x: not (x.pingpong or x.transposed or x.paired)),
     "sm90 pingpong": _hopper(lambda x: x.pingpong and not (x.transposed or x.paired)),
     "sm90 transposed": _hopper(lambda x: x.transposed),
@@ -24,7 +27,7 @@ KINDS = {
     "sm90 cluster_n": _hopper(lambda x: x.cluster_n > 1),
     "sm90 paired": _hopper(lambda x: x.paired),
     "sm90 short-lived": _hopper(lambda x: not x.persistent),
-    "sm90 dynamic": [replace(config, dynamic=True) for config in sm90.CONFIGS],
+    "sm90 dynamic": [replace(config, dynamic=True) for config in _hopper(lambda x: True)],
     "sm90 multistage": sm80.Sm80Config.shipped("sm90"),
     **{f"{x} direct": direct.DirectConfig.shipped(x) for x in ("sm80", "sm90")},
 }

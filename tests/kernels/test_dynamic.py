@@ -75,6 +75,6 @@ def test_the_bits_are_those_of_static_dealing(backend):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_queue_fits_beside_the_same_stages(layout):
     card, large = TARGETS["h100"], problem(8192, 8192, 8192, layout)
-    for config in (x for x in sm90.CONFIGS if not x.problem_refusal(large)):
+    for config in (x for x in sm90.CONFIGS if x.keeps_bits and not x.problem_refusal(large)):
         memory = replace(config, dynamic=True).memory(config.oriented(large), card)
         assert memory.nbytes <= card.shared_bytes_each(config.blocks_per_sm(card)), config

@@ -96,7 +96,8 @@ def decision_on(devices, m, n, k, config=None):
 def test_only_long_kernels_of_several_waves_claim_their_tiles(shape, is_dynamic):
     alone, among_others = decision_on(1, *shape), decision_on(2, *shape)
     assert not alone.config.dynamic and alone.latency_us is None
-    assert among_others.config == replace(alone.config, dynamic=is_dynamic)
+    dynamic = replace(alone.config, dynamic=True, splits_last_wave=False)
+    assert among_others.config == (dynamic if is_dynamic else alone.config)
     assert bool(among_others.plan.gemm.clear) == is_dynamic
 
 

@@ -26,7 +26,8 @@ SM90 = Options(family="sm90")
 PROBLEM = problem(256, 512, 1024)
 KEY = tuning_file.key(PROBLEM, H100, SM90)
 WINNER = replace(CONFIGS[0], splits=3, fixed_shape=True)
-FIELDS = {key: x for key, x in asdict(WINNER).items() if key not in ("fixed_shape", "dynamic")}
+UNSAVED = ("fixed_shape", "dynamic", "cluster_k", "splits_last_wave")
+FIELDS = {key: x for key, x in asdict(WINNER).items() if key not in UNSAVED}
 RELEASED = ROOT / "tests" / "data" / "tuning_v1.json"
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from jaxgemm.kernels import simt, tiny
-from tests.kernels import test_quick, test_symmetric
+from tests.kernels import test_cluster_split, test_quick, test_symmetric
 from tests.kernels.backends import Emulator
 from tests.kernels.cases import Case, Kernel
 from tests.kernels.catalogue import hopper, ragged
@@ -50,6 +50,8 @@ KINDS = {
     "sm80-ragged": ragged("sm80"),
     "sm80-ragged-gradient": ragged("sm80", gradient=True),
     "sm90-split": Case(test_quick.PINGPONG.but(splits=2), 40, 72, 264, epilogue="int8 affine"),
+    "sm90-cluster-split": test_cluster_split.CASES["unaligned, fused"],
+    "sm90-last-wave": test_cluster_split.CASES["last wave"],
     "sm90-widest": Case(Kernel(hopper(128, 320, (2, 1))), 264, 328, 264),
     "sm90-fp8": Case(Kernel(Choice("sm90", 0), "NT", "e4m3", "f32"), 72, 88, 304),
     "sm80-zero-points": _weights("sm80", "NT", "bf16*u4", (32, 1), "f16-i8"),

@@ -27,6 +27,7 @@ FIXED_SHAPE_SAVING_US = 0.6
 WEIGHT_US = 2.5e-5  # An SM takes this long to expand one quantized weight.
 # Parts add a clearing, a second pass and the fallback to a repack's launch.
 _LAUNCHES_FOR_PARTS = 3
+_EXCHANGE_US, _EXCHANGED_LINE_US = 0.8, 4e-3  # A cluster takes this long to add its segments of K.
 _MOST_REREADS = 4  # Beyond this, L2 and not memory is what a kernel waits for.
 
 
@@ -191,7 +192,8 @@ def _function_us(load: Workload, w: Weights) -> Any:
 
 def _other_kernels_us(load: Workload, w: Weights) -> Any:
     reduce = (load.splits > 1) * (w.reduce_launch + w.reduce_split * load.splits)
-    return reduce + w.partials * load.partials_us + repack_us(w, load.repack_us)
+    exchange = (load.exchanged_lines > 0) * _EXCHANGE_US + load.exchanged_lines * _EXCHANGED_LINE_US
+    return reduce + exchange + w.partials * load.partials_us + repack_us(w, load.repack_us)
 
 
 def _busiest_sm_us(load: Workload, w: Weights, storing: Any) -> Any:

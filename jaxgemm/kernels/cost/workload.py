@@ -24,6 +24,7 @@ _WAVES_TO_FILL = np.array([[0], [0.5], [1], [2], [3]])
 # Over more tiles than this, SMs drift apart, because they get unequal shares of the bandwidth.
 # The tiles of an SM that has so many blocks of K in all count double.
 _DRIFTING_TILES, _DRIFTING_BLOCKS = 8, 128
+_LAST_WAVE_SAVING = 0.28  # It is less than half a wave, since idle SMs lend others their power.
 _TOLERABLE_SPILLS = 16  # A thread may spill this many registers.
 
 
@@ -40,6 +41,8 @@ class Pipeline(NamedTuple):
     pingpong: bool
     transposed: bool
     persistent: bool
+    cluster_k: int = 1
+    splits_last_wave: bool = False
 
 
 class PipelinedConfig(TensorConfig):
@@ -104,6 +107,7 @@ class Workload(NamedTuple):
     repack_us: Any
     splits: Any
     partials_us: Any
+    exchanged_lines: Any  # A block gets these from the others, if its cluster splits K.
     # These describe the card, beside the one that the weights were fitted on.
     clock_slowdown: Any
     load_slowdown: Any
@@ -172,10 +176,16 @@ def candidates(
         clusters = np.where(configs.copies > 1, halved, clusters)
     stored = configs.tile_elements * configs.copies
     whole_tiles = clusters * configs.cluster * problem.batch
+    cluster_k, last_wave = configs.pipelines.cluster_k, configs.pipelines.splits_last_wave
     k_blocks, splits = _ways_to_split(problem, configs, whole_tiles, splits_k)
     is_split = splits > 1
-    mean_tiles = whole_tiles * splits / target.sm_count
-    tiles = np.ceil(whole_tiles * splits / configs.sms)
+    mean_tiles = whole_tiles * splits * cluster_k / target.sm_count
+    tiles = np.ceil(waves := whole_tiles * splits * cluster_k / configs.sms)
+    segments = cluster_k + last_wave
+    can_cut = splits_k and not (problem.groups or problem.symmetric or problem.a.slab_order)
+    fills = np.where(last_wave, (tiles - waves >= 0.5) & (tiles > 1), tiles == 1)
+    is_sound = (segments == 1) | (can_cut & fills & ~is_split & (k_blocks >= 2 * segments))
+    k_blocks = np.ceil(k_blocks / cluster_k) * (1 - last_wave * _LAST_WAVE_SAVING / tiles)
     relaunches = ~configs.pipelines.persistent & (tiles > configs.blocks_per_sm)
     drifts = tiles * (1 + (tiles * k_blocks >= _DRIFTING_BLOCKS)) > _DRIFTING_TILES
     fits_at_once = tiles <= scheduling.TILES_PER_SHORT_LIVED_BLOCK * configs.blocks_per_sm
@@ -230,6 +240,12 @@ def candidates(
         repack_us=repack_bytes * (1 + misses) / target.bytes_per_us,
         splits=splits,
         partials_us=is_split * splits * (plan.partial_bytes(problem) / target.bytes_per_us),
+        exchanged_lines=(segments - 1)
+        * stored
+        * problem.products
+        * 4
+        / CACHE_LINE_BYTES
+        / (2 - configs.pipelines.pingpong),
         clock_slowdown=slower.clock,
         load_slowdown=slower.of_loads(busy_share),
         slower_mma_us=slowdown.excess(slower.mma) * configs.pipelines.mma_us,
@@ -242,7 +258,7 @@ def candidates(
             configs.configs[c], splits=int(splits[s, c]), repack_a=repack_a[r], repack_b=repack_b[r]
         )
 
-    return Candidates(workload, shape, _usable(workload, configs), config)
+    return Candidates(workload, shape, _usable(workload, configs) & is_sound, config)
 
 
 def tile_rows(problem: Problem, rows: Any) -> Any:
@@ -325,7 +341,9 @@ def _table(kind: type[PipelinedConfig], problem: Problem, target: Target) -> _Ta
         block_k=block_k,
         tile_elements=elements,
         cluster=cluster_m * cluster_n,
-        sms=np.array([size * target.clusters(size) for size in cluster_m * cluster_n]),
+        sms=np.array(
+            [size * target.clusters(size) for size in cluster_m * cluster_n * pipes.cluster_k]
+        ),
         blocks_per_sm=np.array([config.blocks_per_sm(target) for config in configs]),
         read_lines=a_reads + b_reads,
         transposed_lines=b_reads * np.where(pipes.transposed, *column_major),

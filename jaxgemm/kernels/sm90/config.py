@@ -71,6 +71,10 @@ class Sm90Config(PipelinedConfig):
     pingpong: bool = False
     cluster_m: int = 1
     cluster_n: int = 1
+    # Split-K without a second kernel: each tile has a cluster of at most this many blocks along K.
+    cluster_k: int = 1
+    # Whether the clusters of two turn along K for a last wave that is at most half full.
+    splits_last_wave: bool = False
     # Whether it computes out.T = b @ a.T, to which the tile and the cluster then refer. wgmma's M
     # comes in steps of 64 and its N in steps of 16, so this decides which axis gets the finer
     # steps.
@@ -101,6 +105,24 @@ class Sm90Config(PipelinedConfig):
     @property
     def needs_counter(self) -> bool:
         return self.dynamic
+
+    @property
+    def keeps_bits(self) -> bool:
+        return super().keeps_bits and self.cluster_k == 1 and not self.splits_last_wave
+
+    def saved(self) -> dict[str, int]:
+        """Fields that release 0.1 lacks are saved only where they matter."""
+        later = {"cluster_k": self.cluster_k} if self.cluster_k > 1 else {}
+        return (
+            super().saved() | later | ({"splits_last_wave": True} if self.splits_last_wave else {})
+        )
+
+    def refusal(self, target: Target) -> str | None:
+        if self.cluster_k > 1 and (self.cluster > 1 or self.dynamic):
+            return "a cluster along K takes one tile, and has no blocks along M or N"
+        if self.splits_last_wave and (self.cluster != 2 or self.dynamic):
+            return "only clusters of two, with tiles dealt in advance, can split the last wave"
+        return None
 
     @property
     def cluster(self) -> int:
@@ -208,9 +230,7 @@ class Sm90Config(PipelinedConfig):
         """Divides shared memory into stages, and buffers for staged inputs and for results."""
         inputs = len(self.staged_inputs(problem))
         room = target.shared_bytes_each(self.blocks_per_sm(target)) - inputs * _BUFFER_BYTES
-        b_rows = round_up(self.tile_n, self.b_panel(problem) if problem.b.column_major else 1)
-        row_bits = self.tile_m * problem.a.bits + b_rows * problem.b.bits
-        stage_bytes = row_bits * self.block_k(problem) // 8 + _BARRIER_BYTES_PER_STAGE
+        stage_bytes = self._stage_bytes(problem) + _BARRIER_BYTES_PER_STAGE
         is_large = stage_bytes >= _LARGE_STAGE_BYTES or self.tile_k > PANEL
         most = _MAX_LARGE_STAGES if is_large else _MAX_STAGES
         buffer_bytes = _BUFFER_BYTES if problem.results else 0
@@ -241,6 +261,15 @@ class Sm90Config(PipelinedConfig):
         is_cramped = self.paired or self.tile_m + self.tile_n >= _CRAMPED_STAGE_ROWS
         return fusion.stageable(problem)[: 1 if is_cramped else fusion.MOST_STAGED_INPUTS]
 
+    def most_segments(self, problem: Problem, target: Target) -> int:
+        """Returns how many segments a tile can have, if all but one must fit into the stages."""
+        segment_bytes = self.accumulators * WARPGROUP_SIZE * problem.sum_dtype.itemsize
+        return 1 + self.memory(problem, target).stages * self._stage_bytes(problem) // segment_bytes
+
+    def _stage_bytes(self, problem: Problem) -> int:
+        b_rows = round_up(self.tile_n, self.b_panel(problem) if problem.b.column_major else 1)
+        return (self.tile_m * problem.a.bits + b_rows * problem.b.bits) * self.block_k(problem) // 8
+
     def b_panel(self, problem: Problem) -> int:
         """Returns the elements in a stored row of B's shared tile."""
         if problem.b.column_major:
@@ -248,14 +277,15 @@ class Sm90Config(PipelinedConfig):
         return CACHE_LINE_BYTES // problem.b.dtype.itemsize
 
     def beside_collectives(self, problem: Problem, target: Target, us: float) -> Self:
-        """Returns the same tiles and sums, claimed as SMs come free."""
-        if us < _DYNAMIC_FROM_US:
+        """Returns the same tiles, claimed as SMs come free. Then no wave is the last."""
+        if us < _DYNAMIC_FROM_US or self.cluster_k > 1:
             return self
         rows, columns = self.span(problem)
         tiles = workload.tile_rows(problem, rows) * ceil_div(problem.n, columns) * problem.batch
         wave = target.clusters(self.cluster) * self.blocks_per_sm(target)
-        # In a single wave, there is already a cluster for each tile.
-        return replace(self, dynamic=bool(tiles * self.splits > wave))
+        if tiles * self.splits <= wave:  # There is already a cluster for each tile.
+            return self
+        return replace(self, dynamic=True, splits_last_wave=False)
 
     def pipeline(self, problem: Problem, target: Target) -> Pipeline:
         _, chunks_per_thread = self.register_budget()
@@ -271,6 +301,8 @@ class Sm90Config(PipelinedConfig):
             pingpong=self.pingpong,
             transposed=self.transposed,
             persistent=self.persistent,
+            cluster_k=self.cluster_k,
+            splits_last_wave=self.splits_last_wave,
         )
 
     def _multiply_us(self, problem: Problem, target: Target) -> float:
@@ -321,4 +353,10 @@ CONFIGS = (
     *_tiles(128, (128,), pingpong=True, persistent=False),
     # Quantized weights are small, so a block of them must be long to be worth its barriers.
     *_tiles(128, (16, 32, 64), tile_k=128),
+    # These split K within a cluster. Its blocks then share no loads, so that pays only for small
+    # tiles, or after several whole waves.
+    *(x for k in (2, 3, 4) for x in _tiles(64, (16, 32), pingpong=True, cluster_k=k)),
+    *_tiles(64, (16,), pingpong=True, cluster_k=8),
+    *(x for k in (2, 3, 4) for x in _tiles(128, (16,), tile_k=128, cluster_k=k)),
+    *_tiles(128, (192, 224, 256), cluster_m=2, splits_last_wave=True),
 )

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from jaxgemm.kernels import arguments, fusion, reductions, scheduling, triangle
 from jaxgemm.kernels.arguments import WARP_SIZE, Buffers, cuda_bool, cuda_type, template
 from jaxgemm.kernels.config import SHORTEST_ROW_BYTES
-from jaxgemm.kernels.sm90 import runs
-from jaxgemm.problem import Input, Matrix, Problem, Ragged, Reduction, ceil_div
+from jaxgemm.kernels.sm90 import runs, waves
+from jaxgemm.problem import Input, Matrix, Problem, Ragged, Reduction
 from jaxgemm.runtime.launch import Argument, Integer, Launch, TensorMap
 from jaxgemm.target import CACHE_LINE_BYTES, CHUNK_BYTES, Target
 
@@ -19,6 +19,7 @@ WARPS_PER_GROUP = 4
 WGMMA_ROWS = 64
 WARPGROUP_SIZE = WARPS_PER_GROUP * WARP_SIZE
 _THREADS = 3 * WARPGROUP_SIZE  # A block has a producer and two consumers.
+_SUM_BARRIER_BYTES = 8
 
 # Hopper's encodings of L2 eviction policies. The default is not what `createpolicy` makes of
 # evict_normal, which halves the bandwidth of L2 hits.
@@ -44,9 +45,9 @@ class Epilogue(NamedTuple):
 def build(config: "Sm90Config", problem: Problem, target: Target, buffers: Buffers) -> Launch:
     if config.transposed:
         problem, buffers = problem.transposed(), buffers.transposed()
-    span, schedule = config.own_span(problem), scheduling.schedule(problem, buffers, target, config)
-    memory, block_k = config.memory(problem, target), config.block_k(problem)
-    dealer = scheduling.dealer(buffers, "Blocks", memory.stages)
+    grid, memory = waves.of(config, problem, target, buffers), config.memory(problem, target)
+    dealer = scheduling.dealer(buffers, f"Cluster<{grid.cluster}, 1>", memory.stages)
+    span, block_k = config.own_span(problem), config.block_k(problem)
     a_box, b_box = _operand_boxes(config, problem)
     producer = {
         "operands": arguments.operands(problem, buffers, block_k),
@@ -61,17 +62,17 @@ def build(config: "Sm90Config", problem: Problem, target: Target, buffers: Buffe
         entry=f"jaxgemm_sm90_{config.tile_m}x{config.tile_n}_{manner}",
         arch=f"{target.arch}a",
         header="kernel/sm90_gemm.cuh",
-        definitions=_definitions(config, problem, schedule, dealer, memory, epilogue),
+        definitions=_definitions(config, problem, grid, dealer, memory, epilogue),
         arguments={
-            "scheduler": schedule.argument,
+            "scheduler": grid.schedule.argument,
             "dealer": dealer.argument,
             "producer": producer,
             "epilogue": epilogue.argument,
         },
-        blocks=_blocks(config, problem, schedule.tiles, target),
+        blocks=grid.clusters * grid.cluster,
         threads=_THREADS,
-        shared_bytes=memory.nbytes,
-        cluster=config.cluster,
+        shared_bytes=memory.nbytes + _SUM_BARRIER_BYTES * (grid.segments > 1),
+        cluster=grid.cluster,
         blocks_per_sm=config.blocks_per_sm(target),
         checks={
             f"{user}::kBox{axis}": extent
@@ -80,16 +81,6 @@ def build(config: "Sm90Config", problem: Problem, target: Target, buffers: Buffe
         },
         clear=dealer.clear,
     )
-
-
-def _blocks(config: "Sm90Config", problem: Problem, tiles: int, target: Target) -> int:
-    clusters = target.clusters(config.cluster) * config.blocks_per_sm(target)
-    if not (config.persistent or config.dynamic):
-        clusters = max(clusters, ceil_div(tiles, scheduling.TILES_PER_SHORT_LIVED_BLOCK))
-    elif not (config.pingpong or problem.groups):
-        # Launch only the blocks that as many waves need. Equal waves stay in step in L2.
-        clusters = ceil_div(tiles, ceil_div(tiles, clusters))
-    return min(tiles, clusters) * config.cluster
 
 
 def _epilogue(
@@ -172,7 +163,7 @@ def _sinks(
 def _definitions(
     config: "Sm90Config",
     problem: Problem,
-    schedule: scheduling.Schedule,
+    grid: waves.Waves,
     dealer: scheduling.Dealer,
     memory: "Memory",
     epilogue: Epilogue,
@@ -190,9 +181,9 @@ using Blocks = Cluster<{config.cluster_m}, {config.cluster_n}>;
 using Producer = TmaProducer<A, B, Blocks, {memory.stages}, {chunks}>;
 {aliases}\
 using Kernel = Sm90Gemm<
-    {schedule.type}, {dealer.type},
+    {grid.schedule.type}, {dealer.type},
     Producer, {consumer},
-    {epilogue.type}, {registers}>;
+    {epilogue.type}, {registers}, {grid.segments}>;
 """
 
 

@@ -1,6 +1,8 @@
 // mbarriers, in this block and in its peers.
 #include "jaxgemm/ptx/mbarrier.cuh"
 
+#include <cstring>
+
 #include "machine.h"
 
 namespace jaxgemm::emu {
@@ -93,6 +95,26 @@ void store_and_arrive_at(SharedAddress address, uint32_t word, SharedAddress bar
                           barrier.add_bytes(-kBytes);
                         }});
   yield();
+}
+
+SharedAddress in_block(SharedAddress address, int rank) {
+  return address - self().block->shared.window() + (rank << kRankShift);
+}
+
+void send_chunk(SharedAddress address, const void* values, SharedAddress barrier_address,
+                Site site) {
+  Thread& thread = begin("st.async", site);
+  Block& block = peer(address >> kRankShift);
+  if (barrier_address >> kRankShift != address >> kRankShift) fail("its mbarrier is elsewhere");
+  Mbarrier& barrier =
+      mbarrier_in(block, barrier_address - block.shared.window() + thread.block->shared.window());
+  Chunk chunk;
+  std::memcpy(&chunk, values, sizeof(chunk));
+  block.shared.begin_write(address);
+  thread.cluster->send({&block, &barrier, [&block, &barrier, address, chunk] {
+                          block.shared.finish_write(address, &chunk, nullptr);
+                          barrier.add_bytes(-kChunkBytes);
+                        }});
 }
 
 void mbarrier_arrive_expecting(SharedAddress address, int bytes, Site site) {

@@ -19,6 +19,7 @@ struct Cluster {
 
   // These return masks of ranks. The blocks of this one's row need the same tile of A, and those of
   // its column the same tile of B.
+  static JAXGEMM_DEVICE uint16_t itself() { return 1 << uint32_t(ptx::block_index()) % kSize; }
   static JAXGEMM_DEVICE uint16_t same_row() {
     constexpr int kFirstRow = ((1 << kSize) - 1) / ((1 << kRows) - 1);  // Sets each kRows-th bit.
     return kFirstRow << row();

@@ -11,12 +11,15 @@
 //                   Reduction
 //
 // A symmetric product has a TriangleScheduler, and a Mirrored pair of epilogues or OnLowerCells.
+// With kSegments, a SegmentScheduler cuts tiles along K, and a ClusterSum comes before the
+// epilogue.
 #pragma once
 
 #include "jaxgemm/block/epilogue/epilogue.cuh"
 #include "jaxgemm/block/epilogue/mirrored.cuh"
 #include "jaxgemm/block/epilogue/run_store.cuh"
 #include "jaxgemm/block/epilogue/tma_store.cuh"
+#include "jaxgemm/block/sm90/cluster_sum.cuh"
 #include "jaxgemm/block/sm90/promoting_consumer.cuh"
 #include "jaxgemm/block/sm90/register_consumer.cuh"
 #include "jaxgemm/block/sm90/tma_producer.cuh"
@@ -25,15 +28,19 @@
 #include "jaxgemm/kernel/dealer.cuh"
 #include "jaxgemm/kernel/ragged_scheduler.cuh"
 #include "jaxgemm/kernel/scheduler.cuh"
+#include "jaxgemm/kernel/segment_scheduler.cuh"
 #include "jaxgemm/kernel/triangle_scheduler.cuh"
 
 namespace jaxgemm {
 
 template <class Scheduler, class Dealer, class Producer, class Consumer, class Epilogue,
-          int kConsumerRegisters>
+          int kConsumerRegisters, int kSegments>
 class Sm90Gemm {
   using Cluster = typename Producer::Cluster;
   using Memory = typename Producer::Memory;
+  using Sum = ClusterSum<Consumer, kSegments>;
+  static_assert(Sum::kInboxBytes <= Memory::kBytes);
+  static_assert(kSegments == 1 || !Dealer::kIsDynamic, "a segment must be a block's last work");
 
   static constexpr bool kPingpong = Consumer::kWarpgroups == 1;
 
@@ -43,11 +50,12 @@ class Sm90Gemm {
   static constexpr int kProducerRegisters =
       kLaunchRegisters - kConsumers * (kConsumerRegisters - kLaunchRegisters);
 
-  // Shared memory holds the stages, the epilogue's buffers, the ring's barriers and any queue.
+  // Shared memory holds the stages, the epilogue's buffers, the barriers and any queue.
   static constexpr int kEpilogueOffset = Memory::kBytes;
   static constexpr int kRingOffset =
       kEpilogueOffset + kConsumers * kWarpgroupWarps * Epilogue::kBytesPerWarp;
-  static constexpr int kQueueOffset = kRingOffset + Memory::kCount * Ring::kBytesPerStage;
+  static constexpr int kSumOffset = kRingOffset + Memory::kCount * Ring::kBytesPerStage;
+  static constexpr int kQueueOffset = kSumOffset + Sum::kSharedBytes;
 
   // The first of the named barriers for the epilogue, of which each consumer has one.
   static constexpr int kEpilogueBarriers = Turns::kFirstBarrier + kConsumers;
@@ -89,6 +97,7 @@ class Sm90Gemm {
       ptx::mbarrier_init(ring.empty(), Consumer::kArrivalsPerStage);
       ptx::mbarrier_fence_init();
     }
+    if (ptx::thread_index() == kThreads - 1) Sum::set_up(ptx::shared_memory() + kSumOffset);
     Dealer::set_up(queue());
     ptx::sync_block();
     if constexpr (Cluster::kSize > 1) {
@@ -104,19 +113,24 @@ class Sm90Gemm {
     if (!producer.operands.is_aligned()) {
       const bool is_leader = ptx::thread_index() == 0;
       for (auto tile = dealer.start(queue(), is_leader); tile.index < end; tile.advance()) {
-        producer.load_unaligned(scheduler.work(tile.index), stages, ring);
+        const Work work = scheduler.work(tile.index);
+        producer.load_unaligned(work, stages, ring);
+        if (work.is_segment) return;
       }
       outlive_partners(ring);
     } else if (warp < Producer::kTiles && ptx::elect_one()) {
       ring.count = Memory::kCount;  // Tells the compiler what the count is already.
       for (auto tile = dealer.start(queue(), warp == 0); tile.index < end; tile.advance()) {
-        producer.load_aligned(warp, scheduler.work(tile.index), stages, ring);
+        const Work work = scheduler.work(tile.index);
+        producer.load_aligned(warp, work, stages, ring);
+        if (work.is_segment) return;
       }
       outlive_partners(ring);
     }
   }
 
   // The other blocks' consumers arrive at this block's barriers, so it must not exit before them.
+  // After a segment, the ClusterSum sees to that.
   static JAXGEMM_DEVICE void outlive_partners(Ring ring) {
     if constexpr (Cluster::kSize > 1) {
 #pragma unroll 1
@@ -132,6 +146,7 @@ class Sm90Gemm {
     const int end = scheduler.end();
     auto writers =
         epilogue.start(ptx::shared_memory() + kEpilogueOffset, warp, kEpilogueBarriers + warpgroup);
+    const Sum sum{stages.start, ptx::shared_memory() + kSumOffset, kPingpong ? 0 : warpgroup};
 
     int turn = 0;
     for (auto tile = dealer.start(queue(), false); tile.index < end; tile.advance(), turn ^= 1) {
@@ -140,7 +155,8 @@ class Sm90Gemm {
         ring.skip(work.k_end - work.k_begin);
         continue;
       }
-      epilogue.template prepare<typename Consumer::Acc>(work, consumer.origin, writers);
+      const bool stores = !work.is_segment || sum.is_owner();
+      if (stores) epilogue.template prepare<typename Consumer::Acc>(work, consumer.origin, writers);
       // Taking turns also keeps a consumer from waiting on a lap of the ring that is yet to start.
       const bool follows = kPingpong && !tile.is_first();
       // The broadcast keeps the stage in a uniform register, or ptxas would copy it for each wgmma.
@@ -153,7 +169,9 @@ class Sm90Gemm {
       consumer.run(acc, work, stages, ring, [&] {
         if (kPingpong && tile.peek() < end) Turns{warpgroup}.pass();
       });
-      epilogue.run(acc, work, consumer.origin, writers);
+      if (work.is_segment) sum.run(acc);
+      if (stores) epilogue.run(acc, work, consumer.origin, writers);
+      if (work.is_segment) break;
     }
     epilogue.finish();
   }

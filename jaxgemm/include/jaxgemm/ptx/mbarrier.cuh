@@ -42,6 +42,25 @@ JAXGEMM_DEVICE void store_and_arrive_at(SharedAddress address, uint32_t word, Sh
       : "memory");
 }
 
+// Returns the address of the same place in block `rank` of the cluster.
+JAXGEMM_DEVICE SharedAddress in_block(SharedAddress address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// Stores four values in another block, whose barrier counts their bytes as they land.
+#define JAXGEMM_SEND_CHUNK(T, type, constraint)                                              \
+  JAXGEMM_DEVICE void send_chunk(SharedAddress address, const T* x, SharedAddress barrier) { \
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4." type            \
+                 " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address),                            \
+                 constraint(x[0]), constraint(x[1]), constraint(x[2]), constraint(x[3]),     \
+                 "r"(barrier)                                                                \
+                 : "memory");                                                                \
+  }
+JAXGEMM_SEND_CHUNK(float, "f32", "f")
+JAXGEMM_SEND_CHUNK(int, "s32", "r")
+#undef JAXGEMM_SEND_CHUNK
+
 JAXGEMM_DEVICE void mbarrier_arrive_expecting(SharedAddress barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");

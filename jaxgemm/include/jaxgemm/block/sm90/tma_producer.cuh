@@ -93,16 +93,24 @@ struct TmaProducer {
     return CopyB::kRaggedK ? operands.is_aligned() : operands.is_b_aligned();
   }
 
-  JAXGEMM_DEVICE CopyA a_copy(const Work& work, int block) const {
+  JAXGEMM_DEVICE TmaShares<CopyA> a_copy(const Work& work, int block) const {
     const Sharers sharers{Cluster::column(), Cluster::same_row()};
-    return {operands.a, a_view, operands.a_position(work, block), sharers};
+    return shares<CopyA>(work, sharers, operands.a, a_view, operands.a_position(work, block));
   }
-  JAXGEMM_DEVICE CopyB b_copy(const Work& work, int block, int matrix) const {
+  JAXGEMM_DEVICE TmaShares<CopyB> b_copy(const Work& work, int block, int matrix) const {
     TmaView view = b_views[0];  // An index would move the views to local memory.
     if (matrix > 0)
       view = {b_views[B::kMatrices - 1].map, view.policy, b_views[B::kMatrices - 1].edge_map};
     const Sharers sharers{Cluster::row(), Cluster::same_column()};
-    return {operands.b, view, operands.b_position(work, block), sharers};
+    return shares<CopyB>(work, sharers, operands.b, view, operands.b_position(work, block));
+  }
+
+  // Two blocks that take segments of one tile have no loads in common.
+  template <class Copy, class... Source>
+  static JAXGEMM_DEVICE TmaShares<Copy> shares(const Work& work, Sharers sharers,
+                                               const Source&... source) {
+    if (work.is_segment) sharers.ranks = Cluster::itself();
+    return {{source..., sharers}, {source..., {sharers.share ^ 1, sharers.ranks}}, work.is_segment};
   }
 
   // Loads one operand's blocks for a work, slab by slab. `tile` is its place in the first stage.

@@ -32,6 +32,7 @@ class TmaCopy {
   static constexpr bool kSkipsRows = !Operand::kRagged && !kColumnMajor;
 
  public:
+  static constexpr bool kIsShared = kSharers > 1;
   static constexpr bool kRaggedK = Operand::kRagged && kColumnMajor;
   static constexpr int kBoxInner = Tile::kPanelWidth;
   static constexpr int kBoxOuter = Tile::kOuter / kSharers;
@@ -73,6 +74,10 @@ class TmaCopy {
   // Arrives at the barrier, which counts every byte that lands in this block, whoever asked for it.
   JAXGEMM_DEVICE void issue(SharedAddress tile, SharedAddress barrier) const {
     ptx::mbarrier_arrive_expecting(barrier, bytes_);
+    issue_boxes(tile, barrier);
+  }
+
+  JAXGEMM_DEVICE void issue_boxes(SharedAddress tile, SharedAddress barrier) const {
     TmaCoordinates from = from_;
     if constexpr (kRaggedK) from.at[1] += min_of(k_left_ - Operand::kK, 0);
 #pragma unroll
@@ -101,6 +106,24 @@ class TmaCopy {
   int boxes_;
   int bytes_;
   int k_left_ = 0;
+};
+
+// A block's loads of a tile: its own share, and its partner's too while the two are apart.
+template <class Copy>
+struct TmaShares {
+  Copy own;
+  Copy partners;
+  bool is_apart;
+
+  JAXGEMM_DEVICE void issue(SharedAddress tile, SharedAddress barrier) const {
+    own.issue(tile, barrier);
+    if (Copy::kIsShared && is_apart) partners.issue_boxes(tile, barrier);
+  }
+
+  JAXGEMM_DEVICE void next_block() {
+    own.next_block();
+    partners.next_block();
+  }
 };
 
 }  // namespace jaxgemm

@@ -14,6 +14,8 @@ void mbarrier_arrive(SharedAddress barrier, Site = Site());
 void mbarrier_arrive_at(SharedAddress barrier, int rank, Site = Site());
 void store_and_arrive_at(SharedAddress address, uint32_t word, SharedAddress barrier, int rank,
                          Site = Site());
+SharedAddress in_block(SharedAddress address, int rank);
+void send_chunk(SharedAddress address, const void* values, SharedAddress barrier, Site = Site());
 void mbarrier_arrive_expecting(SharedAddress barrier, int bytes, Site = Site());
 void mbarrier_wait(SharedAddress barrier, int parity, Site = Site());
 
