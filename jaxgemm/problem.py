@@ -34,6 +34,8 @@ class Role(enum.IntEnum):
     SCALE = enum.auto()  # It scales a quantized factor.
     ZERO_POINT = enum.auto()  # It is subtracted from a quantized factor, before the scale applies.
     TENSOR_SCALE = enum.auto()  # It is a second scale, which is constant along K.
+    INDICES = enum.auto()  # It picks the rows of a gathered factor.
+    FILL = enum.auto()  # It is the row that a gathered factor has where an index is out of range.
     GROUP_SIZES = enum.auto()  # It cuts a ragged product into groups.
     INPUT = enum.auto()  # An epilogue reads it, beside the products.
     SOURCE = enum.auto()  # A factor was quantized from it. Only derivatives see it.
@@ -286,6 +288,24 @@ class Groups:
         return replace(self, along=other.get(self.along, self.along))
 
 
+@dataclass(frozen=True)
+class Gather:
+    """How an operand's stored rows are picked from a source as they are loaded.
+
+    Stored row i is the source's stored row `indices[i]`, by int32 indices in a buffer. The
+    operand's `Matrix` has the gathered extent, and the source's stride and alignment. It is one
+    matrix, and the gathered axis is the ragged one.
+    """
+
+    rows: int  # The source has this many stored rows.
+    # Whether an index outside them reads a buffer of one stored row. Otherwise it is clamped.
+    has_fill: bool = False
+
+    def source(self, x: Matrix) -> Matrix:
+        """Returns the matrix that an operand is gathered from."""
+        return replace(x, columns=self.rows) if x.column_major else replace(x, rows=self.rows)
+
+
 class Buffer(NamedTuple):
     """One array that a problem reads or writes. Strides count elements."""
 
@@ -311,6 +331,13 @@ class Problem:
     # Whether each matrix of sums equals its transpose, so that a kernel may compute one triangle.
     # The problem then has one product, and no groups, scales or reductions. Its inputs are free.
     symmetric: bool = False
+    gathers: tuple[Gather | None, ...] = (None, None)  # The first is a's, and the second b's.
+
+    @property
+    def sources(self) -> tuple[Matrix, ...]:
+        """What the buffers of a and b hold. That is the operand itself, unless it is gathered."""
+        pairs = zip((self.a, self.b), self.gathers, strict=True)
+        return tuple(gather.source(x) if gather else x for x, gather in pairs)
 
     @property
     def products(self) -> int:
@@ -363,7 +390,13 @@ class Problem:
 
         # Ragged rows have one result, but scales and inputs may differ by group.
         batch = (self.groups.count, 1) if self.groups else self.out.stack[1:]
-        found = [matrix(Role.FACTOR, 0, self.a), *[matrix(Role.FACTOR, 1, self.b)] * self.products]
+        a, b = self.sources
+        found = [matrix(Role.FACTOR, 0, a), *[matrix(Role.FACTOR, 1, b)] * self.products]
+        for side, (factor, gather) in enumerate(zip((self.a, self.b), self.gathers, strict=True)):
+            if gather:
+                found.append(Buffer(Role.INDICES, side, INT32, (factor.outer,), (1,)))
+            if gather and gather.has_fill:
+                found.append(Buffer(Role.FILL, side, factor.dtype, (factor.inner,), (1,)))
         for side, (x, rows) in enumerate(zip(self.scales, (self.m, self.n), strict=True)):
             if x:
                 shape = (*batch, ceil_div(rows, x.block_rows), ceil_div(self.k, x.block_k))
@@ -472,7 +505,9 @@ class Problem:
         """Returns the same work as out.T = b @ a.T."""
         fusion = self.fusion and self.fusion.transposed()
         out, groups = self.out.transposed(), self.groups and self.groups.transposed()
-        sides = replace(self, a=self.b, b=self.a, scales=self.scales[::-1])
+        sides = replace(
+            self, a=self.b, b=self.a, scales=self.scales[::-1], gathers=self.gathers[::-1]
+        )
         return replace(sides, out=out, fusion=fusion, groups=groups)
 
     def __str__(self) -> str:
@@ -483,5 +518,7 @@ class Problem:
         layout = "NT"[self.a.column_major] + "TN"[self.b.column_major]
         dtypes = " x ".join(dict.fromkeys(x.dtype.name for x in (self.a, self.b)))
         manner = "" if self.algorithm == Algorithm.FASTEST else f" ({self.algorithm})"
+        if gathered := [name for name, x in zip("ab", self.gathers, strict=True) if x]:
+            manner += f", {' and '.join(gathered)} gathered"
         results = [*(x.dtype.name for x in self.results[:1]), *map(str, self.reductions)]
         return f"{batch}{self.m}x{self.n}x{k} {layout} {dtypes}{manner} -> {', '.join(results)}"

@@ -47,7 +47,7 @@ def too_large(problem: Problem) -> str | None:
     for name, count in counts.items():
         if count > _MAX_COUNT:
             return f"{name} exceeds 2^30"
-    largest = max(x.span_bytes for x in (problem.a, problem.b, *problem.results))
+    largest = max(x.span_bytes for x in (*problem.sources, *problem.results))
     return "an array takes 1 TiB or more" if largest >= _MAX_BYTES else None
 
 
@@ -59,6 +59,8 @@ def refusal(problem: Problem, config: Config, target: Target, options: Options) 
         return f"{target.name} ({target.arch}) cannot run the {config.family} kernels"
     if options.batch_invariant and not config.keeps_bits:
         return "it sums K in its own way, which `batch_invariant` forbids"
+    if any(problem.gathers):
+        return "it cannot gather rows as it loads them"
     if problem.groups and config.uses_parts(problem):
         return "it cannot multiply ragged groups in parts"
     if problem.is_ragged(Ragged.ROWS) and config.splits > 1:

@@ -40,6 +40,8 @@ def plan_for(
     """Plans a problem with the user's config or the best one, or says why no kernel covers it."""
     if reason := plan.too_large(problem):
         return reason
+    if any(problem.gathers):
+        return "no kernel gathers rows as it loads them"
     config = config or chooser.get()(problem, target, options)
     if config is None:
         return f"no {f'{options.family} ' if options.family else ''}kernel covers {problem}"

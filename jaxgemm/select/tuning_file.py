@@ -16,6 +16,7 @@ A key is made of these parts, with "; " between them. They describe a problem, a
     highest                                    any algorithm but the default
     4 groups of rows                           if ragged
     b scaled float32 1x128 by 0,0,1,512        each operand's block scales
+    a gathered from 16384                      the rows of each gathered operand's source
     symmetric                                  if one triangle of the product is to be computed
 
 Release 0.1 has a digest of the function's CUDA in the function's place.
@@ -199,6 +200,9 @@ def key(problem: Problem, target: Target, options: Options) -> str:
         if x is not None:
             dtypes, strides = _listed(dtype for _, dtype in x.dtypes), _listed(x.strides)
             parts.append(f"{name} scaled {dtypes} {x.block_rows}x{x.block_k} by {strides}")
+    for name, gather in zip("ab", problem.gathers, strict=True):
+        if gather:
+            parts.append(f"{name} gathered from {gather.rows}")
     if problem.symmetric:
         parts.append("symmetric")
     return "; ".join(parts)
