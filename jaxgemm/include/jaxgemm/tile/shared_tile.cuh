@@ -40,7 +40,9 @@ struct SharedTile {
   // 8, and `inner` must share no bit with i within the panel.
   static JAXGEMM_CONSTEXPR uint32_t moved(uint32_t start, uint32_t outer, uint32_t inner) {
     const uint32_t within_row = inner % kPanelWidth * uint32_t{sizeof(T)};
-    return (start ^ within_row) + inner / kPanelWidth * kPanelBytes + outer * kRowBytes;
+    const uint32_t within_chunk = within_row % kChunkBytes;
+    return (start ^ (within_row - within_chunk)) + within_chunk +
+           inner / kPanelWidth * kPanelBytes + outer * kRowBytes;
   }
 };
 
