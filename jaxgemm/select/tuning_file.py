@@ -58,6 +58,8 @@ _LATER: tuple[dict[str, int], ...] = (
     *({"slices": slices} for slices in (4, 8, 16)),
     *({"cluster_k": x} for x in (2, 3, 4, 8)),
     {"splits_last_wave": True},
+    {"tile_m": 256, "tile_k": 128, "pingpong": False},
+    {"tile_k": 256, "pingpong": False},
 )
 _LATER_TABLE = "later winners"
 

@@ -58,6 +58,8 @@ KINDS = {
     "sm90-zero-points": _weights("sm90", "NT", "bf16*u4", (128, 1), "f16-i8"),
     "sm90-fp8-weights": _weights("sm90", "NN", "bf16*e4m3", (128, 128), "f32"),
     "sm90-fp4-weights": _weights("sm90", "NT", "bf16*f4", (16, 1), "e4m3"),
+    "sm90-runs-of-integers": _weights("sm90 mma", "NT", "bf16*u4", (128, 1), "f16-i8"),
+    "sm90-runs-of-floats": _weights("sm90 mma", "NT", "bf16*f4", (32, 1), "e8m0"),
     "sm90-highest-fading": _highest("fading"),
     "sm90-highest-huge": _highest("huge"),
     "sm90-highest-patchy": _in_three("sm90 cluster_m", "NN"),

@@ -39,6 +39,7 @@ _MOST_MAINLOOP_VALUES = 212  # It can hold this many accumulators and values of 
 
 _PROMOTION_US = 5e-6  # An SM takes this long to add a short sum to one accumulator.
 _PAUSE_US = 0.07  # A warpgroup waits this long for its own MMAs, or for its own fragments.
+_RUNS_SHARE = 0.6  # Weights that are read in runs take this share of the time to expand.
 _PROMOTION_SLOWDOWN = 1.1  # The tensor cores slow down even if another warpgroup fills the pauses.
 # Clearing the counter and the first claim delay every call, which a shorter one would notice.
 _DYNAMIC_FROM_US = 50
@@ -50,6 +51,7 @@ class _Consumer(enum.StrEnum):
     PLAIN = "WgmmaConsumer"
     PROMOTING = "PromotingConsumer"
     REGISTERS = "RegisterConsumer"
+    MMA = "MmaConsumer"
 
 
 class Memory(NamedTuple):
@@ -83,6 +85,7 @@ class Sm90Config(PipelinedConfig):
     # SMs get unequal shares of the memory's bandwidth. Blocks that exit after a few tiles let the
     # hardware even that out.
     persistent: bool = True
+    uses_mma: bool = False  # Whether mma.sync multiplies. The tile tells that in a tuning file.
     # Whether clusters claim their tiles as they go (kernel/dealer.cuh). This is not tuned: it
     # follows from whether other kernels may hold some SMs.
     dynamic: bool = False
@@ -108,7 +111,8 @@ class Sm90Config(PipelinedConfig):
 
     @property
     def keeps_bits(self) -> bool:
-        return super().keeps_bits and self.cluster_k == 1 and not self.splits_last_wave
+        has_segments = self.cluster_k > 1 or self.splits_last_wave
+        return super().keeps_bits and not (has_segments or self.uses_mma)
 
     def saved(self) -> dict[str, int]:
         """Fields that release 0.1 lacks are saved only where they matter."""
@@ -158,6 +162,8 @@ class Sm90Config(PipelinedConfig):
             return "wgmma cannot read these operands along ragged K"
         if self.tile_k > PANEL and not problem.has_weights:
             return "its blocks of K are only for quantized weights"
+        if self.uses_mma and (problem.a.column_major or problem.b.column_major):
+            return "it takes only operands that are contiguous along K"
         if self.tile_n > _WIDEST_WGMMA and self.consumer(problem) != _Consumer.PLAIN:
             return "its tile is too wide for these operands"
         most = _MOST_PAIRED_VALUES if self.paired else _MOST_MAINLOOP_VALUES
@@ -186,6 +192,8 @@ class Sm90Config(PipelinedConfig):
         return (b, a) if self.transposed else (a, b)
 
     def consumer(self, problem: Problem) -> _Consumer:
+        if self.uses_mma:
+            return _Consumer.MMA
         if problem.algorithm == Algorithm.PROMOTED:
             return _Consumer.PROMOTING
         if problem.has_weights or (problem.bits == 32 and problem.a.column_major):
@@ -202,6 +210,7 @@ class Sm90Config(PipelinedConfig):
             _Consumer.PLAIN: 0,
             _Consumer.PROMOTING: self.tile_n // 2,
             _Consumer.REGISTERS: 3 * fragments // 2,  # It holds all as loaded, and half finished.
+            _Consumer.MMA: self.tile_n + 2 * strips * problem.a.bits,  # These are its runs.
         }
         return held[self.consumer(problem)] + scales
 
@@ -316,6 +325,8 @@ class Sm90Config(PipelinedConfig):
         if not problem.has_weights:
             return us
         expanding = self.tile_m * self.block_k(problem) * pipelined.WEIGHT_US * 2 / self.warpgroups
+        if self.uses_mma:
+            return expanding * _RUNS_SHARE + 2 * area * self.tile_k / target.mma_flops_per_us
         return math.hypot(us, expanding + _PAUSE_US)  # They partly overlap.
 
 
@@ -353,10 +364,12 @@ CONFIGS = (
     *_tiles(128, (128,), pingpong=True, persistent=False),
     # Quantized weights are small, so a block of them must be long to be worth its barriers.
     *_tiles(128, (16, 32, 64), tile_k=128),
+    *_tiles(256, (16, 32), tile_k=128, uses_mma=True),
+    *_tiles(128, (16, 32), tile_k=256, uses_mma=True),
     # These split K within a cluster. Its blocks then share no loads, so that pays only for small
     # tiles, or after several whole waves.
     *(x for k in (2, 3, 4) for x in _tiles(64, (16, 32), pingpong=True, cluster_k=k)),
     *_tiles(64, (16,), pingpong=True, cluster_k=8),
-    *(x for k in (2, 3, 4) for x in _tiles(128, (16,), tile_k=128, cluster_k=k)),
+    *(x for k in (2, 3, 4) for x in _tiles(128, (16,), tile_k=256, uses_mma=True, cluster_k=k)),
     *_tiles(128, (192, 224, 256), cluster_m=2, splits_last_wave=True),
 )

@@ -6,7 +6,7 @@
 //   the scheduler   BandScheduler or a ragged one; all three warpgroups follow it on their own
 //   the dealer      StaticDealer or DynamicDealer, which picks this cluster's tiles from it
 //   the producer    TmaProducer, which fills a Ring of stages
-//   a consumer      WgmmaConsumer, PromotingConsumer or RegisterConsumer, which empties that
+//   a consumer      WgmmaConsumer or another kind of Consumer, which empties that
 //   the epilogue    Epilogue, in which each result has a TmaStore, a RunStore, a ClippedStore or a
 //                   Reduction
 //
@@ -20,6 +20,7 @@
 #include "jaxgemm/block/epilogue/run_store.cuh"
 #include "jaxgemm/block/epilogue/tma_store.cuh"
 #include "jaxgemm/block/sm90/cluster_sum.cuh"
+#include "jaxgemm/block/sm90/mma_consumer.cuh"
 #include "jaxgemm/block/sm90/promoting_consumer.cuh"
 #include "jaxgemm/block/sm90/register_consumer.cuh"
 #include "jaxgemm/block/sm90/tma_producer.cuh"

@@ -47,9 +47,12 @@ JAXGEMM_DEVICE uint32_t round_to_tf32(uint32_t bits) {
   return bits;
 }
 
-// Each of the selector's four low nibbles picks one of the eight bytes of high:low.
+// Each of the selector's four low nibbles picks one of the eight bytes of high:low. If the
+// nibble's top bit is set, the byte's top bit fills the whole byte.
 JAXGEMM_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
-  return __byte_perm(low, high, selector);
+  uint32_t word;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(selector));
+  return word;
 }
 
 // Returns (word & mask) ^ flips. With two constants, the compiler would take two instructions.

@@ -89,12 +89,24 @@ JAXGEMM_DEVICE void store_global_if(bool wanted, void* address, Word value) {
                "r"(uint32_t{value}), "r"(int{wanted}), "n"(8 * sizeof(Word)));
 }
 
-// Loads up to a word of a shared tile into a whole register. Rows past an edge may hold anything.
+// These load from a shared tile into whole registers. Rows past an edge may hold anything.
 template <int kBytes>
 JAXGEMM_DEVICE uint32_t load_operand(SharedAddress address) {
   uint32_t word;
   asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(word) : "r"(address), "n"(8 * kBytes) : "memory");
   return word;
+}
+JAXGEMM_DEVICE void load_operand(uint32_t (&words)[2], SharedAddress address) {
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+               : "=r"(words[0]), "=r"(words[1])
+               : "r"(address)
+               : "memory");
+}
+JAXGEMM_DEVICE void load_operand(uint32_t (&words)[4], SharedAddress address) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
 }
 
 JAXGEMM_DEVICE void load_shared(uint8_t& value, SharedAddress address) {
@@ -107,10 +119,7 @@ JAXGEMM_DEVICE void load_shared(uint32_t& value, SharedAddress address) {
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
 }
 JAXGEMM_DEVICE void load_shared(Chunk& value, SharedAddress address) {
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(value.word[0]), "=r"(value.word[1]), "=r"(value.word[2]), "=r"(value.word[3])
-               : "r"(address)
-               : "memory");
+  load_operand(value.word, address);
 }
 
 JAXGEMM_DEVICE void store_shared(SharedAddress address, uint8_t value) {

@@ -1,5 +1,5 @@
 // The multiplying half of Hopper's K loop: warpgroups empty the ring into their accumulators. This
-// is the base of the three consumers: WgmmaConsumer, PromotingConsumer and RegisterConsumer.
+// is the base of WgmmaConsumer, PromotingConsumer, RegisterConsumer and MmaConsumer.
 //
 // Their `run` sets `acc` to a work's product, and calls `on_issued` once the last MMA is issued.
 #pragma once

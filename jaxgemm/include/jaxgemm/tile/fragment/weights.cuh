@@ -17,8 +17,8 @@ constexpr bool kIsInteger = kIsSigned<W> || kIsSame<W, uint8_t> || kIsSame<W, u4
 
 constexpr uint32_t kBothHalves = 0x10001;
 
-// One of the weights in a word. Two neighbours have one word and the places 0 and 1, or else one
-// place in two words.
+// One of the weights in a word. Two neighbours have one word and places in a row, or else one place
+// in two words.
 template <class W>
 struct Weight {
   static constexpr int kBits = 8 / kPacking<W>;
@@ -27,57 +27,84 @@ struct Weight {
 
   uint32_t word;
   int place;
+  bool is_word_full = false;  // Otherwise the word has two weights, and zeros above them.
+
+  JAXGEMM_DEVICE int byte() const { return place / kPacking<W>; }
 };
 
 // Returns an integer less its zero point, which was stored as a Zero, if there is one.
 template <class Zero, class W>
 JAXGEMM_DEVICE float integer_value(Weight<W> x, float zero_point) {
-  const int shift = x.kBits * x.place;
+  const int shift = x.kBits * x.place % 16;  // The fraction is too short for a word's upper half.
+  const uint32_t half = x.word >> (x.kBits * x.place - shift);
   const uint32_t exponent = math::kExponentBias + math::kFractionBits - shift;
   const uint32_t zero = exponent << math::kFractionBits | x.kSign << shift;
-  const float biased = ptx::bits_to_float(ptx::mask_and_flip(x.word, x.kMask << shift, zero));
+  const float biased = ptx::bits_to_float(ptx::mask_and_flip(half, x.kMask << shift, zero));
   if constexpr (kIsInteger<Zero>) return biased - (ptx::bits_to_float(zero) + zero_point);
   const float value = biased - ptx::bits_to_float(zero);
   return kIsSame<Zero, void> ? value : value - zero_point;
 }
 
-// Returns two 4-bit weights in the low bits of a word's halves. The other bits may be anything.
+// Returns two weights in the low bits of a word's halves. The other bits may be anything.
 template <class W>
-JAXGEMM_DEVICE uint32_t nibbles(Weight<W> left, Weight<W> right) {
+JAXGEMM_DEVICE uint32_t side_by_side(Weight<W> left, Weight<W> right) {
+  const uint32_t selector = 0x4400 + 0x1100 * right.byte() + 0x11 * left.byte();
+  if constexpr (Weight<W>::kBits == 8) return ptx::permute_bytes(left.word, right.word, selector);
+  if (left.is_word_full) return ptx::permute_bytes(left.word, left.word >> 4, selector);
   return left.place == right.place ? (left.word + (right.word << 16)) >> 4 * left.place
                                    : left.word * 0x1001;
 }
 
-// Whether every 4-bit W less every Zero is a bf16, which has the integers up to 256.
-template <class W, class Zero>
-constexpr bool kDiffersByBf16 =
-    kIsSame<Zero, void> || kIsSame<Zero, i8> || (kIsSame<Zero, uint8_t> && !kIsSigned<W>);
+// Whether `integer_pair` is exact. f16 has the integers up to 2048, but bf16 only those up to 256.
+template <class T, class W, class Zero>
+constexpr bool kHasIntegerPair =
+    (kIsSame<Zero, void> || kIsInteger<Zero>) &&
+    (kIsSame<T, f16> || !(kIsSame<W, uint8_t> || (kIsSigned<W> && kIsSame<Zero, uint8_t>)));
 
-// Returns two 4-bit integers less their zero point.
-template <class Zero, class W>
-JAXGEMM_DEVICE Pair<bf16> integer_pair(Weight<W> left, Weight<W> right, float zero_point) {
-  constexpr uint32_t kZero = (0x4300 | Weight<W>::kSign) * kBothHalves;  // 0x4300 is 128.
-  const auto plus = [](uint32_t pair, uint32_t addend) {
-    return math::packed::add<bf16>({pair}, {addend});
+// Returns two integers less their zero point.
+template <class T, class Zero, class W>
+JAXGEMM_DEVICE Pair<T> integer_pair(Weight<W> left, Weight<W> right, float zero_point) {
+  // From kBias on, the fraction counts whole numbers.
+  constexpr uint32_t kBias = kIsSame<T, bf16> ? 128 : 1024;
+  constexpr uint32_t kBiasBits = (kIsSame<T, bf16> ? 0x4300 : 0x6400) * kBothHalves;
+  constexpr uint32_t kMask = Weight<W>::kMask, kSign = Weight<W>::kSign;
+  const auto less = [](uint32_t pair, float x) {
+    return math::packed::add<T>({pair}, {pair_to_bits<T>(-x, -x)});
   };
-  const uint32_t biased = ptx::mask_and_flip(nibbles(left, right), left.kMask * kBothHalves, kZero);
-  if constexpr (kIsSame<Zero, i8> && !kIsSigned<W>) {  // 128 plus the zero point is a bf16 too.
-    return plus(biased, pair_to_bits<bf16>(-128 - zero_point, -128 - zero_point));
+  const uint32_t both = side_by_side(left, right);
+  const uint32_t biased = ptx::mask_and_flip(both, kMask % kBias * kBothHalves,
+                                             kBiasBits | kSign % kBias * kBothHalves);
+  Pair<T> values;
+  if constexpr (kMask >= kBias) {
+    // The sign does not fit. It stands for -128, so it doubles the bias that is subtracted.
+    values =
+        math::packed::sub<T>({biased}, {ptx::mask_and_flip(both, kSign * kBothHalves, kBiasBits)});
+  } else if constexpr (kIsSame<T, f16> || (kIsSame<Zero, i8> && !kSign)) {
+    return less(biased, kBias + kSign + zero_point);  // This sum is a T too.
+  } else {
+    values = less(biased, kBias + kSign);
   }
-  const Pair<bf16> values = plus(biased, kZero | math::packed::kSigns);
-  if constexpr (kIsSame<Zero, void>) return values;
-  return plus(values.bits, pair_to_bits<bf16>(-zero_point, -zero_point));
+  return kIsSame<Zero, void> ? values : less(values.bits, zero_point);
 }
 
-// Returns two e2m1 as a T of 16 bits. Their subnormal value, 0.5, starts as a subnormal T.
+// Returns the fields of two e2m1 in the places of a T's. That is too small by kFloat4Factor, and
+// makes their subnormal value, 0.5, a subnormal T.
+template <class T>
+JAXGEMM_DEVICE Pair<T> unbiased_pair(Weight<f4x2> left, Weight<f4x2> right) {
+  constexpr int kShift = kIsSame<T, bf16> ? 6 : 9;  // T has so many more fraction bits.
+  const auto on_top = [](Weight<f4x2> x) { return x.place % 2 ? x.word : x.word << 4; };
+  // Each half gets a weight in the top of its lower byte, and copies of the sign above that.
+  const uint32_t selector = 0xc480 + 0x1100 * right.byte() + 0x11 * left.byte();
+  const uint32_t both = ptx::permute_bytes(on_top(left), on_top(right), selector);
+  return {both << (kShift - 4) & (math::packed::kSigns | 7 * kBothHalves << kShift)};
+}
+template <class T>
+constexpr float kFloat4Factor = kIsSame<T, bf16> ? 0x1p126f : 0x1p14f;
+
 template <class T>
 JAXGEMM_DEVICE Pair<T> float_pair(Weight<f4x2> left, Weight<f4x2> right) {
-  constexpr int kShift = kIsSame<T, bf16> ? 6 : 9;  // T has so many more fraction bits.
-  constexpr uint32_t kFactor = kIsSame<T, bf16> ? 0x7e80 : 0x7400;  // These are 2^126 and 2^14.
-  const uint32_t both = nibbles(left, right);
-  const uint32_t signs = both << 12 & math::packed::kSigns;
-  const uint32_t small = ptx::mask_and_flip(both << kShift, (7 * kBothHalves) << kShift, signs);
-  return math::packed::mul<T>({small}, {kFactor * kBothHalves});
+  const Pair<T> factor{pair_to_bits<T>(kFloat4Factor<T>, kFloat4Factor<T>)};
+  return math::packed::mul(unbiased_pair<T>(left, right), factor);
 }
 
 // Returns two float8 as f16, whose upper byte is an e5m2.
@@ -86,7 +113,7 @@ template <class T, class W>
 JAXGEMM_DEVICE Pair<f16> float_pair(Weight<W> left, Weight<W> right) {
   const uint32_t bytes = left.place == right.place
                              ? ptx::permute_bytes(left.word, right.word, 0x40 + 0x11 * left.place)
-                             : left.word;
+                             : left.word >> 8 * left.place;
   const uint32_t upper = ptx::permute_bytes(bytes, 0, 0x1404);
   if constexpr (kIsSame<W, f8e5m2>) return {upper};
 #ifdef JAXGEMM_WIDENS_E4M3

@@ -31,7 +31,10 @@ uint32_t round_to_tf32(uint32_t bits) {
 inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   const uint64_t bytes = uint64_t{high} << 32 | low;
   uint32_t result = 0;
-  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    const uint32_t byte = bytes >> 8 * (selector & 7) & 0xff;
+    result |= (selector & 8 ? byte / 0x80 * 0xff : byte) << 8 * i;
+  }
   return result;
 }
 

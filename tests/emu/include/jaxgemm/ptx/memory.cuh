@@ -82,6 +82,10 @@ uint32_t load_operand(SharedAddress address, Site site = Site()) {
   emu::load_shared(&word, address, kBytes, site, true);
   return word;
 }
+template <int kCount>
+void load_operand(uint32_t (&words)[kCount], SharedAddress address, Site site = Site()) {
+  emu::load_shared(words, address, sizeof(words), site, true);
+}
 
 template <class Value>
 void store_shared(SharedAddress address, const Value& value, Site site = Site()) {
