@@ -9,7 +9,7 @@ from jaxgemm.settings import Options
 
 
 def _hopper(is_of_kind):
-    """Leaves out the configs that split K within a cluster, which are a kind of their own."""
+    """Leaves out the configs that sum K in another order, which are kinds of their own."""
     return [config for config in sm90.CONFIGS if config.keeps_bits and is_of_kind(config)]
 
 
@@ -26,7 +26,7 @@ KINDS = {
     "sm90 cluster_m": _hopper(lambda x: x.cluster_m > 1),
     "sm90 cluster_n": _hopper(lambda x: x.cluster_n > 1),
     "sm90 paired": _hopper(lambda x: x.paired),
-    "sm90 mma": _hopper(lambda x: x.uses_mma and x.cluster_k == 1),
+    "sm90 mma": [config for config in sm90.CONFIGS if config.uses_mma and config.cluster_k == 1],
     "sm90 short-lived": _hopper(lambda x: not x.persistent),
     "sm90 dynamic": [replace(config, dynamic=True) for config in _hopper(lambda x: True)],
     "sm90 multistage": sm80.Sm80Config.shipped("sm90"),
