@@ -26,7 +26,7 @@ SM90 = Options(family="sm90")
 PROBLEM = problem(256, 512, 1024)
 KEY = tuning_file.key(PROBLEM, H100, SM90)
 WINNER = replace(CONFIGS[0], splits=3, fixed_shape=True)
-UNSAVED = ("fixed_shape", "dynamic", "cluster_k", "splits_last_wave")
+UNSAVED = ("fixed_shape", "dynamic", "uses_mma", "cluster_k", "splits_last_wave")
 FIELDS = {key: x for key, x in asdict(WINNER).items() if key not in UNSAVED}
 RELEASED = ROOT / "tests" / "data" / "tuning_v1.json"
 
