@@ -15,7 +15,7 @@ from bench.storage import Operand
 from jaxgemm.runtime import timing
 
 
-class _Work:
+class Work:
     """What JAX's profiler waits on, in place of an array."""
 
     def block_until_ready(self) -> None:
@@ -29,12 +29,12 @@ def block_scaled(operand_sets: Sequence[Sequence[Operand]]) -> tuple[timing.Call
     import torch
 
     def values(x: Operand) -> Any:  # Not every version passes fp8 through DLPack.
-        return _tensor(x.values.view(jnp.uint8)).view(torch.float8_e4m3fn)
+        return tensor(x.values.view(jnp.uint8)).view(torch.float8_e4m3fn)
 
     def convert(a: Operand, b: Operand) -> tuple[Any, ...]:
         """B is K x N. It and both scales must be column-major."""
         a_scale, b_scale = a.scale.T.astype(jnp.float32), b.scale.astype(jnp.float32)
-        return values(a), values(b).t(), _tensor(a_scale).t(), _tensor(b_scale).t()
+        return values(a), values(b).t(), tensor(a_scale).t(), tensor(b_scale).t()
 
     def product(*tensors: Any) -> Any:
         return torch._scaled_mm(*tensors, out_dtype=torch.bfloat16)
@@ -49,7 +49,7 @@ def grouped(operand_sets: Sequence[Sequence[Operand]]) -> tuple[timing.Call, jax
 
     def convert(a: jax.Array, b: jax.Array, sizes: jax.Array) -> tuple[Any, ...]:
         ends = jnp.asarray(np.cumsum(np.asarray(sizes), dtype=np.int32))
-        return _tensor(a), _tensor(b), _tensor(ends)
+        return tensor(a), tensor(b), tensor(ends)
 
     def product(a: Any, b: Any, ends: Any) -> Any:
         return torch._grouped_mm(a, b, offs=ends)
@@ -65,19 +65,19 @@ def of_kernel(
 
     def baseline(operand_sets: Sequence[Sequence[Operand]]) -> tuple[timing.Call, jax.Array]:
         # A new tensor may hold the right result of the last kernel.
-        dtype, device = getattr(torch, gemm.dtype), _tensor(operand_sets[0][0]).device
+        dtype, device = getattr(torch, gemm.dtype), tensor(operand_sets[0][0]).device
         out = torch.full(gemm.result.shape, torch.nan, dtype=dtype, device=device)
 
         def product(a: Any, b: Any) -> Any:
             kernel(a, b, out)
             return out
 
-        return _baseline(product, [tuple(map(_tensor, operands)) for operands in operand_sets])
+        return _baseline(product, [tuple(map(tensor, operands)) for operands in operand_sets])
 
     return baseline
 
 
-def _tensor(x: jax.Array) -> Any:
+def tensor(x: jax.Array) -> Any:
     import torch
 
     return torch.from_dlpack(x.block_until_ready())
@@ -86,10 +86,10 @@ def _tensor(x: jax.Array) -> Any:
 def _baseline(
     product: Callable[..., Any], tensor_sets: Sequence[Sequence[Any]]
 ) -> tuple[timing.Call, jax.Array]:
-    def launch(*tensors: Any) -> _Work:
+    def launch(*tensors: Any) -> Work:
         product(*tensors)
-        return _Work()
+        return Work()
 
     out = product(*tensor_sets[0])
-    _Work().block_until_ready()
+    Work().block_until_ready()
     return timing.Call(launch, *tensor_sets), jnp.from_dlpack(out)

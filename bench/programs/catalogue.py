@@ -33,6 +33,15 @@ GROUPS = {
         for phase in ("decode", "prefill")
         for weights in ("int4", "int4-scan", "fp8", "int8", "nvfp4", "mxfp4")
     },
+    "experts": {
+        "experts-added": "experts:added",
+        "experts-unsorted": "experts:unsorted",
+        **{
+            f"sonic-{number}{part}": f"experts:sonic_{number}{part}".replace("-", "_")
+            for number in range(1, 5)
+            for part in ("-forward", "")
+        },
+    },
     "awkward": {
         "offset-weight": "awkward:offset_weight",
         "raveled-mlp": "awkward:raveled_mlp",

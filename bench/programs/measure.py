@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import importlib.util
 import re
 import statistics
 import time
@@ -44,6 +45,10 @@ def measure(job: Job, rounds: int) -> None:
         return out
 
     runs = {name: sustained.run_of(functools.partial(step, call)) for name, call in calls.items()}
+    if program.by_pytorch and importlib.util.find_spec("torch"):
+        runs["pytorch"] = sustained.run_of(program.by_pytorch(*arguments))
+        result.sides["pytorch"] = Side(0, 0, 0)
+    result.flops = program.flops
     _time(runs, result.sides, rounds)
 
 
@@ -61,7 +66,7 @@ def _check(job: Job, draw: Any, calls: Mapping[str, Any]) -> None:
         return jax.block_until_ready(check.checked(program, call(first, *rest)))
 
     expected = results_of(calls["plain"])
-    for name in list(calls)[1:]:
+    for name in (x for x in calls if x not in ("plain", "balanced")):
         side, found = job.result.sides[name], differences(results_of(calls[name]), expected)
         side.worst_array, side.difference = check.worst(found)
         if complaint := check.complaint(program, found, expected):

@@ -24,6 +24,12 @@ class Program:
     by_matmul: Step | None = None  # The same step, with jaxgemm's functions for its products.
     fused: Step | None = None  # That again, with the steps around the products handed to them.
     quantized: Step | None = None  # The same step on quantized weights.
+    to_accelerate: Step | None = None  # What `accelerate` gets, if XLA alone cannot run it.
+    # These two are peers, and are timed but not checked: the step on equal groups, and a function
+    # that takes the arguments and returns a call of PyTorch.
+    balanced: Step | None = None
+    by_pytorch: Callable[..., Callable[[], Any]] | None = None
+    flops: int | None = None  # The arithmetic of its products, if its throughput is to be shown.
     # This makes a function of arrays alone from a step that takes a library's objects.
     as_function: Callable[[Step], Step] = lambda step: step
     tolerance: float = 0.05  # Each result may differ from plain JAX's by this share.
@@ -38,10 +44,11 @@ class Program:
         """The functions to jit and compare."""
         steps = {
             "plain": self.step,
-            "accelerated": jaxgemm.accelerate(self.step),
+            "accelerated": jaxgemm.accelerate(self.to_accelerate or self.step),
             "matmul": self.by_matmul,
             "fused": self.fused,
             "quantized": self.quantized,
+            "balanced": self.balanced,
         }
         return {name: self.as_function(step) for name, step in steps.items() if step}
 

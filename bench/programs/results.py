@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from bench import output
 
-_COMPARED = "accelerated", "matmul", "fused", "quantized"
+_COMPARED = "accelerated", "matmul", "fused", "quantized", "balanced", "pytorch"
 # A program that takes this long in plain JAX is compared by wall time, and others by their kernels.
 LONG_US = 2000
 _PROFILE_ROWS = 25
@@ -41,6 +41,7 @@ class Result:
     name: str
     sides: dict[str, Side] = field(default_factory=dict)  # "plain" is the first.
     failure: str | None = None
+    flops: int | None = None
 
     @property
     def is_long(self) -> bool:
@@ -84,10 +85,11 @@ def summary(result: Result) -> str:
             f"{side.xla_dots} dots by XLA, {side.our_calls} by jaxgemm"
         )
         if name != "plain":
-            line += (
-                f"\n{'':14}ratio {_number(result.ratio(name), '.3f')} by {_method(result)}, "
-                f"differs by {_number(side.difference, '.1e')} in {side.worst_array}"
-            )
+            line += f"\n{'':14}ratio {_number(result.ratio(name), '.3f')} by {_method(result)}"
+        if side.worst_array:
+            line += f", differs by {_number(side.difference, '.1e')} in {side.worst_array}"
+        if result.flops and (us := result.us(name)):
+            line += f", {result.flops / us / 1e6:.0f} TFLOP/s"
         lines.append(line)
     if result.failure:
         lines.append(f"FAILED: {result.failure:.3000}")
@@ -106,15 +108,16 @@ def profile(result: Result) -> str:
 
 def table(results: Sequence[Result]) -> output.Table:
     rows = []
+    compared = [side for side in _COMPARED if any(side in x.sides for x in results)]
     for result in results:
         memory = dots = "-"
         if (plain := result.sides.get("plain")) and (ours := result.sides.get("accelerated")):
             memory = f"{plain.peak_bytes / 2**20:.0f} -> {ours.peak_bytes / 2**20:.0f}"
             dots = f"{plain.xla_dots} -> {ours.xla_dots}"
-        ratios = (_number(result.ratio(side), ".3f") for side in _COMPARED)
+        ratios = (_number(result.ratio(side), ".3f") for side in compared)
         us, outcome = _number(result.us("plain"), ",.1f"), "FAILED" if result.failure else ""
         rows.append((result.name, us, _method(result), *ratios, memory, dots, outcome))
-    header = ("program", "plain µs", "by", *_COMPARED, "peak MiB", "XLA's dots", "")
+    header = ("program", "plain µs", "by", *compared, "peak MiB", "XLA's dots", "")
     return output.Table("The plain side's time over each other side's", header, rows)
 
 
