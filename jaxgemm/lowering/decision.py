@@ -15,7 +15,14 @@ from jaxgemm.epilogue.translation import Fused, Unfused
 from jaxgemm.jax_internals import lowering
 from jaxgemm.kernels.config import Config
 from jaxgemm.kernels.plan import Plan
-from jaxgemm.lowering import layout, quantized, ragged_layout, scale_layout, sliced_layout
+from jaxgemm.lowering import (
+    gathered_layout,
+    layout,
+    quantized,
+    ragged_layout,
+    scale_layout,
+    sliced_layout,
+)
 from jaxgemm.lowering.layout import Arrangement, Order, Stored, Task
 from jaxgemm.lowering.quantized import Candidate
 from jaxgemm.primitive.arithmetic import choose_arithmetic
@@ -54,6 +61,7 @@ class UseKernel:
     latency_us: float | None  # The plan's time, if XLA has collectives to schedule around it.
     preparations: Mapping[Side, str]  # How XLA first changes a factor, if it does.
     copies: Mapping[Side, str]  # Why XLA copies a factor that it does not change, if it does.
+    ungathered: Mapping[Side, str]  # Why XLA gathers a factor's rows, if it does.
     sharding: str | None = None  # For `explain`: how the matmul is spread over devices.
     is_provisional: bool = False  # Whether it is for the whole product, before XLA shards it.
     real_form: RealForm | None = None
@@ -181,12 +189,13 @@ def _attempt(
         return why
     problem = symmetry.settled(arrangement.problem, target, spec.options)
     arrangement = replace(arrangement, problem=problem)
+    arrangement, ungathered = gathered_layout.arrange(arrangement, candidate, stored, target)
     wishes = spec.options, spec.config, has_peers, spec.spares_memory
     choice = plan_for(arrangement.problem, target, *wishes)
     if isinstance(choice, str):
         return choice
     buffers = _buffers(spec, stored, arrangement)
-    notes = preparations, copies
+    notes = preparations, copies, ungathered
     return UseKernel(candidate, translated, arrangement, buffers, target, *choice, *notes)
 
 
@@ -207,6 +216,11 @@ def _buffers(spec: Spec, stored: Operands[Stored], arrangement: Arrangement) -> 
     for side, order, matrix in zip(Side, factor_orders, arrangement.factors, strict=True):
         for slot in buffers.having(Role.FACTOR).on(side):
             buffers[slot] = Binding(matrix.dtype, order, arrangement.sliced[side])
+    for side, gather in zip(Side, arrangement.gathers, strict=True):
+        if gather:
+            buffers[Slot(Role.INDICES, side)] = Binding(INT32, (0,))
+        if gather and gather.has_fill:
+            buffers[Slot(Role.FILL, side)] = Binding(arrangement.factors[side].dtype, (0,))
     inputs = [Binding(x.dtype, out_order) for x in problem.inputs]
     buffers = buffers.with_inputs(inputs, like=spec.lined_up_input)
     for number, x in enumerate(x for x in problem.buffers if x.role.is_written):

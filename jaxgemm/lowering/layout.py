@@ -20,7 +20,7 @@ from jaxgemm.lowering.modes import BATCH, LHS, MATRICES, OUT, K, Kind, M, N, kin
 from jaxgemm.lowering.slices import Slice
 from jaxgemm.primitive.arithmetic import Arithmetic
 from jaxgemm.primitive.spec import Aval, Contraction, Labels, Operands, Spec, Twins
-from jaxgemm.problem import Algorithm, Fusion, Input, Matrix, Problem, Reduction, round_up
+from jaxgemm.problem import Algorithm, Fusion, Gather, Input, Matrix, Problem, Reduction, round_up
 from jaxgemm.settings import Options
 
 Order = Sequence[int]  # An array's axes as they are stored, slowest first.
@@ -31,12 +31,20 @@ _KINDS: tuple[Kind, ...] = (BATCH, M, N, K)
 MULTIPLICATIONS_A_BYTE = 256
 
 
+class Picked(NamedTuple):
+    """Where a gathered operand's rows come from."""
+
+    gather: Gather
+    is_stored: bool  # Whether the source is in memory anyway, in the operand's dtype.
+
+
 class Stored(NamedTuple):
     """How an operand lies in memory if nothing copies it."""
 
     aval: Aval
     order: Order
     slice: Slice | None = None  # Its place in a larger array, if a kernel may read it there.
+    picked: Picked | None = None
 
 
 @dataclass(frozen=True)
@@ -131,6 +139,11 @@ class Arrangement:
         """The matrices of the left and the right side."""
         a, b = self.problem.a, self.problem.b
         return (b, a) if self.swapped else (a, b)
+
+    @property
+    def gathers(self) -> tuple[Gather | None, ...]:
+        """How the kernel gathers the left and the right side, if it does."""
+        return self.problem.gathers[::-1] if self.swapped else self.problem.gathers
 
 
 def arrange(task: Task) -> Arrangement:

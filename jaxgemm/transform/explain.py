@@ -116,11 +116,14 @@ def _record(lowered: dry_run.Lowered) -> Record:
     if use.sharding:
         details.append(f"sharding {use.sharding}")
     steps = {side: f"copies the {side} operand, {why}" for side, why in use.copies.items()}
+    steps |= {x: f"gathers the {x} operand, because {why}" for x, why in use.ungathered.items()}
     prepared = "; ".join(x for _, x in sorted({**steps, **use.preparations}.items())) or None
     if prepared:
         details.append(f"operands XLA first {prepared}")
     if sliced := [str(side) for side in Side if use.arrangement.sliced[side]]:
         details.append(f"slices   {' and '.join(sliced)}, read in place")
+    if gathered := _gathered(use):
+        details.append(f"gathers  {gathered}, as the kernel loads")
     unfused = use.fusion.reason if isinstance(use.fusion, Unfused) else None
     if use.fusion:
         details.append(f"epilogue {f'XLA, because {unfused}' if unfused else 'fused'}")
@@ -144,12 +147,18 @@ def _record(lowered: dry_run.Lowered) -> Record:
     )
 
 
+def _gathered(use: UseKernel) -> str:
+    return " and ".join(str(side) for side in Side if use.arrangement.gathers[side])
+
+
 def _rewrites(lowered: dry_run.Lowered, is_fused: bool) -> Iterator[str]:
     """Yields what a kernel does for `accelerate` beside the dot. Unfused steps do not count."""
     if (note := lowered.note) is None:
         return
     if is_fused and len(lowered.operands.by_product()) == 2:
         yield "two products"
+    if isinstance(use := lowered.decision, UseKernel) and _gathered(use):
+        yield f"gathers {_gathered(use)}"
     if note.folded:
         yield f"folded {', '.join(note.folded)}"
     if is_fused and note.fused:

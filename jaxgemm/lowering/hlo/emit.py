@@ -1,6 +1,6 @@
 """Each way to lower a matmul without XLA's dot: its custom calls, and what surrounds them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,11 +20,11 @@ from jaxgemm.jax_internals.lowering import is_in_main
 from jaxgemm.jax_internals.producers import FUSES_SLICES, reshaped, shape_of, source_of
 from jaxgemm.lowering import ragged_layout
 from jaxgemm.lowering.decision import UseKernel
-from jaxgemm.lowering.hlo import barriers, pairs, stacks
+from jaxgemm.lowering.hlo import barriers, gathering, pairs, stacks
 from jaxgemm.lowering.hlo.flattening import flattened
-from jaxgemm.lowering.hlo.slicing import Located, locate, run_of, stored_slice
+from jaxgemm.lowering.hlo.slicing import Located, locate, may_be_misaligned, run_of, stored_slice
 from jaxgemm.lowering.layout import Order
-from jaxgemm.primitive.spec import Aval, Operands, Slot, Spec
+from jaxgemm.primitive.spec import Aval, Operands, Side, Slot, Spec
 from jaxgemm.problem import Role
 from jaxgemm.runtime import custom_call, linking
 
@@ -167,8 +167,9 @@ def _call(
     overwritten: Slot | None = None,
 ) -> Values:
     """Emits the custom call itself. Its first result takes over the buffer of `overwritten`."""
-    slots = [slot for slot in use.buffers if slot in operands]
-    arguments = [_argument(ctx, operands[slot], slot, use) for slot in slots]
+    gathered = dict(x for side in Side for x in _gathered(ctx, operands, side, use))
+    slots = [slot for slot in use.buffers if slot in operands or slot in gathered]
+    arguments = [gathered.get(x) or _argument(ctx, operands[x], x, use) for x in slots]
     outputs = [slot for slot in use.buffers if slot.role.is_written]
     written = [flattened(x, slot, use) for x, slot in zip(results, outputs, strict=True)]
     offsets = {i: x.offset_bytes for i, x in enumerate(arguments)}
@@ -206,6 +207,24 @@ def _argument(ctx: Context, operand: _Typed, slot: Slot, use: UseKernel) -> _Arg
     array, part = found
     whole = aval.update(shape=tuple(shape_of(array)), sharding=aval.sharding.update(spec=jax.P()))
     return _Argument(array, whole, range(whole.ndim), part.offset * bits_of(aval.dtype) // 8)
+
+
+def _gathered(
+    ctx: Context, operands: Operands[_Typed], side: Side, use: UseKernel
+) -> Iterator[tuple[Slot, _Argument]]:
+    """Yields the source, the indices and any fill, if the kernel gathers this side's rows."""
+    if not use.arrangement.gathers[side]:
+        return
+    factor = operands.slot(Role.FACTOR, side)
+    rows = gathering.find(operands[factor].value)
+    assert rows
+    source, *others = rows.emit(use.buffers[factor].order)
+    if may_be_misaligned(source, ctx.module_context.module):
+        source = barriers.barrier(source)  # XLA then copies the slice.
+    slots = factor, Slot(Role.INDICES, side), Slot(Role.FILL, side)
+    for slot, value in zip(slots, (source, *others), strict=False):
+        aval = Aval(tuple(shape_of(value)), use.buffers[slot].dtype)
+        yield slot, _Argument(_typed_as(value, aval), aval, range(aval.ndim), 0)
 
 
 def _sliced_scale(ctx: Context, operand: _Typed, slot: Slot, use: UseKernel) -> Located | None:

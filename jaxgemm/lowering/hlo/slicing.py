@@ -80,7 +80,7 @@ def stored_slice(operand: Any, module: Any, overwritten_size: int | None) -> Sli
         return None
     if size_of(array) in (size_of(operand), overwritten_size) or _is_overwritten(array):
         return None
-    return part if _is_stored(array, module) else None
+    return part if is_stored(array, module) else None
 
 
 def is_copied(operand: Any, module: Any) -> bool:
@@ -116,7 +116,7 @@ def _may_start_askew(value: Any, module: Any) -> bool:
     return any(_may_start_askew(x, module) for x in slices)
 
 
-def _is_stored(array: Any, module: Any) -> bool:
+def is_stored(array: Any, module: Any) -> bool:
     """Says whether an array is in memory anyway. Of most others, XLA computes only used parts."""
     if not _is_an_inner_parameter(array):
         return _is_in_memory(array, module)

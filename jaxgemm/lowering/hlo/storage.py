@@ -9,13 +9,13 @@ from jax.interpreters import mlir
 from jaxgemm.epilogue.translation import Fused
 from jaxgemm.jax_internals.producers import FUSES_SLICES, axis_order, buffer_of, may_be_donated
 from jaxgemm.lowering.decision import UseKernel
-from jaxgemm.lowering.hlo import entries, packed, slicing
+from jaxgemm.lowering.hlo import entries, gathering, packed, slicing
 from jaxgemm.lowering.hlo.barriers import barrier
 from jaxgemm.lowering.hlo.emit import typed_as_the_result, types_of
-from jaxgemm.lowering.layout import Stored
+from jaxgemm.lowering.layout import Picked, Stored
 from jaxgemm.lowering.modes import WORTH_A_COPY
-from jaxgemm.primitive.spec import Operands, Side, Slot, Spec
-from jaxgemm.problem import Role
+from jaxgemm.primitive.spec import RAGGED, Operands, Side, Slot, Spec
+from jaxgemm.problem import Gather, Role
 from jaxgemm.runtime import linking
 
 # A kernel's path for misaligned pointers takes over twice as long. With this many multiplications
@@ -29,7 +29,7 @@ def of_operands(
     values: Sequence[ir.Value],
     sliceable: Sequence[ir.Value],
 ) -> Operands[Stored]:
-    """Says how each operand is stored. Slices are looked for in `sliceable`, which may be empty."""
+    """Says how each operand is stored. Slices and gathers are looked for in `sliceable`, if any."""
     module, (types, _) = ctx.module_context.module, types_of(ctx, spec)
     stored = spec.name(map(Stored, types.flat, map(axis_order, values)))
     overwritten = spec.epilogue.product.size if spec.epilogue and spec.epilogue.in_place else None
@@ -39,7 +39,20 @@ def of_operands(
         for slot, found in slices.items():
             if found and all(slices.values()):  # Two factors of one side share their strides.
                 stored[slot] = Stored(types[slot], found.axis_order, found)
+    for slot, rows in _gathered(spec, sliceable).items() if sliceable else ():
+        is_in_caller = not (rows.is_cast or rows.source.calls)
+        is_stored = is_in_caller and slicing.is_stored(rows.source.value, module)
+        picked = Picked(Gather(rows.rows, rows.has_fill), is_stored)
+        stored[slot] = stored[slot]._replace(picked=picked)
     return stored
+
+
+def _gathered(spec: Spec, values: Sequence[ir.Value]) -> dict[Slot, gathering.Gathered]:
+    """Finds the gathers behind a ragged product's factors. Two of one side would need two."""
+    factors = spec.name(values).having(Role.FACTOR)
+    lone = (x for side in Side if len(factors.on(side)) == 1 for x in factors.on(side))
+    found = {slot: gathering.find(factors[slot]) for slot in lone if RAGGED in slot.labels}
+    return {slot: rows for slot, rows in found.items() if rows}
 
 
 def read_stacks_in_place(ctx: mlir.LoweringRuleContext, use: UseKernel) -> None:
@@ -56,8 +69,9 @@ def is_free_to_overwrite(
     if not (spec.epilogue and spec.epilogue.in_place):
         return False
     buffers = spec.name(map(buffer_of, values))
+    sources = [buffer_of(x.source.value) for x in _gathered(spec, values).values()]
     return any(
-        buffers[slot] not in buffers.without(Role.INPUT).flat
+        buffers[slot] not in (*buffers.without(Role.INPUT).flat, *sources)
         and may_be_donated(buffers[slot], ctx.module_context.module)
         for slot in typed_as_the_result(*types_of(ctx, spec))
     )
@@ -77,7 +91,7 @@ def realigned(
     def is_read_in_chunks(slot: Slot) -> bool:
         if slot.role == Role.FACTOR and (side := slot.side) is not None:
             is_passed = side not in use.preparations and not arrangement.sliced[side]
-            return is_passed and arrangement.factors[side].aligned
+            return is_passed and not arrangement.gathers[side] and arrangement.factors[side].aligned
         # A fused epilogue reads smaller inputs by elements.
         is_fused_input = slot.role == Role.INPUT and isinstance(use.fusion, Fused)
         return is_fused_input and epilogue is not None and types[slot].size == epilogue.product.size
