@@ -91,6 +91,8 @@ def operand_tiles(
             kind = for_each_product(kind, problem)
         if problem.is_ragged((Ragged.ROWS, Ragged.COLUMNS)[side], Ragged.K):
             kind = f"Ragged<{kind}>"
+        if gather := problem.gathers[side]:
+            kind = f"Gathered<{kind}, {cuda_bool(gather.has_fill)}>"
         if scales := problem.scales[side]:
             is_uniform = cuda_bool(problem.has_uniform_scales(side, rows))
             stored, *zero = (_CUDA_TYPES[dtype.name] for _, dtype in scales.dtypes)
@@ -168,6 +170,14 @@ def operands(
                 "row_stride": Integer(scales.row_stride),
                 "k_stride": Integer(scales.k_stride),
                 "batch_stride": [Integer(stride, "long long") for stride in scales.batch_strides],
+            }
+    for side, (gather, x) in enumerate(zip(problem.gathers, (problem.a, problem.b), strict=True)):
+        if gather:
+            (indices,), fills = buffers.of(Role.INDICES, side), buffers.of(Role.FILL, side)
+            members[f"{'ab'[side]}_gather"] = {
+                "indices": Pointer(indices, "const int*"),
+                "rows": Integer(gather.rows),
+                **{"fill": Pointer(fill, f"const {cuda_type(x)}*") for fill in fills},
             }
     return members
 

@@ -44,6 +44,7 @@ class Config(ABC):
     # Whether a kind for the CUDA cores is a candidate even where no precision asks for those.
     rivals_tensor_cores: ClassVar[bool] = False
     uses_tma: ClassVar[bool] = False
+    can_gather: ClassVar[bool] = False  # Whether it can gather an operand's rows as it loads them.
     # Whether a block lives so briefly that reading its sizes slows even a long call.
     has_brief_blocks: ClassVar[bool] = False
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from jaxgemm.kernels import float16_parts, float32_parts, in_parts, pieces
+from jaxgemm.kernels import float16_parts, float32_parts, gathering, in_parts, pieces
 from jaxgemm.kernels.builder import Builder, partial_sums, splits_of
 from jaxgemm.kernels.config import Config, TiledConfig
 from jaxgemm.problem import Problem, Ragged, ceil_div
@@ -59,8 +59,10 @@ def refusal(problem: Problem, config: Config, target: Target, options: Options) 
         return f"{target.name} ({target.arch}) cannot run the {config.family} kernels"
     if options.batch_invariant and not config.keeps_bits:
         return "it sums K in its own way, which `batch_invariant` forbids"
-    if any(problem.gathers):
+    if any(problem.gathers) and not config.can_gather:
         return "it cannot gather rows as it loads them"
+    if reason := gathering.refusal(problem):
+        return reason
     if problem.groups and config.uses_parts(problem):
         return "it cannot multiply ragged groups in parts"
     if problem.is_ragged(Ragged.ROWS) and config.splits > 1:

@@ -32,6 +32,7 @@ _SHOWING_OF_EXPANSION = 0.5
 @dataclass(frozen=True, kw_only=True)
 class Sm80Config(MmaConfig, PipelinedConfig):
     saved_fields = ("tile_m", "tile_n", "tile_k", "warps_m", "warps_n", "stages")
+    can_gather = True
 
     stages: int
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgemm.kernels import float32_parts, plan, reductions
+from jaxgemm.kernels import float32_parts, gathering, plan, reductions
 from jaxgemm.kernels.config import Config, Estimates
 from jaxgemm.kernels.registry import KINDS
 from jaxgemm.problem import Algorithm, Problem
@@ -38,10 +38,8 @@ def plan_for(
     spares_memory: bool = False,
 ) -> Choice | str:
     """Plans a problem with the user's config or the best one, or says why no kernel covers it."""
-    if reason := plan.too_large(problem):
+    if reason := plan.too_large(problem) or gathering.refusal(problem):
         return reason
-    if any(problem.gathers):
-        return "no kernel gathers rows as it loads them"
     config = config or chooser.get()(problem, target, options)
     if config is None:
         return f"no {f'{options.family} ' if options.family else ''}kernel covers {problem}"
@@ -119,6 +117,8 @@ def ranked(
     for index in np.argsort(times, kind="stable")[: np.isfinite(times).sum()]:
         kind = np.searchsorted(starts, index, side="right") - 1
         config = found[kind].config(int(index - starts[kind]))
+        if any(problem.gathers) and plan.refusal(problem, config, target, options):
+            continue
         if config not in yielded and not exactness.refusal(problem, config, target, options):
             yielded.add(config)
             yield finished(config, problem, target), float(times[index])

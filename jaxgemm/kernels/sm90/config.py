@@ -69,6 +69,7 @@ class Sm90Config(PipelinedConfig):
         *("transposed", "paired", "persistent"),
     )
     uses_tma = True
+    can_gather = True
 
     pingpong: bool = False
     cluster_m: int = 1
@@ -160,6 +161,10 @@ class Sm90Config(PipelinedConfig):
             return "it has the weights on the side that wgmma cannot take from registers"
         if problem.is_ragged(Ragged.K) and problem.bits != 16:
             return "wgmma cannot read these operands along ragged K"
+        if any(problem.gathers) and problem.bits == 32:
+            return "TMA must round its operands to TF32, and cannot gather"
+        if self.tile_n > _WIDEST_WGMMA and problem.gathers[1]:
+            return "its producer has too few registers to gather so many rows"
         if self.tile_k > PANEL and not problem.has_weights:
             return "its blocks of K are only for quantized weights"
         if self.uses_mma and (problem.a.column_major or problem.b.column_major):

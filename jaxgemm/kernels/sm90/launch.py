@@ -66,7 +66,7 @@ def build(config: "Sm90Config", problem: Problem, target: Target, buffers: Buffe
         arguments={
             "scheduler": grid.schedule.argument,
             "dealer": dealer.argument,
-            "producer": producer,
+            "producer": [producer] if any(problem.gathers) else producer,  # That is its base.
             "epilogue": epilogue.argument,
         },
         blocks=grid.clusters * grid.cluster,
@@ -173,12 +173,13 @@ def _definitions(
     (a_panel, _), (b_panel, _) = _operand_boxes(config, problem)
     tile = config.tile_m, config.columns(problem), config.block_k(problem)
     consumer = f"{config.consumer(problem)}<A, B, Blocks, {config.warpgroups}>"
+    producer = "GatherProducer" if any(problem.gathers) else "TmaProducer"
     aliases = "".join(f"using {name} = {sink.type};\n" for name, sink in epilogue.sinks.items())
     return f"""\
 {epilogue.definitions}\
 {arguments.operand_tiles(problem, tile, (a_panel, b_panel))}\
 using Blocks = Cluster<{config.cluster_m}, {config.cluster_n}>;
-using Producer = TmaProducer<A, B, Blocks, {memory.stages}, {chunks}>;
+using Producer = {producer}<A, B, Blocks, {memory.stages}, {chunks}>;
 {aliases}\
 using Kernel = Sm90Gemm<
     {grid.schedule.type}, {dealer.type},
@@ -225,9 +226,10 @@ def _operand_views(
     a, b = problem.a, problem.b
     if problem.is_ragged(Ragged.K):
         a, b = _sliding(a, block_k), _sliding(b, block_k)
+    a_gather, b_gather = problem.gathers
     return {
-        "a_view": _operand_view(a, buffers.a, boxes[0], a_policy),
-        "b_views": [_operand_view(b, x, boxes[1], b_policy) for x in buffers.b],
+        "a_view": {} if a_gather else _operand_view(a, buffers.a, boxes[0], a_policy),
+        "b_views": [] if b_gather else [_operand_view(b, x, boxes[1], b_policy) for x in buffers.b],
     }
 
 

@@ -21,6 +21,11 @@ void Groups::wait(int pending) {
   }
 }
 
+Completion Groups::hand_over() {
+  commit();
+  return [taken = std::exchange(*this, {})]() mutable { taken.wait(0); };
+}
+
 bool Groups::outstanding() const {
   return !open_.empty() ||
          std::ranges::any_of(committed_, [](const auto& group) { return !group.empty(); });

@@ -58,6 +58,8 @@ class Groups {
   void issue(bool late, Completion completion);
   void commit();
   void wait(int pending);
+  // Removes all operations, and returns what completes them.
+  Completion hand_over();
   // Whether no wait has covered some operation, however early that completed.
   bool outstanding() const;
 
@@ -81,6 +83,8 @@ struct Thread {
   Groups copies;
   Groups stores;
   int proxy_fences = 0;
+  int64_t fenced_at = 0;  // The cluster's clock at the latest of those.
+  std::vector<SharedAddress> copied = {};  // Where its cp.async have gone since its last arrival.
   int cluster_phase = -1;  // The phase of an arrival that cluster_wait has yet to match.
 
   int lane() const { return index % kWarpSize; }
@@ -150,7 +154,7 @@ struct Block {
   bool exited() const { return live_warps == 0; }
 };
 
-// A TMA load on its way to one block.
+// A TMA load on its way to one block, or the cp.async that an mbarrier waits for.
 struct Load {
   const Block* destination;
   const Mbarrier* barrier;
@@ -164,6 +168,7 @@ struct Cluster {
     bool copies, loads, stores, wgmmas;
   } late;
   std::vector<Load> loads;
+  int64_t clock = 0;  // It orders the landings of cp.async and the fences of their readers.
 
   int live_threads = 0;
   int arrived = 0;  // The arrivals at the cluster's barrier.

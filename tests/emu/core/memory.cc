@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "jaxgemm/ptx/cp_async.cuh"
 #include "machine.h"
@@ -60,6 +61,7 @@ void cp_async(int size, SharedAddress destination, const void* source, int bytes
   if (bytes < 0 || bytes > size) fail("a source size of %d bytes", bytes);
   check_global(source, bytes, size, Access::kRead);
   thread.block->shared.begin_write(destination, size);
+  thread.copied.push_back(destination);
   thread.copies.issue(thread.cluster->late.copies, [&thread, size, destination, source, bytes] {
     Chunk chunk{};
     if (bytes > 0) std::memcpy(&chunk, source, bytes);
@@ -79,7 +81,24 @@ using namespace emu;
 
 SharedAddress shared_memory() { return self().block->shared.start(); }
 
-void fence_proxy_async() { ++self().proxy_fences; }
+void fence_proxy_async() {
+  ++self().proxy_fences;
+  self().fenced_at = self().cluster->clock;
+}
+
+// The thread cannot fence copies that it never awaits, so that falls to those who read them.
+void cp_async_arrive(SharedAddress address, Site site) {
+  Thread& thread = begin("cp.async.mbarrier.arrive", site);
+  Mbarrier& barrier = mbarrier_in(*thread.block, address);
+  const auto land = [&thread, &barrier, complete = thread.copies.hand_over(),
+                     chunks = std::exchange(thread.copied, {})] {
+    complete();
+    const int64_t now = ++thread.cluster->clock;
+    for (const SharedAddress chunk : chunks) thread.block->shared.leave_fence_to_readers(chunk, now);
+    barrier.arrive();
+  };
+  thread.cluster->send({thread.block, &barrier, land});
+}
 
 void cp_async_commit() { self().copies.commit(); }
 

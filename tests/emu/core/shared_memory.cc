@@ -58,6 +58,7 @@ void SharedMemory::write(SharedAddress address, const void* value, int bytes,
   std::memcpy(cell.byte(address), value, bytes);
   cell.written |= byte_mask(address, bytes);
   cell.writer = generic_writer;
+  cell.landed_at = 0;
   cell.writer_fences = generic_writer ? generic_writer->proxy_fences : 0;
 }
 
@@ -88,11 +89,20 @@ void SharedMemory::finish_write(SharedAddress address, const void* value,
   write(address, value, bytes, generic_writer);
 }
 
+void SharedMemory::leave_fence_to_readers(SharedAddress chunk, int64_t landed_at) {
+  cell_at(chunk).writer = nullptr;
+  cell_at(chunk).landed_at = landed_at;
+}
+
 void SharedMemory::begin_read(SharedAddress chunk, bool may_be_unwritten) {
   Cell& cell = readable(chunk, kChunkBytes, may_be_unwritten);
   if (cell.writer && cell.writer->proxy_fences == cell.writer_fences) {
     fail("missing fence_proxy_async: thread %d has run none since it wrote shared offset %u",
          cell.writer->index, chunk - start());
+  }
+  if (self().fenced_at < cell.landed_at) {
+    fail("missing fence_proxy_async: the reader has run none since shared offset %u landed",
+         chunk - start());
   }
   ++cell.readers;
 }

@@ -36,6 +36,8 @@ class SharedMemory {
   void begin_write(SharedAddress address, int bytes = kChunkBytes);
   void finish_write(SharedAddress address, const void* value, const Thread* generic_writer,
                     int bytes = kChunkBytes);
+  // A reader through the async proxy must then have fenced since this time on the cluster's clock.
+  void leave_fence_to_readers(SharedAddress chunk, int64_t landed_at);
   // Reads through the async proxy, as TMA and wgmma do. wgmma may read what nothing has written,
   // for rows that lie past an edge. It gets NaN.
   void begin_read(SharedAddress chunk, bool may_be_unwritten = false);
@@ -51,6 +53,7 @@ class SharedMemory {
     // Who last wrote through the generic proxy, and how many proxy fences it had run by then.
     const Thread* writer = nullptr;
     int writer_fences = 0;
+    int64_t landed_at = 0;  // Unless it is 0, the fence is left to readers.
 
     char* byte(SharedAddress address) {
       return reinterpret_cast<char*>(&data) + address % kChunkBytes;

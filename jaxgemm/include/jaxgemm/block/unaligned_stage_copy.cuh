@@ -3,6 +3,7 @@
 #pragma once
 
 #include "jaxgemm/block/stages.cuh"
+#include "jaxgemm/tile/copy/gathered.cuh"
 #include "jaxgemm/tile/copy/unaligned.cuh"
 #include "jaxgemm/tile/operands.cuh"
 
@@ -31,7 +32,7 @@ class UnalignedStageCopy {
  public:
   JAXGEMM_DEVICE UnalignedStageCopy(const GlobalOperands<A, B>& operands, int thread,
                                     bool with_a = true, bool with_b = true)
-      : operands_(operands), copy_a_(thread), copy_b_(thread), with_a_(with_a), with_b_(with_b) {}
+      : operands_(operands), copy_a_{thread}, copy_b_{thread}, with_a_(with_a), with_b_(with_b) {}
 
   template <class Memory>
   JAXGEMM_DEVICE void issue(Memory stages, int stage, const Work& work, int block) const {
@@ -61,9 +62,13 @@ class UnalignedStageCopy {
     kSettles ? copy.settle(arguments...) : copy.issue(arguments...);
   }
 
+  template <class Operand, class Tile = typename Operand::Shared>
+  using CopyOf = Choose<kIsGathered<Operand>, SpareGatheredCopy<Tile, kThreads>,
+                        UnalignedCopy<Tile, kThreads, kBatch, kRoundsToTf32>>;
+
   const GlobalOperands<A, B>& operands_;
-  const UnalignedCopy<typename A::Shared, kThreads, kBatch, kRoundsToTf32> copy_a_;
-  const UnalignedCopy<typename B::Shared, kThreads, kBatch, kRoundsToTf32> copy_b_;
+  const CopyOf<A> copy_a_;
+  const CopyOf<B> copy_b_;
   const bool with_a_;
   const bool with_b_;
 };

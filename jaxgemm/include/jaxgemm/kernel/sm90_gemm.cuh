@@ -5,7 +5,7 @@
 //
 //   the scheduler   BandScheduler or a ragged one; all three warpgroups follow it on their own
 //   the dealer      StaticDealer or DynamicDealer, which picks this cluster's tiles from it
-//   the producer    TmaProducer, which fills a Ring of stages
+//   the producer    TmaProducer or GatherProducer, which fills a Ring of stages
 //   a consumer      WgmmaConsumer or another kind of Consumer, which empties that
 //   the epilogue    Epilogue, in which each result has a TmaStore, a RunStore, a ClippedStore or a
 //                   Reduction
@@ -20,6 +20,7 @@
 #include "jaxgemm/block/epilogue/run_store.cuh"
 #include "jaxgemm/block/epilogue/tma_store.cuh"
 #include "jaxgemm/block/sm90/cluster_sum.cuh"
+#include "jaxgemm/block/sm90/gather_producer.cuh"
 #include "jaxgemm/block/sm90/mma_consumer.cuh"
 #include "jaxgemm/block/sm90/promoting_consumer.cuh"
 #include "jaxgemm/block/sm90/register_consumer.cuh"
@@ -119,9 +120,10 @@ class Sm90Gemm {
         if (work.is_segment) return;
       }
       outlive_partners(ring);
-    } else if (warp < Producer::kTiles && ptx::elect_one()) {
+    } else if (Producer::loads_aligned(warp)) {
       ring.count = Memory::kCount;  // Tells the compiler what the count is already.
-      for (auto tile = dealer.start(queue(), warp == 0); tile.index < end; tile.advance()) {
+      const bool is_leader = Producer::leads_aligned(warp);
+      for (auto tile = dealer.start(queue(), is_leader); tile.index < end; tile.advance()) {
         const Work work = scheduler.work(tile.index);
         producer.load_aligned(warp, work, stages, ring);
         if (work.is_segment) return;

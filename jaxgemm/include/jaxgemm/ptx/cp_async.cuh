@@ -37,6 +37,11 @@ JAXGEMM_DEVICE void cp_async_unit(bool wanted, SharedAddress destination, const 
 #undef JAXGEMM_COPY
 }
 
+// Arrives at an mbarrier once all of this thread's copies so far have landed. It does not wait.
+JAXGEMM_DEVICE void cp_async_arrive(SharedAddress barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 JAXGEMM_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's newest commit groups are still in flight.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "jaxgemm/tile/divisor.cuh"
+#include "jaxgemm/tile/gather.cuh"
 #include "jaxgemm/tile/scales.cuh"
 #include "jaxgemm/tile/shared_tile.cuh"
 #include "jaxgemm/tile/work.cuh"
@@ -17,6 +18,7 @@ template <class T_, int kRows_, int kK_, bool kColumnMajor_,
 struct OperandTile {
   using T = T_;
   using Scales = NoScales;
+  using Gather = NoGather;
   static constexpr int kRows = kRows_;
   static constexpr int kK = kK_;
   static constexpr bool kColumnMajor = kColumnMajor_;
@@ -60,6 +62,19 @@ struct Ragged : Tile {
   static constexpr bool kRagged = true;
 };
 
+// A ragged operand whose stored rows are picked by indices (tile/gather.cuh). It reads no row of
+// the next group.
+template <class Tile, bool kHasFill>
+struct Gathered : Tile {
+  using Gather = jaxgemm::Gather<typename Tile::T, kHasFill>;
+
+  static JAXGEMM_DEVICE Position locate(const Work& work, int row, int block, int slab) {
+    Position at = Tile::locate(work, row, block, slab);
+    if (!Tile::kColumnMajor) at.outer_limit = work.outer_limit;
+    return at;
+  }
+};
+
 // An operand with block scales (tile/scales.cuh).
 template <class Tile, class Scales_>
 struct Scaled : Tile {
@@ -90,11 +105,14 @@ struct GlobalOperands {
   ElementB* second_b = nullptr;  // The data of a second B.
   typename A::Scales a_scales = {};
   typename B::Scales b_scales = {};
+  typename A::Gather a_gather = {};
+  typename B::Gather b_gather = {};
 
+  JAXGEMM_DEVICE bool is_a_aligned() const { return a.is_aligned() & a_gather.is_aligned(); }
   JAXGEMM_DEVICE bool is_b_aligned() const {
-    return b.is_aligned() & (bytes_past_chunk(second_b) == 0);
+    return b.is_aligned() & (bytes_past_chunk(second_b) == 0) & b_gather.is_aligned();
   }
-  JAXGEMM_DEVICE bool is_aligned() const { return a.is_aligned() & is_b_aligned(); }
+  JAXGEMM_DEVICE bool is_aligned() const { return is_a_aligned() & is_b_aligned(); }
 
   // The elements from the first B to the second.
   JAXGEMM_DEVICE int64_t second_b_distance() const {
@@ -109,12 +127,12 @@ struct GlobalOperands {
     const auto [slab, within] = blocks_per_slab.divide(block);
     return B::locate(work, work.column, within, B::stored_slab(slab));
   }
-  JAXGEMM_DEVICE Window<ElementA> a_block(const Work& work, int block) const {
-    return a.window(a_position(work, block));
+  JAXGEMM_DEVICE auto a_block(const Work& work, int block) const {
+    return a_gather.window(a, a_position(work, block));
   }
-  JAXGEMM_DEVICE Window<ElementB> b_block(const Work& work, int block, int matrix = 0) const {
-    Window<ElementB> window = b.window(b_position(work, block));
-    window.origin += matrix * second_b_distance();
+  JAXGEMM_DEVICE auto b_block(const Work& work, int block, int matrix = 0) const {
+    auto window = b_gather.window(b, b_position(work, block));
+    if constexpr (B::kMatrices > 1) window.origin += matrix * second_b_distance();
     return window;
   }
 };

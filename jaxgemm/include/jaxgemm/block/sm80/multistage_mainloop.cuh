@@ -5,6 +5,7 @@
 #include "jaxgemm/block/sm80/warp_mma.cuh"
 #include "jaxgemm/block/unaligned_stage_copy.cuh"
 #include "jaxgemm/tile/copy/aligned.cuh"
+#include "jaxgemm/tile/copy/gathered.cuh"
 
 namespace jaxgemm {
 
@@ -19,6 +20,10 @@ struct MultistageMainloop {
   static constexpr int kThreads = Mma::kThreads;
   static constexpr int kUnalignedChunks = 2;  // The chunks that a thread aligns at once.
   static_assert(Mma::kSteps % 2 == 0, "the two sets of fragments must alternate across blocks");
+
+  template <class Operand>
+  using Copy = Choose<kIsGathered<Operand>, GatheredCopy<Operand, kThreads>,
+                      AlignedCopy<Operand, kThreads, kEdges>>;
 
   GlobalOperands<A, B> operands;
 
@@ -35,9 +40,9 @@ struct MultistageMainloop {
   JAXGEMM_DEVICE void run_aligned(Acc& acc, const Work& work, Mma& mma, Memory stages) const {
     constexpr int kAhead = kStageCount - 1;
     constexpr int kLastStep = Mma::kSteps - 1;
-    AlignedCopy<A, kThreads, kEdges> copy_a(ptx::thread_index(),
+    Copy<A> copy_a(ptx::thread_index(),
                                             operands.a_block(work, work.k_begin));
-    AlignedCopy<B, kThreads, kEdges> copy_b(
+    Copy<B> copy_b(
         ptx::thread_index(), operands.b_block(work, work.k_begin), operands.second_b_distance());
     // Issues one of `shares` shares of a block's copies. The last one moves on to the next block.
     const auto fetch = [&](int block, int stage, int share, int shares) {

@@ -55,6 +55,12 @@ struct Consumer {
     }
   }
 
+  // Waits for a stage that wgmma will read. Gathered rows were written through the generic proxy.
+  static JAXGEMM_DEVICE void acquire(const Ring& place) {
+    place.wait_full();
+    if constexpr (kIsGathered<A> || kIsGathered<B>) ptx::fence_proxy_async();
+  }
+
   // Frees a stage. Any block of the cluster may write to it next, so each warp tells them all.
   static JAXGEMM_DEVICE void release(const Ring& place) {
     if constexpr (Cluster::kSize == 1) {

@@ -39,7 +39,7 @@ struct PromotingConsumer : Consumer<A, B, Cluster, kWarpgroups, float> {
         multiply_block(partial, stages.a(ring.stage), stages.b(ring.stage), strip);
         if (kTakesTurns && !(is_second && ends_work)) turns.pass();
         // Even a wait that passes at once takes time, so it is done while the MMAs run.
-        if (ends_block && !ends_work) ring.next().wait_full();
+        if (ends_block && !ends_work) this->acquire(ring.next());
         ptx::wgmma_wait<0>();
         pin(partial);
         if (ends_block) this->release(ring);
@@ -55,7 +55,7 @@ struct PromotingConsumer : Consumer<A, B, Cluster, kWarpgroups, float> {
       ring.advance();
     };
     acc = {};
-    ring.wait_full();
+    this->acquire(ring);
     if (is_second) turns.pass();
     for_each_block(work, add_block, row_scales, column_scales);
     on_issued();

@@ -27,7 +27,7 @@ struct RegisterConsumer : Consumer<A, B, Cluster, kWarpgroups, float> {
     Ring previous = ring;
     const auto multiply_block = [&](int block, int slot) {
       const auto block_scales = scales.of_slot(slot);
-      ring.wait_full();
+      this->acquire(ring);
       Loaded loaded[kBatches];
 #pragma unroll
       for (int i = 0; i < kBatches; ++i) load(loaded[i], stages.a(ring.stage), i);

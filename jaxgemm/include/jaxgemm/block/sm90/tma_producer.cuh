@@ -31,12 +31,17 @@ struct TmaProducer {
   }
 
   JAXGEMM_DEVICE void prefetch_maps() const {
-    CopyA::prefetch(operands.a, a_view);
+    if (!kIsGathered<A>) CopyA::prefetch(operands.a, a_view);
+    if (kIsGathered<B>) return;
 #pragma unroll
     for (const TmaView& view : b_views) CopyB::prefetch(operands.b, view);
   }
 
-  // Loads a work with TMA alone. One thread of each of the first kTiles warps calls this.
+  // These say whether this thread calls `load_aligned`, and whether it is then the dealer's leader.
+  static JAXGEMM_DEVICE bool loads_aligned(int warp) { return warp < kTiles && ptx::elect_one(); }
+  static JAXGEMM_DEVICE bool leads_aligned(int warp) { return warp == 0; }
+
+  // Loads a work with TMA alone.
   JAXGEMM_DEVICE void load_aligned(int warp, const Work& work, Memory stages, Ring& ring) const {
     if (warp == 0) {
       stream(work, stages.a(0), ring, [&](int block) { return a_copy(work, block); });
@@ -84,12 +89,14 @@ struct TmaProducer {
     }
   }
 
- private:
+ protected:
   // TMA puts a ragged block's zeros first and threads put them last, so those cannot be mixed.
   JAXGEMM_DEVICE bool is_a_by_tma() const {
+    if (kIsGathered<A>) return false;
     return CopyA::kRaggedK ? operands.is_aligned() : operands.a.is_aligned();
   }
   JAXGEMM_DEVICE bool is_b_by_tma() const {
+    if (kIsGathered<B>) return false;
     return CopyB::kRaggedK ? operands.is_aligned() : operands.is_b_aligned();
   }
 

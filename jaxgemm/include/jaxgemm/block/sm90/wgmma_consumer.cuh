@@ -18,7 +18,7 @@ struct WgmmaConsumer : Consumer<A, B, Cluster, kWarpgroups, MmaSum<typename A::T
     Ring previous = ring;
 #pragma unroll 1
     for (int block = work.k_begin; block < work.k_end; ++block) {
-      ring.wait_full();
+      this->acquire(ring);
       multiply_block(acc, stages.a(ring.stage), stages.b(ring.stage), block > work.k_begin);
       ptx::wgmma_wait<1>();
       if (block > work.k_begin) this->release(previous);

@@ -27,6 +27,7 @@ inline void cp_async_if(bool wanted, SharedAddress destination, const void* sour
   if (wanted) cp_async(destination, source, kChunkBytes, site);
 }
 
+void cp_async_arrive(SharedAddress barrier, Site = Site());
 void cp_async_commit();
 
 template <int kPending>
