@@ -37,6 +37,7 @@ class Role(enum.IntEnum):
     INDICES = enum.auto()  # It picks the rows of a gathered factor.
     FILL = enum.auto()  # It is the row that a gathered factor has where an index is out of range.
     GROUP_SIZES = enum.auto()  # It cuts a ragged product into groups.
+    GROUP_START = enum.auto()  # It is the row at which the first group starts, if that is not 0.
     INPUT = enum.auto()  # An epilogue reads it, beside the products.
     SOURCE = enum.auto()  # A factor was quantized from it. Only derivatives see it.
     RESULT = enum.auto()
@@ -266,7 +267,7 @@ class Scales:
 class Ragged(enum.StrEnum):
     """The axis that is cut into groups."""
 
-    ROWS = "rows"  # Each group of a's rows meets its own b. Rows past the last group sum to zero.
+    ROWS = "rows"  # Each group of a's rows meets its own b. Rows of no group sum to zero.
     COLUMNS = "columns"  # This is the transpose of ROWS.
     K = "depth"  # Each group of K gives its own result.
 
@@ -282,6 +283,7 @@ class Groups:
 
     count: int
     along: Ragged
+    has_start: bool = False  # Whether another buffer says where the first group starts.
 
     def transposed(self) -> "Groups":
         other = {Ragged.ROWS: Ragged.COLUMNS, Ragged.COLUMNS: Ragged.ROWS}
@@ -403,6 +405,7 @@ class Problem:
                 found += [Buffer(role, side, dtype, shape, x.strides) for role, dtype in x.dtypes]
         if self.groups:
             found.append(Buffer(Role.GROUP_SIZES, None, INT32, (self.groups.count,), (1,)))
+            found += [Buffer(Role.GROUP_START, None, INT32, (1,), (1,))] * self.groups.has_start
         shape = (*batch, self.m, self.n)
         found += [Buffer(Role.INPUT, None, x.dtype, shape, x.strides) for x in self.inputs]
         found += [matrix(Role.RESULT, None, x) for x in self.results]

@@ -46,10 +46,12 @@ class Builder:
         add_gemm = add_gemm or partial(self._add_gemm, config)
         launch = partial(self._launch, config=config, is_rare=is_rare, add_gemm=add_gemm)
         problem, buffers = self._prepare(problem, buffers, config)
-        for sizes in buffers.of(Role.GROUP_SIZES):
+        if problem.groups:
             assert isinstance(config, TiledConfig), "the table lists tiles of one size"
             (table,) = self.allocate(scheduling.table_bytes(problem, config))
-            self.launches.append(scheduling.list_groups(problem, config, self.target, sizes, table))
+            self.launches.append(
+                scheduling.list_groups(problem, config, self.target, buffers, table)
+            )
             buffers = buffers.moved(Role.GROUP_SIZES, (table,))
         if config.needs_counter:
             (counter,) = self.allocate(scheduling.COUNTER_BYTES)

@@ -79,7 +79,7 @@ def partial_states(problem: Problem, reduction: Reduction, span: int) -> States:
     """Lays out the states that a GEMM leaves, if each covers `span` of the reduced axis."""
     slots = ceil_div(problem.m if reduction.over_rows else problem.n, span)
     if problem.groups and is_ragged(problem, reduction):
-        slots += problem.groups.count
+        slots += problem.groups.count + 1
     return States.packed(problem, reduction, slots)
 
 

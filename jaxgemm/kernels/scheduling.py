@@ -88,9 +88,9 @@ def table_bytes(problem: Problem, config: TiledConfig) -> int:
 
 
 def list_groups(
-    problem: Problem, config: TiledConfig, target: Target, sizes: int, table: int
+    problem: Problem, config: TiledConfig, target: Target, buffers: Buffers, table: int
 ) -> Launch:
-    """Fills the buffer `table` from the buffer `sizes` (kernel/group_table.cuh)."""
+    """Fills the buffer `table` from the groups' sizes (kernel/group_table.cuh)."""
     assert problem.groups
     count, along_k = problem.groups.count, problem.is_ragged(Ragged.K)
     rows, columns = config.span(problem)
@@ -100,6 +100,7 @@ def list_groups(
         "columns": Integer(ceil_div(problem.n, columns)),
         "most_band_rows": Integer(math.ceil(band_rows) or 1),
     }
+    start = buffers.of(Role.GROUP_START)
     kernel = "ListGroups" if along_k else f"ListTiles<{rows}, {columns}>"
     return Launch(
         entry="jaxgemm_groups",
@@ -108,25 +109,28 @@ def list_groups(
         definitions=f"using Kernel = {kernel};\n",
         arguments={
             "groups": {
-                "sizes": Pointer(sizes, "const int*"),
+                "sizes": Pointer(buffers.of(Role.GROUP_SIZES)[0], "const int*"),
                 "count": Integer(count),
                 "extent": Integer(problem.k if along_k else problem.m),
+                **({"start": Pointer(start[0], "const int*")} if start else {}),
             },
             **({} if along_k else tiling),
             "table": Pointer(table, "GroupEntry*"),
         },
-        blocks=count if along_k else count + 1,
+        blocks=count if along_k else count + 2,
         threads=WARP_SIZE,
     )
 
 
 def _most_tiles(problem: Problem, span: tuple[int, int]) -> int:
     """Returns a bound on the tiles, for any sizes of the groups. Each group may end in a partial
-    tile, and so may the rows that are left over."""
+    tile, and so may the rows before and after the groups."""
     assert problem.groups
     if problem.is_ragged(Ragged.COLUMNS):
         return _most_tiles(problem.transposed(), span[::-1])
-    rows = min(ceil_div(problem.m, span[0]) + problem.groups.count, problem.m)
+    rows = min(
+        ceil_div(problem.m, span[0]) + problem.groups.count + problem.groups.has_start, problem.m
+    )
     return rows * ceil_div(problem.n, span[1])
 
 

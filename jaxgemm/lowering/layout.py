@@ -19,8 +19,8 @@ from jaxgemm.lowering import modes
 from jaxgemm.lowering.modes import BATCH, LHS, MATRICES, OUT, K, Kind, M, N, kind_of
 from jaxgemm.lowering.slices import Slice
 from jaxgemm.primitive.arithmetic import Arithmetic
-from jaxgemm.primitive.spec import Aval, Contraction, Labels, Operands, Spec, Twins
 from jaxgemm.problem import Algorithm, Fusion, Gather, Input, Matrix, Problem, Reduction, round_up
+from jaxgemm.primitive.spec import GROUP_START, Aval, Contraction, Labels, Operands, Spec, Twins
 from jaxgemm.settings import Options
 
 Order = Sequence[int]  # An array's axes as they are stored, slowest first.
@@ -61,6 +61,7 @@ class Task:
     gaps: Collection[int] = ()  # Labels that merge with no faster one, if they can help it.
     twins: Twins = ()
     keeps_symmetry: bool = False  # Whether the twins may trade places in the fused results too.
+    has_group_start: bool = False
 
     @classmethod
     def of(
@@ -70,6 +71,7 @@ class Task:
         orders = stored.lhs.order, stored.rhs.order, range(len(spec.product))
         dtype = spec.epilogue.product.dtype if spec.epilogue else spec.dtype
         task = cls(spec.contraction, sizes, orders, arithmetic, dtype, fused, spec.options)
+        task = replace(task, has_group_start=GROUP_START in stored)
         return replace(task, twins=spec.twins, keeps_symmetry=spec.keeps_symmetry)
 
     @property

@@ -25,18 +25,7 @@ from jaxgemm.primitive.arithmetic import (
     dequantized_dtype,
 )
 from jaxgemm.primitive.quantization import dequantized, spread, spread_entries
-from jaxgemm.primitive.spec import (
-    GROUP,
-    GROUP_SIZES,
-    RAGGED,
-    Aval,
-    Labels,
-    Operands,
-    Side,
-    Slot,
-    Spec,
-    T,
-)
+from jaxgemm.primitive.spec import GROUP, RAGGED, Aval, Labels, Operands, Side, Slot, Spec, T
 from jaxgemm.problem import Algorithm, Role
 from jaxgemm.target import Target
 
@@ -126,7 +115,7 @@ class _Rewrite:
                 scale, labels = spread_entries(operands, Role.SCALE, side), own.labels
                 if GROUP in _varying(operands.slot(Role.SCALE, side), self.types):
                     rows = operands[other].shape[other.labels.index(RAGGED)]
-                    scale = groups.by_row(scale, operands[GROUP_SIZES], rows)
+                    scale = groups.by_row(scale, operands, rows)
                     labels = (RAGGED, *labels[1:])
                 scaled = operands[other].astype(F32) * _aligned(scale, labels, other.labels)
                 dtype = self.arithmetic.dtypes[side.other]
@@ -142,7 +131,7 @@ class _Rewrite:
             for slot, shape, scale in zip(deferred, shapes, rest, strict=False):
                 scale = spread(scale.astype(F32), slot.block or (), shape)
                 scale = _aligned(scale, slot.labels, spec.product).astype(product.dtype)
-                if spec.contraction.is_ragged:  # Rows past the last group stay zero, at any scale.
+                if spec.contraction.is_ragged:  # Rows of no group stay zero, at any scale.
                     scale = jnp.where(product == 0, 1, scale)
                 product *= scale
             inputs = rest[len(deferred) :]

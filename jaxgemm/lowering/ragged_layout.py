@@ -14,7 +14,16 @@ import numpy as np
 from jaxgemm.epilogue.translation import Fused
 from jaxgemm.lowering.layout import Arrangement, Task
 from jaxgemm.lowering.modes import LHS, MATRICES, OUT, RHS
-from jaxgemm.primitive.spec import GROUP, GROUP_SIZES, RAGGED, Contraction, Labels, Operands, Spec
+from jaxgemm.primitive.spec import (
+    GROUP,
+    GROUP_SIZES,
+    GROUP_START,
+    RAGGED,
+    Contraction,
+    Labels,
+    Operands,
+    Spec,
+)
 from jaxgemm.problem import Groups, Input, Matrix, Problem, Ragged
 
 
@@ -43,19 +52,19 @@ def arrange(task: Task) -> Arrangement:
     inputs, shapes = _inputs(fused, contraction.out, rows, sizes) if fused else ((), ())
     *out_rows, out_columns = (label for label in orders[OUT] if label != GROUP)
     fusion, reduced_axes = task.fusion(inputs, (*out_rows,), (out_columns,))
-    groups = Groups(sizes[GROUP], Ragged.K if stack == OUT else Ragged.ROWS)
+    groups = Groups(sizes[GROUP], Ragged.K if stack == OUT else Ragged.ROWS, task.has_group_start)
     problem = Problem(a, b, matrices[OUT], fusion, task.algorithm, groups=groups)
     by_axis = tuple(tuple(map(arrays[i].index, orders[i])) for i in MATRICES)
     return Arrangement(problem, swapped, by_axis, shapes, reduced_axes=reduced_axes)
 
 
 def with_sizes_in_rows(spec: Spec, operands: Operands[jax.Array]) -> Operands[jax.Array]:
-    """Counts the groups' sizes in the problem's rows, in plain JAX."""
+    """Counts the groups' sizes and start in the problem's rows, in plain JAX."""
     length, *merged = map(spec.extents(operands).__getitem__, _row_labels(spec.contraction))
     if not merged:
         return operands
-    in_rows = operands[GROUP_SIZES].clip(0, length) * math.prod(merged)
-    return operands.updated({GROUP_SIZES: in_rows})
+    counts = operands.where(lambda slot: slot in (GROUP_SIZES, GROUP_START))
+    return operands.updated(counts.map(lambda x: x.clip(0, length) * math.prod(merged)))
 
 
 def _row_labels(contraction: Contraction) -> Labels:

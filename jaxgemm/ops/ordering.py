@@ -9,11 +9,11 @@ from jaxgemm.epilogue import views
 from jaxgemm.ops.operands import Factor, Scaled, default_dtype
 from jaxgemm.primitive import groups
 from jaxgemm.primitive.quantization import gathered
-from jaxgemm.primitive.spec import GROUP, RAGGED, Contraction, Side
+from jaxgemm.primitive.spec import GROUP, RAGGED, Contraction, Operands, Side
 
 
 def without_orders(
-    contraction: Contraction, given: Sequence[Factor], sizes: jax.Array | None
+    contraction: Contraction, given: Sequence[Factor], grouping: Operands[jax.Array]
 ) -> list[Factor]:
     """Returns factors that have the same product, and no order.
 
@@ -27,9 +27,9 @@ def without_orders(
             continue
         order, labels = own.order, own.stored(contraction.arrays[side])
         label, others = labels[own.ordered_axis], contraction.arrays[side.other]
-        if sizes is not None and labels[0] == GROUP and order.shape[0] > 1:
+        if grouping and labels[0] == GROUP and order.shape[0] > 1:
             rows = other.shape[others.index(RAGGED)]
-            order, labels = groups.by_row(order, sizes, rows), (RAGGED, *labels[1:])
+            order, labels = groups.by_row(order, grouping, rows), (RAGGED, *labels[1:])
         varying = [x for x, size in zip(labels, order.shape, strict=True) if size != 1]
         if label in contraction.out or isinstance(other, Scaled) or not {*varying} <= {*others}:
             factors[side] = own.astype(default_dtype(*given))

@@ -19,6 +19,7 @@ from jaxgemm.primitive.core import bind
 from jaxgemm.primitive.fallback import check_early_fallback
 from jaxgemm.primitive.spec import (
     GROUP_SIZES,
+    GROUP_START,
     Aval,
     Contraction,
     Operands,
@@ -77,10 +78,12 @@ class Product(NamedTuple):
         precision: Precision,
         is_sharded: bool,
         sizes: jax.Array | None = None,
+        start: jax.Array | None = None,
     ) -> "Product":
         """Describes a product of this type. `is_sharded` says whether to ask for its sharding."""
-        operands = Operands({} if sizes is None else {GROUP_SIZES: sizes})
-        for side, x in zip(Side, without_orders(contraction, factors, sizes), strict=True):
+        grouping = {GROUP_SIZES: sizes, GROUP_START: start}
+        operands = Operands((slot, x) for slot, x in grouping.items() if x is not None)
+        for side, x in zip(Side, without_orders(contraction, factors, operands), strict=True):
             slot = Slot(Role.FACTOR, side, labels=contraction.arrays[side])
             operands = operands.updated(x.operands(slot) if isinstance(x, Scaled) else {slot: x})
         typed = result.dtype, result.weak_type, result.sharding if is_sharded else None
@@ -94,12 +97,12 @@ class Product(NamedTuple):
         keywords: Keywords,
         contraction: Contraction,
         factors: Sequence[Factor],
-        sizes: jax.Array | None = None,
+        *grouping: jax.Array,
     ) -> "Product":
         """Describes a product with the result and the precision that JAX's own function has."""
         result: Any = traced.out_avals[0]
         precision, is_sharded = _precision_of(traced.jaxpr), keywords.out_sharding is not None
-        product = cls.of(contraction, factors, result, precision, is_sharded, sizes)
+        product = cls.of(contraction, factors, result, precision, is_sharded, *grouping)
         return product._replace(spec=replace(product.spec, config=keywords.config))
 
     @property

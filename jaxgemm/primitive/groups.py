@@ -12,21 +12,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm.primitive.spec import GROUP, RAGGED, Contraction, Labels
+from jaxgemm.primitive.spec import (
+    GROUP,
+    GROUP_SIZES,
+    GROUP_START,
+    RAGGED,
+    Contraction,
+    Labels,
+    Operands,
+)
 
 
 def product(
     contraction: Contraction,
     dense: Callable[[jax.Array, jax.Array], jax.Array],
-    lhs: jax.Array,
-    rhs: jax.Array,
-    sizes: jax.Array,
+    operands: Operands[jax.Array],
 ) -> jax.Array:
     """Loops over the groups, and has `dense` multiply all rows for each."""
+    lhs, rhs = operands.lhs, operands.rhs
     labels, shape = contraction.lhs + contraction.rhs, lhs.shape + rhs.shape
     rows = shape[labels.index(RAGGED)]
-    ends = ends_of(sizes, rows)
-    bounds = jnp.roll(ends, 1).at[:1].set(0), ends
+    edges = edges_of(operands, rows)
+    bounds = edges[:-1], edges[1:]
 
     if GROUP in contraction.out:
 
@@ -48,17 +55,27 @@ def product(
     return lax.scan(fill, zeros, (stack, bounds))[0]
 
 
-def by_row(stack: jax.Array, sizes: jax.Array, rows: int) -> jax.Array:
-    """Returns each row's group's entry of the stack. Rows past the groups take the last entry."""
+def by_row(stack: jax.Array, operands: Operands[jax.Array], rows: int) -> jax.Array:
+    """Returns each row's group's entry of the stack. A row of no group takes the nearest one's."""
     indices = jnp.arange(rows, dtype=np.int32)
-    group = jnp.sum(ends_of(sizes, rows)[:-1] <= indices[:, None], axis=1, dtype=np.int32)
+    group = jnp.sum(edges_of(operands, rows)[1:-1] <= indices[:, None], axis=1, dtype=np.int32)
     return stack[group]
 
 
-def ends_of(sizes: jax.Array, rows: int) -> jax.Array:
-    """Returns the row after each group. The sums may wrap, but only once one has reached `rows`."""
-    sums = lax.cumsum(sizes.clip(0, rows).astype(np.uint32))
+def edges_of(operands: Operands[jax.Array], rows: int) -> jax.Array:
+    """Returns each group's first row, and then the row after the last group."""
+    sizes = operands[GROUP_SIZES]
+    start = operands.get(GROUP_START, jnp.zeros_like(sizes, shape=1))
+    # The sums may wrap, but only once one has reached `rows`.
+    sums = lax.cumsum(jnp.concatenate([start, sizes]).clip(0, rows).astype(np.uint32))
     return lax.cummax(jnp.minimum(sums, jnp.asarray(rows, np.uint32))).astype(np.int32)
+
+
+def taken(edges: jax.Array, first: jax.Array | int, count: int) -> Operands[jax.Array]:
+    """Returns the operands for so many groups, from `first` on. Any that `edges` lack is empty."""
+    places = jnp.clip(first, -count, len(edges)) + jnp.arange(count + 1, dtype=np.int32)
+    own = edges[places.clip(0, len(edges) - 1)]
+    return Operands({GROUP_SIZES: jnp.diff(own), GROUP_START: own[:1]})
 
 
 def _within(bounds: Any, labels: Labels, inside: jax.Array, outside: jax.Array) -> jax.Array:

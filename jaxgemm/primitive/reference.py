@@ -12,7 +12,7 @@ from jaxgemm.dtypes import C64, F32, at_least_float32
 from jaxgemm.primitive import groups
 from jaxgemm.primitive.arithmetic import applicable_precision, dequantized_dtype
 from jaxgemm.primitive.quantization import dequantized
-from jaxgemm.primitive.spec import GROUP_SIZES, Labels, Operands, Side, Spec
+from jaxgemm.primitive.spec import Labels, Operands, Side, Spec
 from jaxgemm.problem import Role
 
 
@@ -45,7 +45,7 @@ def _product(spec: Spec, operands: Operands[jax.Array]) -> jax.Array:
         product = jax.sharding.auto_axes(
             product, axes=sharding.mesh.explicit_axes, out_sharding=sharding
         )
-    return product(operands.lhs, operands.rhs, operands[GROUP_SIZES])
+    return product(operands)
 
 
 def _dense_product(spec: Spec, lhs: jax.Array, rhs: jax.Array) -> jax.Array:

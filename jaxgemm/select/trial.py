@@ -119,6 +119,8 @@ def _random(problem: Problem, draw: Callable[[jax.Array, Any], jax.Array]) -> li
     def data(key: jax.Array, x: Buffer) -> jax.Array:
         if x.dtype == E8M0:  # It has only powers of two.
             return (2.0 ** draw(key, _flat(x))).astype(x.dtype)
+        if x.role == Role.GROUP_START:
+            return jnp.zeros(x.shape, x.dtype)
         if x.role != Role.GROUP_SIZES:
             return draw(key, _flat(x)).astype(x.dtype)
         extent = problem.k if problem.is_ragged(Ragged.K) else problem.m

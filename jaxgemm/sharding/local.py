@@ -7,7 +7,6 @@ Elsewhere they only reach the product's own padding, which reducing.py keeps out
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,34 +14,18 @@ import numpy as np
 from jax import lax
 
 from jaxgemm.primitive import groups
-from jaxgemm.primitive.spec import GROUP, GROUP_SIZES, RAGGED, Operands, Side, Slot
+from jaxgemm.primitive.spec import GROUP, RAGGED, Operands, Side, Slot
 from jaxgemm.problem import Role
 from jaxgemm.sharding.partition import Partition
 
 Index = jax.Array | int
 
 
-class Rows(NamedTuple):
-    """The rows of a device's own groups."""
-
-    start: jax.Array
-    end: jax.Array
-
-
-def own_operands(
-    partition: Partition, stored: Sequence[jax.Array]
-) -> tuple[Operands[jax.Array], Rows | None]:
-    """Returns a device's operands, and any rows to which the product must be `put_back`."""
+def own_operands(partition: Partition, stored: Sequence[jax.Array]) -> Operands[jax.Array]:
+    """Returns a device's operands."""
     tiles = zip(stored, partition.whole.orders.flat, strict=True)
     arrays = partition.whole.spec.name(x.transpose(np.argsort(order)) for x, order in tiles)
     return _with_own_groups(partition, Operands(_own(partition, *x) for x in arrays.items()))
-
-
-def put_back(product: jax.Array, axis: int, rows: Rows) -> jax.Array:
-    """Moves the first rows to where these were, with zeros around them."""
-    index = lax.broadcasted_iota(np.int32, product.shape, axis)
-    rolled = jnp.roll(product, rows.start, axis)
-    return lax.select((rows.start <= index) & (index < rows.end), rolled, jnp.zeros_like(rolled))
 
 
 def _own(partition: Partition, given: Slot, x: jax.Array) -> tuple[Slot, jax.Array]:
@@ -71,36 +54,14 @@ def _own(partition: Partition, given: Slot, x: jax.Array) -> tuple[Slot, jax.Arr
     return slot, x
 
 
-def _with_own_groups(
-    partition: Partition, operands: Operands[jax.Array]
-) -> tuple[Operands[jax.Array], Rows | None]:
-    """Gives the operands the sizes of this device's groups, within its rows.
-
-    If it lacks some groups, its own are moved to the first row. Where they were is then returned.
-    """
+def _with_own_groups(partition: Partition, operands: Operands[jax.Array]) -> Operands[jax.Array]:
+    """Gives the operands this device's groups, within its rows."""
     if not (partition.axes.get(RAGGED) or partition.axes.get(GROUP)):
-        return operands, None
-    rows, count = partition.shard_sizes[RAGGED], partition.shard_sizes[GROUP]
-    ends = groups.ends_of(operands[GROUP_SIZES], partition.whole.extents[RAGGED])
-    bounds = jnp.pad(ends - _start(partition, RAGGED), (1, 0)).clip(0, rows)
-    own = bounds.at[_start(partition, GROUP) + jnp.arange(count + 1)].get(mode="clip")
-    operands = operands.updated({GROUP_SIZES: jnp.diff(own)})
-    if not partition.axes.get(GROUP):
-        return operands, None
-
-    def rolled(slot: Slot, x: jax.Array) -> tuple[Slot, jax.Array]:
-        if slot.side is None or RAGGED not in slot.labels:
-            return slot, x
-        axis = slot.labels.index(RAGGED)
-        if slot.block is None:
-            return slot, jnp.roll(x, -own[0], axis)
-        if x.shape[axis] == 1:
-            return slot, x
-        return _reblocked(slot, x, axis, (np.arange(rows, dtype=np.int32) + own[0]) % rows, 1)
-
-    has_rows = RAGGED in partition.whole.spec.product
-    moved = Operands(rolled(*pair) for pair in operands.items())
-    return moved, Rows(own[0], own[-1]) if has_rows else None
+        return operands
+    edges = groups.edges_of(operands, partition.whole.extents[RAGGED])
+    edges = (edges - _start(partition, RAGGED)).clip(0, partition.shard_sizes[RAGGED])
+    own = groups.taken(edges, _start(partition, GROUP), partition.shard_sizes[GROUP])
+    return operands.updated(own)
 
 
 def _start(partition: Partition, label: int) -> Index:

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxgemm.epilogue.rounding import as_written
 from jaxgemm.primitive.core import bind, bind_fused
-from jaxgemm.primitive.spec import RAGGED, Labels, Operands, Spec
+from jaxgemm.primitive.spec import Labels, Operands, Spec
 from jaxgemm.problem import Role
 from jaxgemm.sharding import local, routes
 from jaxgemm.sharding.grid import Axes, Grid, Tiling
@@ -73,7 +73,7 @@ class Shard:
 
     def _fused(self, *stored: jax.Array) -> list[jax.Array]:
         whole = self.whole
-        operands, _ = local.own_operands(self.partition, stored)
+        operands = local.own_operands(self.partition, stored)
         if whole.function is None:
             return self._products(operands, whole.spec.product, whole.spec.dtype)
         return bind_fused(self._spec, operands, self._reducing.function(), in_place=whole.in_place)
@@ -81,13 +81,11 @@ class Shard:
     def _unfused(self, *stored: jax.Array) -> list[jax.Array]:
         """The products are summed and sent to their devices. XLA then applies any epilogue."""
         whole, partition = self.whole, self.partition
-        operands, rows = local.own_operands(partition, stored)
+        operands = local.own_operands(partition, stored)
         out = whole.spec.product
         if not whole.spec.contraction.is_ragged:  # A sum is scattered along its slowest axis.
             out = tuple(sorted(out, key=lambda label: label != partition.scattered))
         terms = self._products(operands, out, whole.sent_dtype)
-        if rows is not None:
-            terms = [local.put_back(x, out.index(RAGGED), rows) for x in terms]
         order = [*map(out.index, whole.spec.product)]
         sums = (x.transpose(order) for x in self._summed(terms, out))
         products = [self.outward(x).astype(whole.spec.dtype) for x in sums]

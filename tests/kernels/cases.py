@@ -130,6 +130,7 @@ class Case:
     # second operand is the cotangent.
     operation: str = "matmul"
     groups: tuple[int, ...] = ()  # These are the sizes of a ragged operation's groups.
+    skipped: int = 0  # So many rows come first, in a group that `group_offset` skips.
     gradient: bool = False  # Whether the results are the gradients of both operands.
     batch_invariant: bool = False
     tries_three: bool = False  # Whether "highest" tries float16 parts, as for a large result.
@@ -222,6 +223,9 @@ class Case:
         transpose_a, keywords["transpose_b"] = self.kernel.transposes
         if not self.groups:
             keywords["transpose_a"] = transpose_a
+        if self.skipped:
+            arguments = [*arguments[:2], jnp.insert(arguments[2], 0, self.skipped)]
+            keywords["group_offset"] = 1
         if self.operation == "gemm":
             return jaxgemm.gemm(*arguments, inputs[0], alpha=0.5, beta=inputs[1], **keywords)
         if self.operation == "gated_matmul":
@@ -292,8 +296,9 @@ class Case:
     @property
     def runs(self):
         """These are the groups' rows. A negative size counts as 0, and none passes the last row."""
-        ends = np.minimum(np.cumsum(np.maximum(np.int64(self.groups), 0)), self.m).tolist()
-        return list(map(slice, [0, *ends], ends))
+        sizes = np.maximum(np.int64([self.skipped, *self.groups]), 0)
+        edges = np.minimum(np.cumsum(sizes), self.m).tolist()
+        return list(map(slice, edges, edges[1:]))
 
     def stored(self, x, place):
         """`place` is 0 for an array that is shaped as a is, 1 for b, and 2 for the result."""

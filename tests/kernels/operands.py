@@ -78,7 +78,7 @@ def taint_groups(a, b, runs, parity):
     used = [group for group, run in enumerate(runs) if run.stop > run.start]
     unused = [group for group in range(len(runs)) if group not in used]
     for x in (x.values for x in (a, b) if x.values.ndim == 2 and is_float(x.values)):
-        x[runs[-1].stop :] = np.nan
+        x[: runs[0].start] = x[runs[-1].stop :] = np.nan
         for group in used[parity::2]:  # These rows touch the neighbours.
             x[runs[group].start] = np.nan
             x[runs[group].stop - 1, ::3] = np.inf

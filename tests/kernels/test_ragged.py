@@ -39,6 +39,12 @@ def test_no_value_leaves_its_group(backend, case):
         check(backend, case, UNEVEN, ROWS, tainted=parity)
 
 
+@each_product
+def test_the_rows_of_skipped_groups_are_zeros(backend, case):
+    for skipped in (133, ROWS):
+        check(backend, replace(case, skipped=skipped), (70, 0, 131, 5), ROWS, tainted=0)
+
+
 @pytest.mark.parametrize("case", PLAIN[2:4] if SCALE <= 1 else PLAIN, ids=str)
 def test_more_than_a_thousand_groups(backend, case):
     sizes = np.random.default_rng(0).choice([0, 1, 2, 70], 1100, p=[0.8, 0.1, 0.095, 0.005])

@@ -77,6 +77,7 @@ def test_ragged_groups(backend, kind, epilogue):
     case = ragged(kind, dtype="f32" if kind == "simt" else "bf16", epilogue=epilogue)
     for groups in ((70, 0, 131, 5), (1, 2, 3, 1), (0, 0, 0, 0), (16, 16, 184, 9)):
         replace(case, groups=groups).check(backend)
+    replace(case, groups=(1, 2, 150, 1), skipped=21).check(backend)
 
 
 def test_long_lines_take_two_passes(backend, monkeypatch):

@@ -288,7 +288,5 @@ def test_bad_arguments(args, message):
 
 
 def test_arguments_that_only_jax_knows():
-    with pytest.raises(NotImplementedError, match="group_offset"):
-        jg.ragged_dot(X, W, SIZES, group_offset=np.int32([1]))
     with pytest.raises(NotImplementedError, match="rules out an epilogue"):
         jg.ragged_dot(X, W, SIZES, reduction_order=object(), epilogue=jnp.abs)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxgemm
-from examples import fine_tune, mlp, moe, router
+from examples import expert_parallel, fine_tune, mlp, moe, router
 from jaxgemm.runtime import nvrtc
 from jaxgemm.runtime.launch import Integer, Launch, Pointer
 from tests.block_api.runners import needs_nvcc, run_on_emulator
@@ -70,6 +70,18 @@ def test_the_mixture_of_experts_trains(capsys):
     moe.main(tokens=128, features=16, hidden=32, experts=4, steps=60)
     losses = [float(line.split()[1]) for line in capsys.readouterr().out.splitlines()[2:]]
     assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("on_cpu")
+def test_experts_in_parallel_give_the_loss_and_gradients_of_one_device():
+    rng = np.random.default_rng(0)
+    weights, x = moe.initial_weights(rng, 16, 32, 8), rng.normal(size=(64, 16)).astype(np.float32)
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), (expert_parallel.AXIS,))
+    step = jax.jit(jax.value_and_grad(moe.loss, (0, 1)), static_argnums=3)
+    spread, whole = (step(weights, x, x, f) for f in (expert_parallel.layer_on(mesh), moe.layer))
+    for ours, wanted in zip(*map(jax.tree.leaves, (spread, whole)), strict=True):
+        np.testing.assert_allclose(ours, wanted, rtol=1e-4, atol=1e-6)
 
 
 def test_every_product_of_the_experts_has_a_kernel():

@@ -71,6 +71,7 @@ KINDS = {
     "sm90-split-reduced": Case(
         test_quick.PINGPONG.but(splits=2), 40, 72, 264, epilogue="row statistics"
     ),
+    "sm90-ragged-offset": ragged("sm90 cooperative", skipped=37),
     "sm90-ragged-transposed": ragged("sm90 transposed"),
     "sm90-ragged-gradient": ragged("sm90 pingpong", gradient=True),
     "sm90-dynamic-pingpong": Case(test_quick.TRANSPOSED.but(dynamic=True, splits=2), 131, 171, 331),

@@ -178,7 +178,8 @@ def _with_shape(rng, case, is_small, is_misaligned):
         ends = [rng.choice([0, x, x, x]) for x in ends] + [rng.choice([m, m, m * 3 // 4, m + 9])]
         ends.sort()
         groups = tuple(end - start for start, end in zip([0, *ends], ends, strict=False))
-        return _with(replace(case, groups=groups), layout=rng.choice(["NN", "NT"]))
+        skipped = rng.choice([0, 0, rng.randint(1, m)])
+        return _with(replace(case, groups=groups, skipped=skipped), layout=rng.choice(["NN", "NT"]))
     if most_batch > 1:
         batches = [((min(rng.randint(2, most_batch), stack),),) * 2]
     else:

@@ -26,16 +26,18 @@ struct alignas(kChunkBytes) GroupEntry {
   }
 };
 
-// After the `count` given groups comes one more, which takes the rest of the axis.
+// Before the `count` given groups comes one numbered -1, which ends at any `start`. After them
+// comes one more, which takes the rest of the axis.
 struct Groups {
   const int* sizes;
   int count;
   int extent;
+  const int* start = nullptr;
 
   JAXGEMM_DEVICE int size(int group) const {
-    const bool is_given = group < count;
-    const int given = ptx::load_global_if<sizeof(int)>(is_given, sizes + group);
-    return is_given ? clamp(given, extent) : extent;
+    const int* const address = group < 0 ? start : sizes + group;
+    const int given = ptx::load_global_if<sizeof(int)>(group < count && address, address);
+    return group < count ? clamp(given, extent) : extent;
   }
 
   // The sum of measure(size) over the earlier groups, capped at the extent. A whole warp calls it.
@@ -45,7 +47,9 @@ struct Groups {
     const int lane = ptx::thread_index() % kWarpSize;
     int sum = 0;
 #pragma unroll 8
-    for (int other = lane; other < group; other += kWarpSize) sum = add(sum, measure(size(other)));
+    for (int other = lane - 1; other < group; other += kWarpSize) {
+      sum = add(sum, measure(size(other)));
+    }
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
       sum = add(sum, ptx::shuffle(sum, lane ^ distance));
@@ -80,7 +84,7 @@ template <int kTileRows, int kTileColumns>
 struct ListTiles : GroupKernel {
   static JAXGEMM_DEVICE void run(const Groups& groups, int columns, int most_band_rows,
                                  GroupEntry* table) {
-    const GroupEntry run = groups.run_of(ptx::block_index());
+    const GroupEntry run = groups.run_of(int(ptx::block_index()) - 1);
     if (run.begin == run.end) return;
     const auto tile_rows = [](int size) { return ceil_div(size, kTileRows); };
     const int first = groups.sum_before(run.group, tile_rows) * columns;

@@ -24,10 +24,10 @@ struct RaggedRowScheduler {
 
   JAXGEMM_DEVICE Work work(int index) const {
     const GroupEntry tile = GroupEntry::load(table + 1 + index);
-    const bool is_left_over = tile.group == groups;
+    const bool is_left_over = uint32_t(tile.group) >= groups;
     return {.row = (kTransposed ? tile.across : tile.begin) + Cluster::row() * kTileRows,
             .column = (kTransposed ? tile.begin : tile.across) + Cluster::column() * kTileColumns,
-            .batch = {tile.group - is_left_over, 0},
+            .batch = {is_left_over ? 0 : tile.group, 0},
             .split = 0,
             .k_begin = is_left_over ? k_blocks : 0,
             .k_end = k_blocks + is_left_over,

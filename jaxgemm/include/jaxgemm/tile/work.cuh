@@ -25,7 +25,7 @@ struct Work {
   int k_limit = kNoLimit;
   // With ragged rows, the group ends at this stored row of the result.
   int outer_limit = kNoLimit;
-  int group = 0;            // Its number. The rows that are left over count as one more group.
+  int group = 0;  // Its number. The rows before all groups count as -1, and the rest as one more.
   bool is_segment = false;  // Whether the cluster's other blocks sum the rest of this tile's K.
 
   JAXGEMM_DEVICE Element element(int rows_down, int columns_across) const {

@@ -41,7 +41,7 @@ struct Partials {
 
   // The slot of the span that starts at this index.
   JAXGEMM_DEVICE int slot(const Work& work, int start) const {
-    return start / kSpan + work.group * slots_per_group;
+    return start / kSpan + (work.group + 1) * slots_per_group;
   }
 };
 
