@@ -44,6 +44,8 @@ def of_row(row: Row, group: Group) -> dict[str, Variant]:
             return {}
         case Against.TORCH:
             return {"torch._grouped_mm": _grouped_mm}
+        case Against.BALANCED:
+            return {"einsum on equal groups": _balanced}
         case Against.FORWARD:
             return {"jaxgemm, forward": functools.partial(_our_forward, options=group.options)}
         case Against.TRITON_MMA:
@@ -75,10 +77,10 @@ def counterpart(gemm: Gemm) -> Gemm:
 
 def of_jax(gemm: Gemm, product: Product) -> Baseline:
     with gemm.dtypes_enabled():
-        return _of_compiled(jax.jit(product).lower(*gemm.operands).compile())
+        return of_compiled(jax.jit(product).lower(*gemm.operands).compile())
 
 
-def _of_compiled(product: Product) -> Baseline:
+def of_compiled(product: Product) -> Baseline:
     return lambda operand_sets: (timing.Call(product, *operand_sets), product(*operand_sets[0]))
 
 
@@ -88,8 +90,20 @@ def _our_forward(gemm: Gemm, options: Mapping[str, Any]) -> Baseline:
     return lambda sets: (timing.Call(forward, *[(a, b, sizes) for a, b, _, sizes in sets]), None)
 
 
+def _balanced(gemm: Gemm) -> Baseline:
+    """Gives each group as many rows, which makes an ordinary batch of them."""
+    assert isinstance(gemm, RaggedGemm) and gemm.gradient != "lhs"
+
+    def product(a: jax.Array, b: jax.Array, *rest: jax.Array) -> jax.Array:
+        rows = a.reshape(len(b), -1, gemm.k)
+        return rows.mT @ rest[0].reshape(len(b), -1, gemm.n) if gemm.gradient else rows @ b
+
+    compiled = jax.jit(product).lower(*gemm.operands).compile()
+    return lambda sets: (timing.Call(compiled, *sets), None)
+
+
 def _our_default(gemm: Gemm) -> Baseline:
-    return _of_compiled(compile_ours(gemm, {}).product)
+    return of_compiled(compile_ours(gemm, {}).product)
 
 
 def _grouped_mm(gemm: Gemm) -> Baseline:

@@ -19,6 +19,7 @@ class Against(enum.StrEnum):
 
     USUAL = "usual"  # The fastest of `baselines.variants`, unless the group says otherwise.
     TORCH = "torch"  # `torch._grouped_mm`.
+    BALANCED = "balanced"  # An einsum on groups of equal size.
     FORWARD = "forward"  # Our forward product, which does as much arithmetic as a gradient.
     TRITON_MMA = "triton-mma"  # The fastest of five Triton configs that keep to `mma.sync`.
     BLOCK_API = "block-api"  # A GEMM on the public CUDA interface.
@@ -33,7 +34,7 @@ class Row:
     against: str = Against.USUAL
 
     def __str__(self) -> str:
-        is_named = self.against in (Against.TORCH, Against.FORWARD)
+        is_named = self.against in (Against.TORCH, Against.BALANCED, Against.FORWARD)
         words = str(self.gemm), self.family, f"vs {self.against}" if is_named else None
         return " ".join(filter(None, words))
 
@@ -124,6 +125,18 @@ def _ragged() -> tuple[Row, ...]:
         *_rows(weights, against=Against.NOTHING, rotate_weights=True),
         *_rows((many, replace(many, gradient="rhs")), against=Against.NOTHING, family="sm80"),
     )
+
+
+def _tokamax() -> tuple[Row, ...]:
+    """`lax.ragged_dot` would need 64 GiB or more for all but the first."""
+    forward = (
+        RaggedGemm(8192, 14336, 4096, experts=8),
+        RaggedGemm(131072, 1024, 7168, experts=256),
+        RaggedGemm(131072, 7168, 1024, experts=256),
+        RaggedGemm(131072, 768, 2048, experts=128),
+    )
+    gemms = (*forward, *(replace(x, gradient="rhs") for x in forward[1::2]))
+    return _rows(gemms, against=Against.TORCH) + _rows(gemms, against=Against.BALANCED)
 
 
 def groups(sweep_seed: int = SWEEP_SEED) -> dict[str, Group]:
@@ -287,10 +300,15 @@ def groups(sweep_seed: int = SWEEP_SEED) -> dict[str, Group]:
             ),
         ),
         "ragged": Group(
-            "uneven groups of rows, each against its own weights",
+            "uneven groups; lax.ragged_dot is without XLA's cuDNN path (see --peers cudnn)",
             _ragged(),
             mean_against=Against.TORCH,
             shows_scratch=True,
+        ),
+        "tokamax": Group(
+            "ragged products at the shapes that tokamax is tuned for",
+            _tokamax(),
+            mean_against=Against.TORCH,
         ),
         "precision": Group("the other dtypes and precisions", _other_precisions()),
         "training": Group(

@@ -43,13 +43,15 @@ def block_scaled(operand_sets: Sequence[Sequence[Operand]]) -> tuple[timing.Call
 
 
 def grouped(operand_sets: Sequence[Sequence[Operand]]) -> tuple[timing.Call, jax.Array]:
-    """The baseline for M x K against G x K x N. It takes where each group ends, and summing the
-    sizes for that is not timed."""
+    """The baseline for M x K against G x K x N, or with a cotangent for the latter's gradient. It
+    takes where each group ends, and summing the sizes for that is not timed."""
     import torch
 
-    def convert(a: jax.Array, b: jax.Array, sizes: jax.Array) -> tuple[Any, ...]:
+    def convert(a: jax.Array, b: jax.Array, *rest: jax.Array) -> tuple[Any, ...]:
+        *cotangent, sizes = rest
         ends = jnp.asarray(np.cumsum(np.asarray(sizes), dtype=np.int32))
-        return tensor(a), tensor(b), tensor(ends)
+        pair = (tensor(a).t(), tensor(*cotangent)) if cotangent else (tensor(a), tensor(b))
+        return *pair, tensor(ends)
 
     def product(a: Any, b: Any, ends: Any) -> Any:
         return torch._grouped_mm(a, b, offs=ends)

@@ -19,8 +19,8 @@ from jaxgemm.lowering import modes
 from jaxgemm.lowering.modes import BATCH, LHS, MATRICES, OUT, K, Kind, M, N, kind_of
 from jaxgemm.lowering.slices import Slice
 from jaxgemm.primitive.arithmetic import Arithmetic
-from jaxgemm.problem import Algorithm, Fusion, Gather, Input, Matrix, Problem, Reduction, round_up
 from jaxgemm.primitive.spec import GROUP_START, Aval, Contraction, Labels, Operands, Spec, Twins
+from jaxgemm.problem import Algorithm, Fusion, Gather, Input, Matrix, Problem, Reduction, round_up
 from jaxgemm.settings import Options
 
 Order = Sequence[int]  # An array's axes as they are stored, slowest first.

@@ -72,7 +72,7 @@ def test_experts_in_parallel():
         return jax.lax.psum(ours(x, w, len(w) * jax.lax.axis_index("x")), "x")
 
     sides = layer, lambda x, w: by_slices(x, w, SIZES)
-    assert_identical(*(jax.jit(with_gradients(f))(X, W) for f in sides))
+    assert_identical(*(jax.device_get(jax.jit(with_gradients(f))(X, W)) for f in sides))
 
 
 @pytest.mark.parametrize(

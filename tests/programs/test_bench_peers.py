@@ -82,7 +82,7 @@ def test_the_fastest_right_config_counts_and_failures_cost_only_themselves(run, 
     [
         (cube(256, batch=2), "only plain products"),
         (cube(256, layer="bias+GELU"), "only plain products"),
-        (RaggedGemm(256, 256, 256, experts=2), "only plain products"),
+        (RaggedGemm(256, 256, 256, experts=2, gradient="rhs"), "only plain products"),
         (cube(256, dtype="float64"), "float64"),
         (cube(256, dtype="float32", precision="BF16_BF16_F32_X3"), "BF16_BF16_F32_X3"),
         (cube(256), "torch is not installed"),
