@@ -25,6 +25,7 @@ from jaxgemm.transform.accelerate import kinds, rewrite
 from jaxgemm.transform.accelerate.cross_entropy import reverse
 from jaxgemm.transform.accelerate.dequantization import reverse as dequantizing
 from jaxgemm.transform.accelerate.graph import Graph, Shapes
+from jaxgemm.transform.accelerate.permutations import marking
 
 call_p = calls.CallPrimitive(
     equations.ACCELERATE,
@@ -52,6 +53,8 @@ def staged(fn: Callable[..., Any], options: Options) -> Callable[..., Any]:
             if options.batch_invariant and kinds.holds_dot(jaxpr):
                 fallback.check_early_fallback(options, reason)
             return rebuild_results(core.jaxpr_as_fun(jaxpr)(*operands))
+        if marking.sorts_for_experts(jaxpr) and not isinstance(_default_device(options), str):
+            jaxpr = marking.marked(jaxpr)
         results = call_p.bind(*operands, call_jaxpr=jaxpr, options=options)
         # JAX sees that a returned operand needs no saving only if it is the same object.
         inputs = zip(jaxpr.jaxpr.invars, operands, strict=True)
@@ -119,6 +122,8 @@ def _lower(
     device = _device(options, ctx.platforms or module.platforms, module.backend)
     # JAX lowers equal jaxprs once, and `explain` counts the dots of every call.
     mark = _marked if dry_run.records.get() is None else _marked.__wrapped__
+    if not isinstance(device, str) and marking.sorts_for_experts(call_jaxpr):
+        call_jaxpr = marking.marked(call_jaxpr)  # Tracing may not have known of the GPU.
 
     def rewritten(*values: Any) -> list[Any]:
         graph = Graph(call_jaxpr, is_eager=False, scanned=scanned, devices=spread_over(ctx))

@@ -22,6 +22,7 @@ from jaxgemm.transform.accelerate import (
     cross_entropy,
     kinds,
     notes,
+    permutations,
     planning,
     routing,
     symmetry,
@@ -42,6 +43,7 @@ def run(
     graph: Graph, operands: Sequence[Any], options: Options, device: Target | str, mark: Mark
 ) -> list[Any]:
     """Returns the graph's results. `device` is the GPU, or the reason why there is none."""
+    permutations.rewrite(graph)
     keeps_form = graph.is_eager or options.batch_invariant
     # These rewrites pay only if kernels take the dense products.
     if not (isinstance(device, str) or keeps_form or margin.applies(device, options)):
