@@ -115,6 +115,12 @@ FAULTS = {
     "no proxy fence": Fault(
         "missing fence_proxy_async",
         "fill(!bad); if (first) tma_store(out_map, {}, tile); drain();"),
+    "no proxy fence after copies have arrived": Fault(
+        "missing fence_proxy_async: the reader",
+        "set_up(); if (!first) return;"
+        "for (int at = 0; at < 1024; at += 16) cp_async(tile + at, in + at, 16);"
+        "cp_async_arrive(barrier); if (bad) fence_proxy_async(); mbarrier_wait(barrier, 0);"
+        "if (!bad) fence_proxy_async(); tma_store(out_map, {}, tile); drain();"),
     "write under a store": Fault(
         "race: write to shared offset 0 while wgmma or a TMA store reads it",
         "fill(); if (!first) return; tma_store(out_map, {}, tile); if (!bad) drain();"

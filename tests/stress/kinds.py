@@ -9,6 +9,7 @@ from tests.kernels.cases import Case, Kernel
 from tests.kernels.catalogue import hopper, ragged
 from tests.kernels.choices import Choice, Unforced
 from tests.kernels.epilogues import REDUCING, ROUNDED
+from tests.kernels.gathered import Gathered
 from tests.kernels.operands import INEXACT
 from tests.kernels.symmetric import Symmetric
 from tests.stress.backends import Sanitized, kernels_lowered
@@ -76,6 +77,11 @@ KINDS = {
     "sm90-ragged-gradient": ragged("sm90 pingpong", gradient=True),
     "sm90-dynamic-pingpong": Case(test_quick.TRANSPOSED.but(dynamic=True, splits=2), 131, 171, 331),
     "sm90-dynamic-ragged": ragged("sm90 dynamic"),
+    "sm80-gathered": Gathered.of(ragged("sm80"), mode="fill"),
+    "sm80-gathered-gradient": Gathered.of(ragged("sm80", gradient=True), sides="ab"),
+    "sm90-gathered": Gathered.of(ragged("sm90 cluster_m", epilogue="mixed"), mode="fill"),
+    "sm90-gathered-transposed": Gathered.of(ragged("sm90 transposed")),
+    "sm90-gathered-gradient": Gathered.of(ragged("sm90 pingpong", gradient=True), sides="b"),
     "sm80-symmetric": Symmetric.of(test_symmetric.AMPERE, 200, 72, epilogue="residual"),
     "sm90-symmetric": Symmetric.of(test_symmetric.PINGPONG, 456, 72, epilogue="residual"),
     "simt": Case(_on_cuda_cores(simt.CONFIGS[2]), 72, 88, 136),

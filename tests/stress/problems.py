@@ -14,6 +14,7 @@ from tests.kernels.cases import FOUR_BITS, LAYOUTS, Case
 from tests.kernels.choices import Unforced
 from tests.kernels.expected import SPLITTING
 from tests.kernels.forcing import forced
+from tests.kernels.gathered import Gathered
 from tests.kernels.operands import BROADCAST, INEXACT
 from tests.kernels.symmetric import Symmetric
 from tests.kernels.test_precisions import KINDS, kind
@@ -121,6 +122,8 @@ def draw(seed, number, is_small=False):
     if _can_be_symmetric(case) and rng.random() < 0.5:
         side = min(case.m, case.n)
         case = Symmetric(**vars(case) | {"m": side, "n": side})
+    if _can_be_gathered(case) and rng.random() < 0.5:
+        case = Gathered.of(case, mode=rng.choice(["clip", "fill"]))
     return replace(
         _with(case, config=Unforced(rng.choice(_families(case)))),
         data=_data(rng, case),
@@ -140,6 +143,11 @@ def _can_be_symmetric(case):
     is_alike = "*" not in types.dtype and not any(types.blocks) and case.a_batch == case.b_batch
     is_plain = not case.gradient and case.epilogue not in epilogues.ROUNDED | epilogues.REDUCING
     return case.operation in ("matmul", "gemm") and is_wide and is_alike and is_plain
+
+
+def _can_be_gathered(case):
+    is_whole = FOUR_BITS.isdisjoint(case.kernel.dtypes[:1]) and not any(case.offsets)
+    return case.operation == "ragged_dot" and is_whole
 
 
 def _takes(operation, types):
@@ -247,5 +255,7 @@ def _traits(case):
         yield "layout: batched"
     if isinstance(case, Symmetric):
         yield "layout: symmetric"
+    if isinstance(case, Gathered):
+        yield "layout: gathered"
     if any(case.offsets):
         yield "layout: misaligned"
