@@ -22,6 +22,7 @@ template <int kRows_, int kK_, bool kColumnMajor_>
 struct SimtTile {
   using T = float;
   using Scales = NoScales;
+  using Gather = NoGather;
   static constexpr int kRows = kRows_;
   static constexpr int kK = kK_;
   static constexpr bool kColumnMajor = kColumnMajor_;
