@@ -121,6 +121,8 @@ def _random(problem: Problem, draw: Callable[[jax.Array, Any], jax.Array]) -> li
             return (2.0 ** draw(key, _flat(x))).astype(x.dtype)
         if x.role == Role.GROUP_START:
             return jnp.zeros(x.shape, x.dtype)
+        if x.role == Role.INDICES and (gather := problem.gathers[x.side or 0]):
+            return jax.random.randint(key, x.shape, 0, gather.rows, x.dtype)
         if x.role != Role.GROUP_SIZES:
             return draw(key, _flat(x)).astype(x.dtype)
         extent = problem.k if problem.is_ragged(Ragged.K) else problem.m
