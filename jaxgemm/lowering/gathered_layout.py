@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jaxgemm.kernels import plan
+from jaxgemm.kernels import gathering, plan
 from jaxgemm.lowering.layout import Arrangement, Stored
 from jaxgemm.lowering.quantized import Candidate
 from jaxgemm.primitive.spec import Operands, Side, Spec
@@ -41,11 +41,11 @@ def _gathering(
     gathers = [*copied.problem.gathers]
     gathers[side.other if copied.swapped else side] = picked.gather
     problem = replace(copied.problem, gathers=tuple(gathers))
-    if reason := plan.too_large(problem):
+    if reason := plan.too_large(problem) or gathering.refusal(problem):
         return reason
     config = spec.config or choose.chooser.get()(problem, target, spec.options)
     if config is None or choose.refusal(config, problem, target, spec.options):
-        return "this config cannot" if spec.config else "no kernel for this product can"
+        return f"{'its config' if spec.config else 'a kernel'} cannot gather for this product"
     if not spec.config and _is_slower(problem, copied.problem, matrix, spec, target):
         return "that is faster"
     return replace(copied, problem=problem)

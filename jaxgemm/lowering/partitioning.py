@@ -166,4 +166,5 @@ class Partitioned:
         elif self.spec.epilogue and not partition.is_fused:
             step = "a sum over" if summed else "the product's move between"
             fusion = Unfused(f"it follows {step} devices", is_best=True)
-        return replace(use, sharding=note, fusion=fusion, copies={**self.use.copies, **use.copies})
+        use = replace(use, copies={**self.use.copies, **use.copies}, ungathered=self.use.ungathered)
+        return replace(use, sharding=note, fusion=fusion)

@@ -75,6 +75,7 @@ CLAMPED = {
     "slice": lambda x, i: x[i][1:11:2],
     "dynamic slice": lambda x, i: lax.dynamic_slice_in_dim(x[i], i[0], 7),
     "batch": lambda x, i: jax.vmap(lambda x, i: x[i])(x.reshape(2, 3, D), i.reshape(2, 6)),
+    "results of calls": lambda x, i: jax.jit(jnp.sin)(x)[jax.jit(lambda i: lax.top_k(i, 9)[0])(i)],
     "jitted sort": jax.jit(lambda x, i: x[jnp.argsort(i) // 2]),
 }
 FILLED = {
@@ -91,7 +92,7 @@ FILLED = {
         jnp.take(x, i, axis=0, fill_value=0.3).astype(jnp.bfloat16).astype(jnp.float16)
     ),
 }
-SOME = ("index", "repeat", "take", "take twice")
+SOME = ("results of calls", "repeat", "take", "take twice")
 
 
 @pytest.mark.parametrize(

@@ -25,13 +25,15 @@ class Inlined(NamedTuple):
     """A value, and the calls that lead to its function, outermost first."""
 
     value: Any
-    calls: tuple[Any, ...] = ()
+    calls: tuple[Any, ...]
+    outside: Any | None  # The same array in the outermost caller, if that has it.
 
     @classmethod
     def of(cls, value: Any, calls: tuple[Any, ...] = ()) -> "Inlined":
         """Returns a value where it is computed: behind any results of calls, and any parameters."""
+        outside = None
         while True:
-            name = producers.producer_name(value)
+            name, outside = producers.producer_name(value), outside if calls else value
             if name == "func.call":
                 calls = (*calls, value.owner.operation)
                 results = producers.returned_by(body_of(callee_of(calls[-1])))
@@ -41,7 +43,7 @@ class Inlined(NamedTuple):
             elif name == producers.CONSTRAINT and calls:
                 value = value.owner.operands[0]
             else:
-                return cls(value, calls)
+                return cls(value, calls, outside)
 
     @property
     def name(self) -> str | None:
@@ -58,24 +60,26 @@ class Inlined(NamedTuple):
     @property
     def is_in_reach(self) -> bool:
         """Whether the outermost caller has this value, or may compute it again."""
-        copies = [self] if self.calls else []
+        copies = [self] if self.outside is None else []
         for x in copies:
             if len(copies) > _MOST_COPIES or not _may_be_copied(x.value.owner.operation):
                 return False
-            copies += {y for y in x.operands if y.calls and y not in copies}
+            copies += {y for y in x.operands if y.outside is None and y not in copies}
         return True
 
     def emit(self, copies: dict["Inlined", Any]) -> Any:
         """Returns the value in the outermost caller. `copies` has those that are there already."""
-        if self.calls and self not in copies:
+        if self.outside is not None:
+            return self.outside
+        if self not in copies:
             operands = [x.emit(copies) for x in self.operands]
             original = self.value.owner.operation
             copy = original.clone(ip=ir.InsertionPoint.current)
             for number, operand in enumerate(operands):
                 copy.operands[number] = operand
-            inner = (Inlined(x, self.calls) for x in original.results)
+            inner = (Inlined(x, self.calls, None) for x in original.results)
             copies.update(zip(inner, copy.results, strict=True))
-        return copies.get(self, self.value)
+        return copies[self]
 
 
 def _may_be_copied(operation: Any) -> bool:

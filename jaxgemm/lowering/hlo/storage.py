@@ -40,8 +40,8 @@ def of_operands(
             if found and all(slices.values()):  # Two factors of one side share their strides.
                 stored[slot] = Stored(types[slot], found.axis_order, found)
     for slot, rows in _gathered(spec, sliceable).items() if sliceable else ():
-        is_in_caller = not (rows.is_cast or rows.source.calls)
-        is_stored = is_in_caller and slicing.is_stored(rows.source.value, module)
+        source = None if rows.is_cast else rows.source.outside
+        is_stored = source is not None and slicing.is_stored(source, module)
         picked = Picked(Gather(rows.rows, rows.has_fill), is_stored)
         stored[slot] = stored[slot]._replace(picked=picked)
     return stored
@@ -53,6 +53,12 @@ def _gathered(spec: Spec, values: Sequence[ir.Value]) -> dict[Slot, gathering.Ga
     lone = (x for side in Side if len(factors.on(side)) == 1 for x in factors.on(side))
     found = {slot: gathering.find(factors[slot]) for slot in lone if RAGGED in slot.labels}
     return {slot: rows for slot, rows in found.items() if rows}
+
+
+def left_to_gather(spec: Spec, values: Sequence[ir.Value], use: UseKernel) -> UseKernel:
+    """Notes the gathers before a product on several devices, whose shards see none."""
+    sides = (x for x in Side for slot in _gathered(spec, values) if slot.side == x)
+    return replace(use, ungathered=dict.fromkeys(sides, "its rows may lie on other devices"))
 
 
 def read_stacks_in_place(ctx: mlir.LoweringRuleContext, use: UseKernel) -> None:

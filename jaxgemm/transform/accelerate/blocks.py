@@ -13,7 +13,7 @@ import jax
 from jax.extend import core
 
 from jaxgemm.jaxpr.dataflow import Array, Step
-from jaxgemm.transform.accelerate import kinds, structure
+from jaxgemm.transform.accelerate import gathers, kinds, structure
 from jaxgemm.transform.accelerate.graph import Graph, JitCall
 from jaxgemm.transform.accelerate.holding import Held
 from jaxgemm.transform.accelerate.kernel import Kernel
@@ -40,7 +40,9 @@ def gather(graph: Graph, tasks: Sequence[Task], held: Held) -> list[Task | Share
     if graph.is_a_body:  # There, the barriers around a kernel depend on what makes its operands.
         return [*tasks]
     uses = Counter([*graph.results, *(x for task in tasks for x in task.inputs)])
-    runs = [(call, [*run]) for call, run in itertools.groupby(tasks, lambda x: _call_of(x, graph))]
+    gathering = _gathering(graph)
+    by_call = itertools.groupby(tasks, lambda x: _call_of(x, graph, gathering))
+    runs = [(call, [*run]) for call, run in by_call]
     firsts: dict[Hashable, SharedCall] = {}
     shared: dict[Task, SharedCall] = {}  # A key is the first task of a run.
     for call, run in runs:
@@ -67,11 +69,17 @@ def _key(block: SharedCall, held: Held) -> Hashable:
     return *work, structure.key(wiring, block.outputs)
 
 
-def _call_of(task: Task, graph: Graph) -> JitCall | None:
+def _gathering(graph: Graph) -> set[Step | None]:
+    """Returns the ragged dots that gather, and the steps before them, which lowering must see."""
+    readers = gathers.readers(graph)
+    return {*readers, *(x.step for ways in readers.values() for way in ways for x in way[:-1])}
+
+
+def _call_of(task: Task, graph: Graph, gathering: set[Step | None]) -> JitCall | None:
     """Returns the call in whose function the task may be lowered."""
     step = task if isinstance(task, Step) else task.dots[0].step
     call = graph.repeated_call(step)
-    if call is None or step.equation.effects:
+    if call is None or step.equation.effects or step in gathering:
         return None
     if not all(isinstance(x.aval, jax.core.ShapedArray) for x in (*task.inputs, *task.outputs)):
         return None

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from jaxgemm.epilogue.translation import Fused, Unfused
 from jaxgemm.jax_internals import equations
 from jaxgemm.jaxpr.dataflow import Array, Step, postorder
-from jaxgemm.transform.accelerate import kinds, solvers
+from jaxgemm.transform.accelerate import gathers, kinds, solvers
 from jaxgemm.transform.accelerate.graph import Graph
 from jaxgemm.transform.accelerate.terms import Term, is_fusable
 
@@ -20,6 +20,9 @@ class Program:
         self.by_kernels: set[Array] = set()  # These are written by kernels, in a fixed layout.
         self.transposed: set[Array] = set()  # These come of XLA's dots' transposed results.
         self.column_major = solvers.column_major(graph)
+        ways = [(x, way) for x, own in gathers.readers(graph).items() for way in own]
+        self._sources = {way[-1] for _, way in ways}  # Ragged dots gather from these in memory.
+        self._gathered = {(step, way[0]) for step, way in ways}
         self.is_paced_by_the_host = any(step.name in kinds.SOLVERS for step in graph.steps)
         self.translations: dict[Hashable, Fused | Unfused] = {}  # A key is a `Kernel.key`.
         # The graph no longer changes, and regions ask the same questions of it many times.
@@ -55,8 +58,15 @@ class Program:
 
     def _is_needed_whole(self, array: Array) -> bool:
         """Says whether a user needs the array in memory."""
-        users = self.users(array)
+        if self.is_a_source(array):
+            return True
+        forms = self.aliases(array)
+        users = (x for x in self.users(array) if self._gathered.isdisjoint((x, y) for y in forms))
         return any(not kinds.reads_lazily(step) or kinds.seeks_ties(step) for step in users)
+
+    def is_a_source(self, array: Array) -> bool:
+        """Says whether a ragged dot gathers from an array, or from a reshape of it."""
+        return not self._sources.isdisjoint(self.aliases(array))
 
     def is_in_memory(self, array: Array) -> bool:
         is_written = not kinds.is_lazy(array.step) or array in self.written

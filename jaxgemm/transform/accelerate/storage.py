@@ -26,6 +26,8 @@ def is_stored_anyway(dot: Dot, program: Program) -> bool:
         return True
     if operand in program.written or program.is_returned(operand) or _has_strides(dot, program):
         return True
+    if program.is_a_source(operand):
+        return True
     return any(not (kinds.reads_lazily(x) or kinds.is_dot(x)) for x in program.users(operand))
 
 

@@ -7,6 +7,7 @@ from jaxgemm.transform.accelerate.algebra import (
     patches,
     patterns,
     projections,
+    regathering,
     saved,
     scales,
     sums,
@@ -21,6 +22,7 @@ def rewrite(graph: Graph, card: Target) -> None:
     saved.save_later_values(graph)
     scales.move_past_products(graph)
     if not graph.is_spread:  # XLA might have to gather an array to cut it, or to join it.
+        regathering.move_into_checkpoints(graph)
         patches.multiply_patches(graph)
         gates.split_weights(graph)
         projections.split_weights(graph)
