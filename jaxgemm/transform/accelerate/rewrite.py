@@ -43,8 +43,8 @@ def run(
     graph: Graph, operands: Sequence[Any], options: Options, device: Target | str, mark: Mark
 ) -> list[Any]:
     """Returns the graph's results. `device` is the GPU, or the reason why there is none."""
-    permutations.rewrite(graph)
     keeps_form = graph.is_eager or options.batch_invariant
+    permutations.rewrite(graph, keeps_form)
     # These rewrites pay only if kernels take the dense products.
     if not (isinstance(device, str) or keeps_form or margin.applies(device, options)):
         cross_entropy.rewrite(graph, device, options)

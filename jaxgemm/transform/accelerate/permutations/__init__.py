@@ -3,34 +3,26 @@
 `facts` say what each step makes of a sort's permutation, and `proofs` follows them through a
 function and its calls. `marking` replaces each gather and scatter that names every row equally
 often with one linear `primitive`, which carries the proof through JAX's transformations. When the
-function is lowered, `rewrite` spells those out as the plain gathers of `regrouping`.
+function is lowered, `ordering` moves the arithmetic around those to the sorted rows, and `spelling`
+writes them as the plain gathers of `regrouping`.
 """
 
-import functools
-from collections.abc import Callable, Hashable
-from typing import Any
-
-from jaxgemm.jaxpr.dataflow import Array, Step
+from jaxgemm.transform.accelerate.algebra import patterns
 from jaxgemm.transform.accelerate.graph import Graph
+from jaxgemm.transform.accelerate.permutations import ordering
 from jaxgemm.transform.accelerate.permutations.primitive import regroup_p
-from jaxgemm.transform.accelerate.permutations.regrouping import regroup
+from jaxgemm.transform.accelerate.permutations.spelling import Spelling
 
 
-def rewrite(graph: Graph) -> None:
-    """Spells out the marked steps. They share their indices, so each inverse is computed once."""
-    made: dict[Hashable, Array] = {}
-
-    def apply(at: Step, function: Callable[..., Any], *arrays: Array, **params: Any) -> Array:
-        if (key := (function, *arrays, *params.values())) not in made:
-            (made[key],) = graph.trace(functools.partial(function, **params), arrays, at)
-        return made[key]
-
-    changes = {
-        x.outputs[0]: regroup(
-            *x.inputs, **x.params, is_spread=graph.is_spread, apply=functools.partial(apply, x)
-        )
-        for x in [*graph.steps]
-        if x.equation.primitive is regroup_p
-    }
-    if changes:
-        graph.replace(changes)
+def rewrite(graph: Graph, keeps_form: bool = False) -> None:
+    """Replaces the marked steps. With `keeps_form`, the others stay as they are."""
+    if not any(x.equation.primitive is regroup_p for x in graph.steps):
+        return
+    spelling = Spelling(graph)
+    if not (keeps_form or graph.is_spread) and patterns.has_fixed_shapes(graph):
+        ordering.rewrite(spelling)
+    changes = {}
+    for step in [x for x in graph.steps if x.equation.primitive is regroup_p]:
+        rows, key = step.inputs
+        changes[step.outputs[0]] = spelling.regroup(step, rows, key, **step.params)
+    graph.replace(changes)

@@ -35,11 +35,13 @@ def _only_indexes(call: core.JaxprEqn) -> bool:
     return indexes and not (callee.consts or kinds.holds_dot(callee))
 
 
-def inlined(jaxpr: Any, operands: Sequence[Any], caller: core.JaxprEqn) -> Replacement:
-    """Returns a copy of a jaxpr's equations, with new variables, and its results."""
+def inlined(
+    jaxpr: Any, operands: Sequence[Any], caller: core.JaxprEqn, **types: Any
+) -> Replacement:
+    """Returns a copy of a jaxpr's equations, with new variables of these types, and its results."""
     names, copies = dict(zip(opened(jaxpr).invars, operands, strict=True)), []
     for x in jaxpr.eqns:
-        names |= {y: core.Var(y.aval) for y in x.outvars}
+        names |= {y: core.Var(y.aval.update(**types) if types else y.aval) for y in x.outvars}
         copy = x.replace(invars=_renamed(x.invars, names), outvars=_renamed(x.outvars, names))
         copies.append(equations.inside(caller, copy))
     return copies, _renamed(opened(jaxpr).outvars, names)

@@ -137,4 +137,6 @@ def _replacement(equation: Any, proof: _Proof) -> inlining.Replacement:
     operands = [proof.key, equation.invars[0], *equation.invars[2:]]
     with equations.context_of(equation):
         jaxpr = jax.make_jaxpr(function)(*(x.aval for x in operands))
-    return inlining.inlined(jaxpr, operands, equation)
+    # Only a `shard_map` that is being traced keeps track of the axes along which arrays vary.
+    varying = equation.outvars[0].aval.manual_axis_type
+    return inlining.inlined(jaxpr, operands, equation, manual_axis_type=varying)

@@ -96,13 +96,20 @@ def regroup(
     grouping: Grouping,
     sums: bool,
     is_spread: bool = False,
+    barriers: int = 0,
     apply: Callable[..., Any] = _directly,
 ) -> Any:
-    """Copies rows into sorted order, or sums them back. Each step goes through `apply`."""
+    """Copies rows into sorted order, or sums them back. Each step goes through `apply`.
+
+    XLA would merge two sums that read the same indices, and keep the first one's rows in memory
+    until the second's are made. So each sum hides its indices behind its own number of `barriers`.
+    """
     key = apply(_flat, key)
     if sums and not is_spread:
         invert = _argsorted if grouping.key is Key.ROWS else _inverted
         inverse = key if grouping.key is Key.INVERSE else apply(invert, key)
+        for _ in range(barriers):
+            inverse = apply(lax.optimization_barrier, inverse)
         return apply(_summed, x, inverse, rows=grouping.rows, run=grouping.run)
     if grouping.key is not Key.ROWS:
         order = key if grouping.key is Key.ORDER else apply(_inverted, key)
