@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxgemm.kernels import float32_parts, mma, scheduling
-from jaxgemm.kernels.arguments import Buffers, cuda_bool
+from jaxgemm.kernels.arguments import Buffers
 from jaxgemm.kernels.config import Estimates
 from jaxgemm.kernels.cost import pipelined, slowdown
 from jaxgemm.kernels.cost.workload import Pipeline, PipelinedConfig
@@ -115,17 +115,26 @@ class Sm80Config(MmaConfig, PipelinedConfig):
         edges = bool(problem.groups) or any(
             size % step for size, step in zip(sizes, tile, strict=True)
         )
+        ends = _edges(problem) if edges else "kNowhere"
         launch = self._compose(
             problem,
             target,
             buffers,
             name="multistage",
-            mainloop=f"MultistageMainloop<Mma, {self.stages}, {cuda_bool(edges)}>",
+            mainloop=f"MultistageMainloop<Mma, {self.stages}, Edges::{ends}>",
             schedule=scheduling.schedule(problem, buffers, target, self),
             edges=edges,
             has_slabs=problem.slabs > 1,
         )
         return replace(launch, checks={"Mainloop::kUnalignedChunks": _UNALIGNED_CHUNKS_PER_THREAD})
+
+
+def _edges(problem: Problem) -> str:
+    """Returns where the operands' stored rows end (tile/copy/aligned.cuh)."""
+    is_cut = any(
+        x.inner * x.bits % (8 * CHUNK_BYTES) and not x.padded for x in (problem.a, problem.b)
+    )
+    return "kAnywhere" if is_cut else "kBetweenChunks"
 
 
 def _config(m: int, n: int, k: int, warps_m: int, warps_n: int, stages: int) -> Sm80Config:

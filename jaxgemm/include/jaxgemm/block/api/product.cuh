@@ -69,8 +69,8 @@ class Product {
   JAXGEMM_DEVICE void accumulate(const Matrix<TA, kLayoutA>& a, const Matrix<TB, kLayoutB>& b,
                                  Pipeline<Product, kK, kStages>& pipeline) {
     using Mma = typename Multiplier<TA, TB, kK, kLayoutA, kLayoutB>::Mma;
-    using Whole = MultistageMainloop<Mma, kStages, false>;
-    using Clipped = MultistageMainloop<Mma, kStages, true>;
+    using Whole = MultistageMainloop<Mma, kStages, Edges::kNowhere>;
+    using Clipped = MultistageMainloop<Mma, kStages, Edges::kAnywhere>;
     static_assert(Whole::Memory::kBytes <= sizeof(pipeline));
     ptx::require(a.columns == b.rows, "A has as many columns as B has rows");
     ptx::sync_block();
@@ -82,13 +82,11 @@ class Product {
     const Work work{.k_end = (a.columns - 1) / kK + 1};
     Mma mma(warp(), lane());
     const typename Whole::Memory stages{address_of(pipeline)};
-    if (!operands.is_aligned()) {
-      Clipped{operands}.run_unaligned(acc_, work, mma, stages);
-    } else if (a.rows < kRows || b.columns < kColumns || a.columns % kK != 0) {
-      Clipped{operands}.run_aligned(acc_, work, mma, stages);
-    } else {
-      Whole{operands}.run_aligned(acc_, work, mma, stages);
-    }
+    const bool is_whole =
+        operands.is_aligned() && a.rows >= kRows && b.columns >= kColumns && a.columns % kK == 0;
+    // The usual loop must come first: see MultistageMainloop::run.
+    if (is_whole) Whole{operands}.run_aligned(acc_, work, mma, stages);
+    if (!ptx::opaque(is_whole)) Clipped{operands}.run(acc_, work, mma, stages);
     ptx::sync_block();
   }
 

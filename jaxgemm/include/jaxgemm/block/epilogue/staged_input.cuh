@@ -33,7 +33,8 @@ struct StagedInput {
     const SharedAddress buffer = place.writers.input_buffer(kSlot);
     const int rank = ptx::opaque(Writers::rank());
     if (tensor.is_aligned()) {
-      AlignedCopy<AsOperand, Writers::kThreads, true>(rank, from).issue(true, buffer, 0, 1);
+      AlignedCopy<AsOperand, Writers::kThreads, Edges::kAnywhere>(rank, from)
+          .issue(true, buffer, 0, 1);
     } else {
       spare_copy<Tile, Writers::kThreads, 1>(rank, buffer, from);
     }

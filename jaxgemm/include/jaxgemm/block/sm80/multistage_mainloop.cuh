@@ -9,8 +9,8 @@
 
 namespace jaxgemm {
 
-// Without kEdges, the tiles must divide M, N and K.
-template <class Mma_, int kStageCount, bool kEdges>
+// With Edges::kNowhere, the tiles must divide M, N and K.
+template <class Mma_, int kStageCount, Edges kEdges>
 struct MultistageMainloop {
   using Mma = Mma_;
   using A = typename Mma::A;
@@ -29,7 +29,12 @@ struct MultistageMainloop {
 
   // Adds the work's product to `acc`. On return no thread uses `stages` any more.
   JAXGEMM_DEVICE void run(Acc& acc, const Work& work, Mma& mma, Memory stages) const {
-    if (operands.is_aligned()) {
+    if constexpr (Mma::kKeepsOrder) {
+      // ptxas keeps the order of the MMAs only in a kernel's first loop that has any. After an
+      // `else`, the unaligned loop would come first.
+      if (operands.is_aligned()) run_aligned(acc, work, mma, stages);
+      if (!ptx::opaque(operands.is_aligned())) run_unaligned(acc, work, mma, stages);
+    } else if (operands.is_aligned()) {
       run_aligned(acc, work, mma, stages);
     } else {
       run_unaligned(acc, work, mma, stages);
@@ -51,7 +56,8 @@ struct MultistageMainloop {
       if (share + 1 < shares) return;
       ptx::cp_async_commit();
       const Division next = operands.blocks_per_slab.divide(block + 1);
-      const bool ends_slab = next.remainder == 0;
+      // The first test lets the compiler drop the jumps where the divisor is empty.
+      const bool ends_slab = next.quotient > 0 && next.remainder == 0;
       const int blocks = ends_slab ? 1 - operands.blocks_per_slab.value : 1;
       copy_a.move(blocks, ends_slab ? jump<A>(operands.a, next.quotient) : 0);
       copy_b.move(blocks, ends_slab ? jump<B>(operands.b, next.quotient) : 0);
@@ -70,24 +76,26 @@ struct MultistageMainloop {
     int reading = 0;
     int writing = kAhead;
     mma.load(fragments[0], stages.a(reading), stages.b(reading), 0);
+    // A branch waits for all loads, so the body has none. Instead of leaving early, the last block
+    // loads its own first step again.
+    int block = work.k_begin;
 #pragma unroll 1
-    for (int block = work.k_begin;; ++block) {
+    do {
       mma.start_block(block - work.k_begin);
 #pragma unroll
       for (int step = 0; step < kLastStep; ++step) {
         mma.load(fragments[(step + 1) % 2], stages.a(reading), stages.b(reading), step + 1);
-        fetch(block + kAhead, writing, step, kLastStep);
+        // Each run of copies first waits for the loads before it, so there are only a few runs.
+        if (step % 2 == 0) fetch(block + kAhead, writing, step / 2, Mma::kSteps / 2);
         mma.multiply(acc, fragments[step % 2], step);
       }
-      if (block + 1 == work.k_end) break;
       // The last step's fragments are in registers, so this one barrier also frees their stage.
       await_next_block();
       writing = reading;
-      reading = next_stage(reading, kStageCount);
+      if (++block < work.k_end) reading = next_stage(reading, kStageCount);
       mma.load(fragments[0], stages.a(reading), stages.b(reading), 0);
       mma.multiply(acc, fragments[kLastStep % 2], kLastStep);
-    }
-    mma.multiply(acc, fragments[kLastStep % 2], kLastStep);
+    } while (block < work.k_end);
     ptx::cp_async_wait<0>();  // Copies past the end may still be writing zeros.
   }
 

@@ -8,9 +8,12 @@
 
 namespace jaxgemm {
 
-// With kEdges, whatever lies outside the matrix becomes zero. Both operands need that along K,
-// since zero times a stray NaN is NaN.
-template <class Operand, int kThreads, bool kEdges>
+// Where a matrix may end within a tile. A chunk that is cut takes several instructions to copy.
+enum class Edges { kNowhere, kBetweenChunks, kAnywhere };
+
+// Whatever lies past an edge becomes zero. Both operands need that along K, since zero times a
+// stray NaN is NaN.
+template <class Operand, int kThreads, Edges kEdges>
 class AlignedCopy {
   using T = typename Operand::Shared::Element;
   using Walk = ChunkWalk<typename Operand::Shared, kThreads>;
@@ -28,7 +31,11 @@ class AlignedCopy {
   JAXGEMM_DEVICE void issue(bool wanted, SharedAddress tile, int share, int shares) const {
     // `opaque` keeps each step's edge test inside the K loop. Outside, each would hold a register.
     Window<const T> source = source_;
-    if constexpr (kEdges) source.outer_left = ptx::opaque(wanted ? source.outer_left : 0);
+    if constexpr (kEdges != Edges::kNowhere) {
+      source.outer_left = ptx::opaque(wanted ? source.outer_left : 0);
+    }
+    if constexpr (kEdges == Edges::kBetweenChunks)
+      source.inner_left = ptx::opaque(source.inner_left);
 #pragma unroll
     for (int copy = 0; copy < kCopies; ++copy) {
       const int matrix = copy / Walk::kSteps;
@@ -37,9 +44,12 @@ class AlignedCopy {
       const SharedAddress to = tile + matrix * Operand::Shared::kBytes + walk_.offset(step);
       Window<const T> from = source.moved(Walk::outer_of(step), Walk::inner_of(step));
       from.origin += matrix * second_b_distance_;
-      if constexpr (kEdges) {
+      if constexpr (kEdges == Edges::kAnywhere) {
         const int bytes = clamp(from.inner_left, kChunkElements<T>) * sizeof(T);
         ptx::cp_async(to, from.origin, from.outer_left > 0 ? bytes : 0);
+      } else if constexpr (kEdges == Edges::kBetweenChunks) {
+        const bool is_outside = from.outer_left <= 0 || from.inner_left <= 0;
+        ptx::cp_async_unit<kChunkBytes>(true, to, from.origin, is_outside);
       } else {
         ptx::cp_async_if(wanted, to, from.origin);
       }
