@@ -10,7 +10,7 @@ from bench.results import Run, summarize
 # The least ratio of each row of a group, in the group's order. A row with 0 has no bar.
 _ROWS = {
     "large": (*[0.99] * 10, 0.98, 0.98),
-    "sm80": (0.58,) * 8,
+    "sm80": (*[0.64] * 4, *[0.58] * 4),
     "small": (1.3, 1.0, 1.0, 1.0),
     "decode": (0.98,) * 6,
     "deep": (1.2, 1.0),
