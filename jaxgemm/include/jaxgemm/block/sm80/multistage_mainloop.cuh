@@ -45,10 +45,9 @@ struct MultistageMainloop {
   JAXGEMM_DEVICE void run_aligned(Acc& acc, const Work& work, Mma& mma, Memory stages) const {
     constexpr int kAhead = kStageCount - 1;
     constexpr int kLastStep = Mma::kSteps - 1;
-    Copy<A> copy_a(ptx::thread_index(),
-                                            operands.a_block(work, work.k_begin));
-    Copy<B> copy_b(
-        ptx::thread_index(), operands.b_block(work, work.k_begin), operands.second_b_distance());
+    Copy<A> copy_a(ptx::thread_index(), operands.a_block(work, work.k_begin));
+    Copy<B> copy_b(ptx::thread_index(), operands.b_block(work, work.k_begin),
+                   operands.second_b_distance());
     // Issues one of `shares` shares of a block's copies. The last one moves on to the next block.
     const auto fetch = [&](int block, int stage, int share, int shares) {
       copy_a.issue(block < work.k_end, stages.a(stage), share, shares);

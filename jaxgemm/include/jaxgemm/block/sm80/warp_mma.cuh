@@ -21,10 +21,9 @@ class WarpMma {
   using RowsOfB = WarpOperand<B, TB, Grid::kColumns, true>;
   static constexpr int kThreads = Grid::kThreads;
   static constexpr int kSteps = A::kK / kMmaK<TA>;
-  // Whether the MMAs should run in the order in which they are written. That takes more registers,
-  // and loses where much work lies between them: on weights, on sums, or on two strided floats.
+  // Whether the MMAs should run in the order in which they are written. That gains nothing where
+  // weights are expanded between them, and two operands of strided floats leave too few registers.
   static constexpr bool kKeepsOrder = sizeof(typename A::T) == sizeof(typename B::T) &&
-                                      !kIsSame<Sums, PromotedSums> &&
                                       !(kIsSame<TA, float> && A::kColumnMajor && B::kColumnMajor);
 
   // This warp's operands for one step along K.
