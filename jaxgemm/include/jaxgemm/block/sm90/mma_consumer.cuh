@@ -69,15 +69,16 @@ struct MmaConsumer : Consumer<A, B, Cluster, kWarpgroups, float> {
     }
   }
 
-  // Such scales are positive, so their sum bounds them. The bits of NaN are above any number's.
+  // Such scales are positive, so their bits are in their order, with NaN's last.
   JAXGEMM_DEVICE bool can_fold(const typename Scales::Values& entries) const {
     if constexpr (!Folding::applies()) return false;
-    float sum = 0;
+    int most = 0;
 #pragma unroll
     for (int i = 0; i < kOwnRows * A::kK / kStretchK; ++i) {
-      sum += row_reader().scaling(entries, i % kOwnRows, i / kOwnRows * kStretchK).scale;
+      const Scaling by = row_reader().scaling(entries, i % kOwnRows, i / kOwnRows * kStretchK);
+      most = max_of(most, ptx::float_to_bits(by.scale));
     }
-    return ptx::warp_max(ptx::float_to_bits(sum)) < ptx::float_to_bits(Folding::kLimit);
+    return ptx::warp_max(most) < ptx::float_to_bits(Folding::kLimit);
   }
 
   template <class Expansion, int kColumns>
