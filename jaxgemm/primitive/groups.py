@@ -65,9 +65,9 @@ def by_row(stack: jax.Array, operands: Operands[jax.Array], rows: int) -> jax.Ar
 def edges_of(operands: Operands[jax.Array], rows: int) -> jax.Array:
     """Returns each group's first row, and then the row after the last group."""
     sizes = operands[GROUP_SIZES]
-    start = operands.get(GROUP_START, jnp.zeros_like(sizes, shape=1))
+    start = operands.get(GROUP_START, jnp.zeros_like(sizes, shape=()))
     # The sums may wrap, but only once one has reached `rows`.
-    sums = lax.cumsum(jnp.concatenate([start, sizes]).clip(0, rows).astype(np.uint32))
+    sums = lax.cumsum(jnp.concatenate([start[None], sizes]).clip(0, rows).astype(np.uint32))
     return lax.cummax(jnp.minimum(sums, jnp.asarray(rows, np.uint32))).astype(np.int32)
 
 
@@ -75,7 +75,7 @@ def taken(edges: jax.Array, first: jax.Array | int, count: int) -> Operands[jax.
     """Returns the operands for so many groups, from `first` on. Any that `edges` lack is empty."""
     places = jnp.clip(first, -count, len(edges)) + jnp.arange(count + 1, dtype=np.int32)
     own = edges[places.clip(0, len(edges) - 1)]
-    return Operands({GROUP_SIZES: jnp.diff(own), GROUP_START: own[:1]})
+    return Operands({GROUP_SIZES: jnp.diff(own), GROUP_START: own[0]})
 
 
 def _within(bounds: Any, labels: Labels, inside: jax.Array, outside: jax.Array) -> jax.Array:

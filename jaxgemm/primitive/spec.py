@@ -80,7 +80,7 @@ class Slot:
 
 
 GROUP_SIZES = Slot(Role.GROUP_SIZES, labels=(GROUP,))
-GROUP_START = Slot(Role.GROUP_START, labels=(GROUP,), block=(1,))  # It has a single entry.
+GROUP_START = Slot(Role.GROUP_START)  # It is a scalar, which `vmap` maps only with the sizes.
 
 
 @jax.tree_util.register_pytree_node_class

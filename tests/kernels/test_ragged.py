@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from tests.kernels import choices
-from tests.kernels.cases import FOUR_BITS
+from tests.kernels.cases import FOUR_BITS, Kernel
 from tests.kernels.catalogue import ragged
+from tests.kernels.choices import Unforced
 from tests.kernels.operands import TAINTED_GROUPS, WHOLE
 from tests.scale import SCALE, thinned
 
@@ -43,6 +44,12 @@ def test_no_value_leaves_its_group(backend, case):
 def test_the_rows_of_skipped_groups_are_zeros(backend, case):
     for skipped in (133, ROWS):
         check(backend, replace(case, skipped=skipped), (70, 0, 131, 5), ROWS, tainted=0)
+
+
+@pytest.mark.parametrize("block", thinned([(160, 1), (32, 1), (40, 24)], 3))
+def test_skipped_groups_with_each_way_to_apply_scales(backend, block):
+    kernel = Kernel(Unforced("sm90"), "NN", "bf16*i8", "f32", None, (None, block))
+    replace(ragged("sm90"), kernel=kernel, groups=(30, 0, 51), skipped=100).check(backend)
 
 
 @pytest.mark.parametrize("case", PLAIN[2:4] if SCALE <= 1 else PLAIN, ids=str)
