@@ -1,10 +1,10 @@
 """The speeds that jaxgemm's developers hold it to on an H100. Only `--check` applies them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from bench.groups import groups
 from bench.programs import catalogue
-from bench.programs.results import Result
+from bench.programs.results import Result, throughputs
 from bench.results import Run, summarize
 
 # The least ratio of each row of a group, in the group's order. A row with 0 has no bar.
@@ -39,13 +39,33 @@ _QUANTIZED = {
     "mxfp4-decode": 2.3,
     **{name: 0.95 for name in catalogue.GROUPS["quantized"] if name.endswith("prefill")},
 }
+_LAYER_US, _LAYER_SCRATCH_BYTES = 6800, 3 * 2**29  # These are for `experts-*`, on an H200.
+# SonicMoE's published TFLOP/s, forward and backward, and the share of them to reach.
+_SONIC = {
+    "sonic-1": (365, 405),
+    "sonic-2": (465, 465),
+    "sonic-3": (500, 510),
+    "sonic-4": (555, 555),
+}
+_SONIC_SHARE = 0.95
 
 
-def program_misses(results: Iterable[Result]) -> Iterator[str]:
+def program_misses(results: Sequence[Result]) -> Iterator[str]:
     for result in results:
         ratio, bar = result.ratio("quantized"), _QUANTIZED.get(result.name, 0)
         if ratio and ratio < bar:
             yield f"MISSED {result.name}: {ratio:.3f}, for a bar of {bar}"
+        if result.name.startswith("experts-") and (us := result.us("accelerated")):
+            if us > _LAYER_US:
+                yield f"MISSED {result.name}: {us:.0f} µs, for a bar of {_LAYER_US}"
+            if (nbytes := result.sides["accelerated"].scratch_bytes) > _LAYER_SCRATCH_BYTES:
+                yield f"MISSED {result.name}: {nbytes / 2**30:.2f} GiB of scratch"
+    for name, found in throughputs(results).items():
+        for way, ours, theirs in zip(
+            ("forward", "backward"), found, _SONIC.get(name, ()), strict=False
+        ):
+            if ours < _SONIC_SHARE * theirs:
+                yield f"MISSED {name} {way}: {ours:.0f} TFLOP/s, beside SonicMoE's {theirs}"
 
 
 def misses(run: Run) -> Iterator[str]:

@@ -121,5 +121,24 @@ def table(results: Sequence[Result]) -> output.Table:
     return output.Table("The plain side's time over each other side's", header, rows)
 
 
+def throughputs(results: Sequence[Result]) -> dict[str, tuple[float, float]]:
+    """Returns the accelerated TFLOP/s, forward and backward, of each program whose forward pass ran
+    too. The backward pass is charged with all that the gradients add."""
+    costs = {x.name: (x.flops, us) for x in results if x.flops and (us := x.us("accelerated"))}
+    found = {}
+    for name, (flops, us) in costs.items():
+        if forward := costs.get(f"{name}-forward"):
+            found[name] = (
+                forward[0] / forward[1] / 1e6,
+                (flops - forward[0]) / (us - forward[1]) / 1e6,
+            )
+    return found
+
+
+def throughput_table(results: Sequence[Result]) -> output.Table:
+    rows = [(name, *(f"{x:.0f}" for x in both)) for name, both in throughputs(results).items()]
+    return output.Table("TFLOP/s under accelerate", ("program", "forward", "backward"), rows)
+
+
 def _method(result: Result) -> str:
     return "wall time" if result.is_long else "kernels"

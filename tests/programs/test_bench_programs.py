@@ -137,6 +137,16 @@ def test_a_process_that_dies_loses_one_program(monkeypatch, while_compiling):
     assert outcomes == [(name, name == "c") for name in "abcde"]
 
 
+def test_the_backward_pass_is_charged_with_what_the_gradients_add():
+    def result(name, flops, us):
+        return Result(name, {"accelerated": Side(0, 1, 0, gpu_us=us)}, flops=flops)
+
+    found = [result("sonic-1-forward", 4e11, 1000), result("sonic-1", 12e11, 3500)]
+    assert list(bars.program_misses(found)) == [
+        "MISSED sonic-1 backward: 320 TFLOP/s, beside SonicMoE's 405"
+    ]
+
+
 def test_long_programs_are_compared_by_wall_time_and_short_ones_by_kernels():
     def ratio(wall_us):
         plain, ours = (
