@@ -166,6 +166,7 @@ _SHAPES = (
     (64, 128, 64, 2, 2, True),
     (64, 128, 32, 2, 2, True),
     (128, 128, 64, 4, 2, True),
+    (32, 128, 32, 2, 2, True),
 )
 
 # Each has the tile's N and K, and the slices. A slice is a row of warps, each with 16 x 16.

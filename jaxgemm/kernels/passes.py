@@ -57,12 +57,15 @@ def repack(copies: Sequence[tuple[Placed, Placed]], target: Target) -> Launch:
     def retyped(placed: Placed) -> Placed:
         return Placed(replace(placed.matrix, dtype=first.matrix.dtype), placed.buffer)
 
+    # A small copy waits on latency, which a thread meets again at each row's end.
+    is_small = sum(source.matrix.nbytes for source, _ in copies) <= target.l2_bytes // 2
+    per_thread = 1 if is_small else _CHUNKS_PER_THREAD
     jobs: list[Argument] = []
     total_blocks = 0
     for source, destination in copies:
         matrix = retyped(destination).matrix
         chunks, grid = arguments.chunk_grid(matrix, matrix.stride)
-        blocks = ceil_div(chunks, _THREADS * _CHUNKS_PER_THREAD)
+        blocks = ceil_div(chunks, _THREADS * per_thread)
         total_blocks += blocks
         jobs.append(
             {
@@ -72,7 +75,7 @@ def repack(copies: Sequence[tuple[Placed, Placed]], target: Target) -> Launch:
                 "destination": arguments.tensor(*retyped(destination), const=False),
             }
         )
-    parameters = f"{cuda_type(matrix)}, {len(jobs)}, {_THREADS}, {_CHUNKS_PER_THREAD}"
+    parameters = f"{cuda_type(matrix)}, {len(jobs)}, {_THREADS}, {per_thread}"
     return launch(
         "repack",
         f"Repack<{parameters}>",

@@ -55,6 +55,7 @@ _LATER: tuple[dict[str, int], ...] = (
     {"tile_m": 128, "tile_n": 128, "tile_k": 64, "warps_m": 2, "warps_n": 4, "stages": 3},
     {"tile_m": 128, "tile_n": 128, "tile_k": 32, "warps_m": 2, "warps_n": 4, "stages": 4},
     {"tile_m": 64, "tile_n": 128, "tile_k": 16, "staged": True},
+    {"tile_m": 32, "tile_n": 128, "tile_k": 32, "staged": True},
     *({"slices": slices} for slices in (4, 8, 16)),
     *({"cluster_k": x} for x in (2, 3, 4, 8)),
     {"splits_last_wave": True},

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from jaxgemm.kernels import direct
+from jaxgemm.kernels import direct, passes
 from tests.kernels import catalogue
 from tests.kernels.cases import LAYOUTS, Case, Kernel
 from tests.scale import thinned
@@ -26,6 +26,12 @@ def test_repacked_operands(backend, kernel):
     Case(kernel.but(repack_a=True, repack_b=True), 35, 21, 515, (2,), (2,)).check(backend)
     Case(kernel.but(repack_a=True), 67, 45, 70, offsets=(5, 0, 0)).check(backend)
     Case(kernel.but(repack_b=True), 67, 45, 70, offsets=(0, 7, 0)).check(backend)
+
+
+def test_a_large_repack_takes_several_chunks_in_each_thread(backend, monkeypatch):
+    repack = passes.repack
+    monkeypatch.setattr(passes, "repack", lambda x, target: repack(x, replace(target, l2_bytes=0)))
+    Case(catalogue.SMALL_SM80[0].but(repack_a=True, repack_b=True), 67, 45, 203).check(backend)
 
 
 def direct_cases(dtype, out, layouts):
