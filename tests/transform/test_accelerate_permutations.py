@@ -1,6 +1,7 @@
 """The scatters of a mixture of experts that `accelerate` turns into gathers, and near misses."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental.jet import jet
 from jax.sharding import PartitionSpec as P
 
 import jaxgemm as jg
@@ -37,7 +39,7 @@ def order_of(chosen):
 
 
 def inverse_of(order):
-    return jnp.zeros_like(order).at[order].set(jnp.arange(len(order)))
+    return jnp.empty_like(order).at[order].set(jnp.arange(len(order)))
 
 
 # Each names every token K times.
@@ -103,13 +105,13 @@ def test_only_proved_indices_are_marked(name):
         assert_identical(jax.jit(jax.extend.core.jaxpr_as_fun(marked))(*args), [*function(*args)])
 
 
-def experts(rows, w, chosen):
-    return lax.ragged_dot(rows, w, jnp.bincount(chosen.ravel(), length=E))
+def experts(rows, w, chosen, dot=lax.ragged_dot):
+    return dot(rows, w, jnp.bincount(chosen.ravel(), length=E))
 
 
-def added(x, w, shares, chosen):
+def added(x, w, shares, chosen, dot=lax.ragged_dot):
     order = order_of(chosen)
-    rows = experts(x[order // K], w, chosen) * shares.ravel()[order, None]
+    rows = experts(x[order // K], w, chosen, dot) * shares.ravel()[order, None]
     return jnp.zeros_like(x).at[order // K].add(rows)
 
 
@@ -126,7 +128,7 @@ def segments(x, w, shares, chosen):
 
 
 def unweighted(x, w, shares, chosen):
-    token = order_of(chosen.T) % T
+    token = jnp.asarray(np.tile(np.arange(T), K))[order_of(chosen.T)]
     return jax.ops.segment_sum(experts(x[token], w, chosen), token, T)
 
 
@@ -220,3 +222,156 @@ AROUND = {
 @pytest.mark.parametrize("name", AROUND)
 def test_proofs_reach_the_backward_pass(name, layer, inside):
     check(lambda wrap: with_gradients(wrap(AROUND[name](routed(layer)))), inside, *FLOATS)
+
+
+def test_stacks_of_two_loops_are_not_confused():
+    """The inner loop reads the same stack as the outer one, but at other steps."""
+
+    def function(x, chosen):
+        orders = lax.map(order_of, jnp.stack([chosen, chosen[::-1]]))
+
+        def outer(first):
+            return lax.map(lambda second: x[jnp.minimum(first, second) // K], orders)
+
+        return lax.map(outer, orders)
+
+    assert "regroup" not in str(marking.marked(jax.make_jaxpr(function)(FLOATS[0], CHOSEN)))
+
+
+def test_each_call_of_a_function_has_its_own_permutation():
+    def function(x, chosen):
+        sort = jax.jit(order_of)
+        return x[jnp.maximum(sort(chosen), sort(-chosen)) // K]
+
+    assert "regroup" not in str(marking.marked(jax.make_jaxpr(function)(FLOATS[0], CHOSEN)))
+
+
+def by_token(use):
+    """Returns a layer that hands `use` the experts' rows in the tokens' order."""
+
+    def layer(x, w, shares, chosen):
+        order = order_of(chosen)
+        return use(experts(x[order // K], w, chosen)[jnp.argsort(order)], x, shares, order)
+
+    return routed(layer)
+
+
+USES = {
+    "choices first": lambda y, x, s, _: (y.reshape(K, T, D) * s.T[..., None] * x).sum(0),
+    "over tokens": lambda y, x, s, _: (y.reshape(T, K, D) * s[..., None]).sum(0),
+    "over everything": lambda y, x, s, _: (y.reshape(T, K, D) * s[..., None]).sum(),
+    "over choices and columns": lambda y, x, s, _: (y.reshape(T, K, D) * x[:, None]).sum((1, 2)),
+    "a batch": lambda y, x, s, _: jnp.einsum(
+        "bskd,sbk->dsb", y.reshape(5, 10, K, D), s.reshape(10, 5, K)
+    ),
+    "a gap in the axes": lambda y, x, s, _: (y.reshape(5, 10, K, D) * s[:5, None, :, None]).sum(2),
+    "summed in the middle": lambda y, x, s, _: y.reshape(5, 10, K, D).sum(1),
+    "a weight for each column": lambda y, x, s, _: (y.reshape(T, K, D) * x[0] * x[:K]).sum(1),
+    "rows that are cut": lambda y, x, s, _: y.reshape(T * D, K).sum(1),
+    "transposed": lambda y, x, s, _: y.reshape(T, K, D).swapaxes(0, 1).reshape(T, K, D).sum(1),
+    "a matrix after it": lambda y, x, s, _: jnp.einsum("tkd,ed->te", y.reshape(T, K, D), x),
+    "with a vector": lambda y, x, s, _: y @ x[0],
+    "permuted again": lambda y, x, s, order: (y * s.reshape(-1, 1))[jnp.argsort(order)],
+    "permuted back": lambda y, x, s, order: (y * s.reshape(-1, 1))[order],
+    "beside its permutation": lambda y, x, s, order: (y * y[order]).reshape(T, K, D).sum(1),
+    "beside another sort": lambda y, x, s, order: (y * y[jnp.argsort(-order)]).sum(1),
+    "beside a full array": lambda y, x, s, _: (y * small(R, D)).reshape(T, K, D).sum(1),
+    "a sum of integers": lambda y, x, s, _: (y > 0).reshape(T, K, D).sum(1) * x,
+    "set twice": lambda y, x, s, order: jnp.zeros_like(x).at[order // K].set(x[order // K]),
+    "set over rows": lambda y, x, s, order: y.at[order].set(jnp.tile(x, (K, 1))),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_other_uses_of_the_rows_keep_their_values(name):
+    step = with_gradients(by_token(USES[name]))
+    assert_identical(jax.jit(jg.accelerate(step))(*FLOATS), jax.jit(step)(*FLOATS))
+
+
+def squared(f):
+    return lambda *xs: jnp.sum(f(*xs) ** 2)
+
+
+def for_each(f, *places):
+    def batched(*xs):
+        given = [jnp.stack([x, -x]) if i in places else x for i, x in enumerate(xs)]
+        return jax.vmap(f, [0 if i in places else None for i in range(len(xs))])(*given)
+
+    return batched
+
+
+TRANSFORMS = {
+    "jvp": lambda f: lambda *xs: jax.jvp(f, xs, xs),
+    "jvp of grad": lambda f: lambda *xs: jax.jvp(jax.grad(squared(f), (0, 2)), xs, xs),
+    "grad of grad": lambda f: jax.grad(lambda *xs: jax.grad(squared(f))(*xs).sum(), (0, 1, 2)),
+    "jet": lambda f: lambda x, *xs: jet(lambda w, s: f(x, w, s), xs, [[y, y] for y in xs]),
+    "vmap of tokens": lambda f: for_each(with_gradients(f), 0),
+    "vmap of shares": lambda f: for_each(with_gradients(f), 2),
+    "grad of vmap": lambda f: with_gradients(for_each(f, 0, 2)),
+    "checkpoint outside": lambda f: with_gradients(jax.checkpoint(f)),
+    "scan outside": lambda f: with_gradients(scanned(f)),
+    "shard_map outside": lambda f: with_gradients(sharded(f)),
+}
+
+
+@both_places
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transformations(name, inside):
+    """`lax.ragged_dot` has few batching rules, so the layer has jaxgemm's."""
+    transform, layer = TRANSFORMS[name], routed(partial(added, dot=jg.ragged_dot))
+    fast = transform(jg.accelerate(layer)) if inside else jg.accelerate(transform(layer))
+    assert_identical(jax.jit(fast)(*FLOATS), jax.jit(transform(layer))(*FLOATS))
+    assert "vmap" in name or row_scatters(fast, *FLOATS) == 0
+
+
+def test_an_eager_gradient():
+    layer = routed(repeated)
+    expected = jax.jit(with_gradients(layer))(*FLOATS)
+    assert_identical(with_gradients(jg.accelerate(layer))(*FLOATS), expected)
+
+
+def test_a_custom_derivative_is_kept():
+    @jax.custom_vjp
+    def take(x, order):
+        return x[order // K]
+
+    take.defvjp(lambda x, order: (take(x, order), None), lambda _, rows: (3 * rows[:T], None))
+
+    def layer(x, w, shares, chosen):
+        return experts(take(x, order_of(chosen)), w, chosen)
+
+    fast, plain = (jax.jit(with_gradients(f(routed(layer)))) for f in (jg.accelerate, jax.jit))
+    assert_identical(fast(*FLOATS), plain(*FLOATS))
+
+
+@pytest.mark.parametrize("copies", [4, 40])
+def test_the_sum_is_rounded_once(copies):
+    """Added to 256 one by one, each 1 would be lost in bfloat16."""
+
+    def function(rows, keys):
+        out = jax.ops.segment_sum(rows, jnp.argsort(keys) // copies, 2)
+        return out, experts(out, jnp.ones((E, 1, 1), out.dtype), keys)
+
+    rows = jnp.ones((2 * copies, 1), jnp.bfloat16).at[0].set(256).at[1].set(2)
+    out, _ = jax.jit(jg.accelerate(function))(rows, jnp.arange(2 * copies))
+    assert out.ravel().tolist() == [256 + copies, copies]
+
+
+def test_other_programs_keep_their_scatters():
+    def without_experts(x, chosen):
+        return x.at[order_of(chosen) // K].add(small(R, D))
+
+    assert row_scatters(jg.accelerate(without_experts), FLOATS[0], CHOSEN) == 1
+    step = with_gradients(routed(added))
+    with jg.options(target=None):
+        assert row_scatters(jg.accelerate(step), *FLOATS) == row_scatters(step, *FLOATS)
+
+
+@pytest.mark.parametrize("is_typed", [False, True])
+def test_a_mesh_that_xla_partitions_keeps_its_scatters(is_typed):
+    mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+    sharding, step = jax.NamedSharding(mesh, P("data")), with_gradients(routed(added))
+    args = jax.device_put(FLOATS, sharding) if is_typed else [*map(np.asarray, FLOATS)]
+    fast = jax.jit(jg.accelerate(step), in_shardings=sharding)
+    assert row_scatters(fast, *args) == row_scatters(step, *FLOATS)
+    np.testing.assert_array_equal(fast(*args)[1][0], step(*FLOATS)[1][0])

@@ -54,7 +54,7 @@ def staged(fn: Callable[..., Any], options: Options) -> Callable[..., Any]:
                 fallback.check_early_fallback(options, reason)
             return rebuild_results(core.jaxpr_as_fun(jaxpr)(*operands))
         if marking.sorts_for_experts(jaxpr) and not isinstance(_default_device(options), str):
-            jaxpr = marking.marked(jaxpr)
+            jaxpr = marking.marked(jaxpr, closure)
         results = call_p.bind(*operands, call_jaxpr=jaxpr, options=options)
         # JAX sees that a returned operand needs no saving only if it is the same object.
         inputs = zip(jaxpr.jaxpr.invars, operands, strict=True)

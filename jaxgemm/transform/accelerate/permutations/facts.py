@@ -74,6 +74,8 @@ def after(equation: JaxprEqn, operands: Sequence[Fact | None], at: Hashable) -> 
     name, known = equation.primitive.name, [x for x in operands if x]
     if name == "sort":
         return _sort(equation, operands, at)
+    if name in ("scatter", "scatter-add") and operands[1] and operands[1].permutation:
+        return [_inverse(equation, *operands)]
     if len(known) < len(operands):
         return [None]
     if name in _MOVES and (not known[0].table.ndim or _keeps_order(equation)):
@@ -143,19 +145,23 @@ def _shuffled(fact: Fact, at: Hashable) -> Fact:
 
 def _indexing(equation: JaxprEqn, operands: Sequence[Fact], at: Hashable) -> Fact | None:
     """Returns the result of a step that is not elementwise, and has an operand from a sort."""
-    name, (first, *others) = equation.primitive.name, operands
+    name, first = equation.primitive.name, operands[0]
     if name in ("rev", "transpose"):
         return _shuffled(first, at)
-    if name not in ("gather", "scatter", "scatter-add") or first.permutation:
+    if name != "gather" or first.permutation or not tables.indexes_rows(equation):
         return None
-    source = _shaped(first, equation.invars[0])
-    if source.ndim != 1 or not tables.indexes_rows(equation):
+    source, indices = _shaped(first, equation.invars[0]), operands[1]
+    is_plain = source.ndim == 1 and tables.is_within(indices.table, 0, len(source))
+    return replace(indices, table=source[indices.table]) if is_plain else None
+
+
+def _inverse(scatter: JaxprEqn, *operands: Fact | None) -> Fact | None:
+    """`empty.at[p].set(table)` is `table[inverse]`."""
+    initial, indices, updates = operands
+    if not (indices and indices.is_a_permutation and updates and not updates.permutation):
         return None
-    if name == "gather":
-        is_plain = tables.is_within(others[0].table, 0, len(source))
-        return replace(others[0], table=source[others[0].table]) if is_plain else None
-    indices, updates = others  # `zeros.at[p].set(table)` is `table[inverse]`.
-    is_onto = indices.is_a_permutation and source.size == indices.table.size == updates.table.size
-    if not is_onto or updates.permutation or not (name == "scatter" or first.is_zero):
+    is_onto = result_of(scatter).shape == indices.table.shape == updates.table.shape
+    overwrites = scatter.primitive.name == "scatter" or (initial and initial.is_zero)
+    if not (is_onto and overwrites and tables.indexes_rows(scatter)):
         return None
     return Fact(updates.table, indices.permutation, not indices.is_inverse)

@@ -1,6 +1,7 @@
 """Replaces the gathers and scatters that name each row equally often with `regroup_p`."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -27,9 +28,14 @@ def sorts_for_experts(jaxpr: Any) -> bool:
     return _holds(jaxpr, _is_ragged) and _holds(jaxpr, lambda x: x.primitive.name == "sort")
 
 
-def marked(jaxpr: Any) -> Any:
-    """Returns an equal jaxpr, which has the same derivative rules."""
-    return _marked(Scope(jaxpr), jaxpr)
+def marked(jaxpr: Any, closure: Sequence[Any] = ()) -> Any:
+    """Returns an equal jaxpr, with the same derivative rules. `closure` is its last operands."""
+    avals, first = jaxpr.in_avals, len(jaxpr.in_avals) - len(closure)
+
+    def argument(place: int) -> facts.Fact | None:
+        return facts.of_constant(closure[place - first], avals[place]) if place >= first else None
+
+    return _marked(Scope(jaxpr, argument), jaxpr)
 
 
 def _holds(jaxpr: Any, test: Any) -> bool:

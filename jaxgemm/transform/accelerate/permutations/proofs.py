@@ -25,7 +25,7 @@ Known = Fact | Pieces | None
 class Scope:
     """One call of a jaxpr. `argument` returns what the caller knows of the operand at a place."""
 
-    def __init__(self, jaxpr: Any, argument: Callable[[int], Known] = lambda _: None) -> None:
+    def __init__(self, jaxpr: Any, argument: Callable[[int], Known]) -> None:
         self.jaxpr, self._argument = inlining.with_indexing_inlined(jaxpr), argument
         self.body = body = inlining.opened(self.jaxpr)
         self._places = {x: i for i, x in enumerate(body.invars)}
