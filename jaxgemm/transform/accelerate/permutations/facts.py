@@ -53,9 +53,7 @@ def fits(aval: Any) -> bool:
 
 def of_constant(value: Any, aval: Any) -> Fact | None:
     """An array on a device is not read."""
-    is_on_the_host = isinstance(value, np.ndarray | np.generic | int | float) or hasattr(
-        value, "val"
-    )
+    is_on_the_host = isinstance(value, np.ndarray | np.generic | int | float)
     if is_on_the_host and (fits(aval) or (not aval.shape and isinstance(aval.dtype, np.dtype))):
         return _known(np.asarray(value).astype(aval.dtype), aval)
     return None

@@ -21,7 +21,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "convert_element_type": np.asarray,
     "div": lambda x, y: (x - np.fmod(x, y)) // y,
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
-    "shift_right_arithmetic": np.right_shift,
+    "shift_right_arithmetic": lambda x, y: x.view(f"i{x.itemsize}") >> y,
 }
 # XLA and NumPy may differ unless the second operand is in this range.
 _DOMAINS = {"div": (1, math.inf), "rem": (1, math.inf), "shift_right_arithmetic": (0, 8)}
