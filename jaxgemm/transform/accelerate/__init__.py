@@ -8,6 +8,7 @@ with the `reductions` whose `passes` it could spare XLA. `fusing` picks the arra
 `estimate` says whether XLA would be faster. `rewrite` runs the result, with one function for the
 repeated calls of each of its `blocks`, `holding` XLA to the roundings of the steps that it keeps,
 and leaves `notes` for `explain`.
+`permutations` proves, before any transformation, which scatters of sorted rows can be gathers.
 `updates` passes on what the function did to Python objects while it was traced.
 """
 
