@@ -234,6 +234,7 @@ class Fusion:
     products: int = 1  # With two, `a` meets two matrices that are both laid out as `b`.
     has_roots: bool = False  # Whether the first two inputs scale the sums (float16_parts.py).
     keeps_symmetry: bool = False  # Whether all results are symmetric, if the product is.
+    has_halves: bool = False  # Whether the first two results share each stored row of one array.
 
     def transposed(self) -> "Fusion":
         assert self.products == 1, "only `b` can come in pairs"
@@ -354,8 +355,11 @@ class Problem:
         """What each of the functor's results goes into."""
         if self.fusion is None:
             return (self.out,)
-        given = self.fusion.sinks
-        return tuple(x if isinstance(x, Reduction) else replace(self.out, dtype=x) for x in given)
+        half, halves = replace(self.out, stride=2 * self.out.stride), 2 * self.fusion.has_halves
+        return tuple(
+            x if isinstance(x, Reduction) else replace(half if i < halves else self.out, dtype=x)
+            for i, x in enumerate(self.fusion.sinks)
+        )
 
     @property
     def results(self) -> tuple[Matrix, ...]:

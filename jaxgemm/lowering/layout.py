@@ -62,6 +62,7 @@ class Task:
     twins: Twins = ()
     keeps_symmetry: bool = False  # Whether the twins may trade places in the fused results too.
     has_group_start: bool = False
+    stacked: bool = False  # This is `Epilogue.stacked`.
 
     @classmethod
     def of(
@@ -71,7 +72,8 @@ class Task:
         orders = stored.lhs.order, stored.rhs.order, range(len(spec.product))
         dtype = spec.epilogue.product.dtype if spec.epilogue else spec.dtype
         task = cls(spec.contraction, sizes, orders, arithmetic, dtype, fused, spec.options)
-        task = replace(task, has_group_start=GROUP_START in stored)
+        stacked = bool(spec.epilogue and spec.epilogue.stacked)
+        task = replace(task, has_group_start=GROUP_START in stored, stacked=stacked)
         return replace(task, twins=spec.twins, keeps_symmetry=spec.keeps_symmetry)
 
     @property

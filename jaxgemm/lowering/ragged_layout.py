@@ -7,6 +7,7 @@ that a group stays in one piece.
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -52,6 +53,8 @@ def arrange(task: Task) -> Arrangement:
     inputs, shapes = _inputs(fused, contraction.out, rows, sizes) if fused else ((), ())
     *out_rows, out_columns = (label for label in orders[OUT] if label != GROUP)
     fusion, reduced_axes = task.fusion(inputs, (*out_rows,), (out_columns,))
+    if fusion and _writes_halves(task, matrices[OUT]):
+        fusion = replace(fusion, has_halves=True)
     groups = Groups(sizes[GROUP], Ragged.K if stack == OUT else Ragged.ROWS, task.has_group_start)
     problem = Problem(a, b, matrices[OUT], fusion, task.algorithm, groups=groups)
     by_axis = tuple(tuple(map(arrays[i].index, orders[i])) for i in MATRICES)
@@ -65,6 +68,13 @@ def with_sizes_in_rows(spec: Spec, operands: Operands[jax.Array]) -> Operands[ja
         return operands
     counts = operands.where(lambda slot: slot in (GROUP_SIZES, GROUP_START))
     return operands.updated(counts.map(lambda x: x.clip(0, length) * math.prod(merged)))
+
+
+def _writes_halves(task: Task, out: Matrix) -> bool:
+    """Says whether two results share their rows. A ragged product could not read them stacked."""
+    dtypes = task.fused.dtypes[: task.fused.stored] if task.fused and task.stacked else ()
+    is_a_matrix = task.contraction.out[:-1] == (RAGGED,)
+    return dtypes[:2] == (out.dtype, out.dtype) and is_a_matrix and out.aligned
 
 
 def _row_labels(contraction: Contraction) -> Labels:

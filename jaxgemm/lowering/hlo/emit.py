@@ -178,8 +178,10 @@ def _call(
         [x.shifted(offsets) for x in use.plan.launches],
         use.candidate.spec.epilogue,
     )
-    is_wanted = epilogue and epilogue.stacked and alias is None
-    if paired := is_wanted and pairs.merged(launches, written, len(arguments)):
+    fusion = use.arrangement.problem.fusion
+    is_wanted, in_rows = epilogue and epilogue.stacked, bool(fusion and fusion.has_halves)
+    merge = pairs.merged_in_rows if in_rows else pairs.merged
+    if paired := is_wanted and alias is None and merge(launches, written, len(arguments)):
         launches, written = paired
     call = partial(
         custom_call.emit,
@@ -194,7 +196,7 @@ def _call(
         linking.revise_later(ctx.module_context.module, stacks.revise)
     values = barriers.guarded(call, [x.value for x in arguments], alias)
     if paired:
-        values = [*pairs.entries(values[0]), *values[1:]]
+        values = [*(pairs.halves if in_rows else pairs.entries)(values[0]), *values[1:]]
     return [*map(_typed_as, values, results)]
 
 

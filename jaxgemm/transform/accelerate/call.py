@@ -24,6 +24,7 @@ from jaxgemm.settings import Options
 from jaxgemm.transform.accelerate import kinds, rewrite
 from jaxgemm.transform.accelerate.cross_entropy import reverse
 from jaxgemm.transform.accelerate.dequantization import reverse as dequantizing
+from jaxgemm.transform.accelerate.experts import reverse as with_experts
 from jaxgemm.transform.accelerate.graph import Graph, Shapes
 from jaxgemm.transform.accelerate.permutations import marking
 
@@ -91,7 +92,8 @@ def _in_reverse(
         return None
     stage = functools.partial(staged, options=options)
     with_a_loss = reverse.derivative(call_jaxpr, is_moving, device, options, stage)
-    return with_a_loss or dequantizing.derivative(call_jaxpr, is_moving, stage)
+    found = with_a_loss or dequantizing.derivative(call_jaxpr, is_moving, stage)
+    return found or with_experts.derivative(call_jaxpr, is_moving, stage)
 
 
 def _run_eagerly(

@@ -64,8 +64,6 @@ def gain_by_reducing(
 
     Its reductions take launches and instructions, and their registers may force a smaller tile.
     """
-    if kernel.dots[0].sizes:  # Ragged products are not timed.
-        return 0
     ours, theirs = _time(kernel, card, times), _time(other, card, times)
     if ours is None or theirs is None or not _reduces_in_registers(kernel, ours):
         return 0

@@ -41,6 +41,7 @@ class Graph:
         self._calls_around: dict[Step, tuple[JitCall, ...]] = {}
         self._call_counts: Counter[Any] = Counter()  # A key is the jaxpr that is called.
         self.steps: list[Step] = []
+        self.repeats: set[Array] = set()  # `again` has made these.
         self.arguments = [Array(aval) for aval in jaxpr.in_avals]
         self.is_a_body = bool(scanned)
         self.scanned = {x for x in self.arguments if getattr(x.aval, "shape", None) in scanned}
@@ -69,6 +70,18 @@ class Graph:
             jaxpr = jax.make_jaxpr(lambda *xs: function(*xs))(*(x.aval for x in inputs))
         self._calls = self._calls_around[at]
         return self._inline(jaxpr, inputs, at.equation)
+
+    def again(self, array: Array) -> Array:
+        """Returns the result of an elementwise step, computed once more for a later epilogue.
+
+        That epilogue does not read the first result, and no earlier one computes the second.
+        """
+        assert array.step
+        step = Step(array.step.equation, [*array.step.inputs])
+        step.outputs = [Array(array.aval, step)]
+        self._calls_around[step] = self._calls_around[array.step]
+        self.repeats.update(step.outputs)
+        return step.outputs[0]
 
     def replace(self, arrays: Mapping[Array, Array], deferred: Collection[Step] = ()) -> None:
         """Gives the users of each key its value instead, which must not be computed from the key.
@@ -156,6 +169,7 @@ class Graph:
         """Returns what a step shares with its duplicates, or None if those are not merged."""
         is_pure = kinds.is_dot(step) or kinds.is_elementwise(step) or kinds.only_moves(step)
         is_pure = is_pure or kinds.is_reduction(step) or step.name == "concatenate"
+        is_pure = is_pure and self.repeats.isdisjoint(step.outputs)
         if not is_pure or self.is_eager or equations.is_annotated(step.equation):
             return None
         return step.name, *step.params.items(), *step.inputs

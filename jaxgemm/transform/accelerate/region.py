@@ -40,6 +40,8 @@ class Region:
             step = graph.steps[heapq.heappop(waiting)]
             if not self.program.is_fusable(step) or (out := step.outputs[0]) in self.members:
                 continue
+            if out in graph.repeats:
+                continue
             if is_like(out, first) and all(
                 x.array in self.members or self.program.waits_for(x.array) < start
                 for x in self.program.inputs(Term.whole(out))

@@ -20,6 +20,7 @@ from jaxgemm.transform.accelerate import (
     algebra,
     blocks,
     cross_entropy,
+    experts,
     kinds,
     notes,
     permutations,
@@ -48,6 +49,7 @@ def run(
     # These rewrites pay only if kernels take the dense products.
     if not (isinstance(device, str) or keeps_form or margin.applies(device, options)):
         cross_entropy.rewrite(graph, device, options)
+        experts.rewrite(graph)
         algebra.rewrite(graph, device)
     routes = routing.route(graph, device, options)
     plan = Choices()

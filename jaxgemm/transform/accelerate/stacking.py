@@ -1,4 +1,4 @@
-"""A stack of two arrays, which costs nothing if one kernel writes them both."""
+"""Two arrays as one, which costs nothing if one kernel writes them both."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,10 +18,15 @@ def stack(first: jax.Array, second: jax.Array) -> jax.Array:
     return _stack_p.bind(first, second)
 
 
+def side_by_side(first: jax.Array, second: jax.Array) -> jax.Array:
+    """Returns `jnp.hstack([first, second])` of matrices. That is how a ragged product joins two."""
+    return _side_by_side_p.bind(first, second)
+
+
 def arranged(kernel: Kernel, program: Program) -> Kernel:
     """Returns the kernel, asked to write side by side any two of its results that are stacked."""
     steps = (x for array in kernel.written for x in program.users(array))
-    for step in (x for x in steps if x.equation.primitive is _stack_p):
+    for step in (x for x in steps if x.equation.primitive in (_stack_p, _side_by_side_p)):
         pair = dict.fromkeys(map(storage.before_aliases, step.inputs))
         if len(pair) == 2 and all(x in kernel.written for x in pair):
             return replace(kernel, written=[*pair | dict.fromkeys(kernel.written)], stacked=True)
@@ -36,3 +41,7 @@ def _type(first: Any, _: Any) -> Any:
 _stack_p = core.Primitive("jaxgemm_stack")
 _stack_p.def_abstract_eval(_type)
 mlir.register_lowering(_stack_p, lambda _, *xs: [pairs.stacked(*xs)], cacheable=False)
+
+_side_by_side_p = core.Primitive("jaxgemm_side_by_side")
+_side_by_side_p.def_abstract_eval(lambda x, _: x.update(shape=(x.shape[0], 2 * x.shape[1])))
+mlir.register_lowering(_side_by_side_p, lambda _, *xs: [pairs.side_by_side(*xs)], cacheable=False)

@@ -42,7 +42,7 @@ def is_computed_for_dots(dot: Dot, program: Program) -> bool:
 def is_in_place(array: Array) -> bool:
     """Says whether an array's layout is settled: it is an argument, or its part or update."""
     while step := before_aliases(array).step:
-        if not (kinds.is_update(step) or _is_a_pointer(step)):
+        if not (kinds.is_update(step) or _is_a_pointer(step) or step.name == "pvary"):
             return False
         array = step.inputs[0]
     return True

@@ -22,6 +22,21 @@ def can_open(call: Step) -> bool:
     return is_plain and not equations.is_annotated(call.equation)
 
 
+def computed(
+    graph: Graph, inputs: Sequence[Array], results: Sequence[Array], *xs: Any
+) -> list[Any]:
+    """Computes some of a graph's arrays from the values of others, in the graph's order."""
+    given = dict(zip(inputs, xs, strict=True))
+    needed = postorder(results, lambda x: () if x in given else x.sources)
+    needed = [x for x in needed if x not in given]
+    values = {x: x.constant for x in needed if x.constant is not None} | given
+    for step in sorted({x.step for x in needed if x.step}, key=graph.position.__getitem__):
+        with equations.source_of(step.equation, 0):
+            outputs = equations.bind(step.equation, [values[x] for x in step.inputs])
+        values |= {x: y for x, y in zip(step.outputs, outputs, strict=True) if x not in given}
+    return [values[x] for x in results]
+
+
 class Call:
     """`operands` has the outer array for each of the body's arguments."""
 
@@ -35,14 +50,7 @@ class Call:
         return postorder(results, lambda x: () if x in given else x.sources)
 
     def _run(self, given: Mapping[Array, Any], results: Sequence[Array]) -> list[Any]:
-        """Computes some of the body's arrays, in the body's order."""
-        needed = [x for x in self.needed(given, results) if x not in given]
-        values = {x: x.constant for x in needed if x.constant is not None} | {**given}
-        for step in sorted({x.step for x in needed if x.step}, key=self.body.position.__getitem__):
-            with equations.source_of(step.equation, 0):
-                outputs = equations.bind(step.equation, [values[x] for x in step.inputs])
-            values |= {x: y for x, y in zip(step.outputs, outputs, strict=True) if x not in given}
-        return [values[x] for x in results]
+        return computed(self.body, [*given], results, *given.values())
 
 
 class Checkpoint(Call):
@@ -81,11 +89,15 @@ class Scan(Call):
         """Each stacked result, with the body's array that it collects."""
         return dict([*zip(self.step.outputs, self.body.results, strict=True)][len(self.carried) :])
 
-    def add_entry(self, stack: Array, aval: Any) -> Array:
-        """Returns a new argument of the body, which `again` takes from this outer stack."""
-        self.entries.append(entry := Array(aval))
-        self.operands[entry] = stack
-        return entry
+    def sharing(self, argument: Array, other: "Scan") -> Array:
+        """Returns the body's argument that has the value of another scan's constant or entry."""
+        own = self.constants if argument in other.constants else self.entries
+        outer = other.operands[argument]
+        if not (found := [x for x in own if self.operands[x] is outer]):
+            found = [Array(argument.aval)]
+            own += found
+            self.operands[found[0]] = outer
+        return found[0]
 
     def open_checkpoint(self) -> None:
         """Inlines the body's one checkpoint. The loop keeps XLA from undoing it anyway."""

@@ -1,7 +1,8 @@
 """Multiplies the two cotangents of a split product as a stack, in place of their concatenation.
 
 One kernel computes both, and can write one after the other. Each dot that read the concatenation
-gets one more axis of size 2, which it sums over or passes on.
+gets one more axis of size 2, which it sums over or passes on. A ragged dot has no room for that
+axis, so a ragged product's kernel writes the concatenation itself, half a row at a time.
 """
 
 import itertools
@@ -28,27 +29,32 @@ def stack_halves(graph: Graph) -> None:
     changes: dict[Array, Array] = {}
     for step in [*graph.steps]:
         found = halves.joined_by(step)
-        if found and nbytes(found.whole) >= _FEWEST_BYTES and _follow_one_dot(found):
+        if not (found and nbytes(found.whole) >= _FEWEST_BYTES and (dot := _shared_dot(found))):
+            continue
+        if not dot.sizes:
             changes |= _without_the_whole(found, graph)
+        elif found.cut.axis == 1 and found.arrays[0].aval.shape == dot.out.aval.shape[-2:]:
+            (changes[found.whole],) = graph.trace(stacking.side_by_side, found.arrays, step)
     if changes:
         graph.replace(changes)
 
 
-def _follow_one_dot(found: Halves) -> bool:
-    """Says whether one epilogue could compute both halves. If not, XLA joins them as it does."""
+def _shared_dot(found: Halves) -> Dot | None:
+    """Returns a dot whose epilogue could compute both halves. Without one, XLA joins them."""
 
-    def products(array: Array) -> set[Array]:
+    def products(array: Array) -> list[Array]:
         seen = [array]
         for x in itertools.islice(seen, patterns.MOST_ARRAYS):
             if x.step and (kinds.is_elementwise(x.step) or kinds.keeps_values(x.step)):
                 seen += [y for y in x.sources if y.aval.size == x.aval.size and y not in seen]
-        return {x for x in seen if patterns.dot_of(x.step)}
+        return [x for x in seen if patterns.dot_of(x.step)]
 
     first, second = found.arrays
     is_computed = not any(
         patterns.dot_of(patterns.before_rearranging(x).step) for x in found.arrays
     )
-    return is_computed and first.aval == second.aval and bool(products(first) & products(second))
+    others = products(second) if is_computed and first.aval == second.aval else []
+    return next((patterns.dot_of(x.step) for x in products(first) if x in others), None)
 
 
 def _without_the_whole(found: Halves, graph: Graph) -> dict[Array, Array]:

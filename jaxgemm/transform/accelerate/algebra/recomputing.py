@@ -45,7 +45,7 @@ def weights(saved: Mapping[Array, Array], forward: Scan, backward: Scan) -> set[
     """Has the backward scan dequantize for itself. Returns the saved arrays that this spares."""
     entries = dict.fromkeys(forward.entries)
     found = chains.made_from({*entries}, forward.body)
-    entry_for = functools.cache(lambda x: backward.add_entry(forward.operands[x], x.aval))
+    entry_for = functools.partial(backward.sharing, other=forward)
     changes: dict[Array, Array] = {}
     for value, entry in saved.items():
         if value in found and (users := backward.body.users[entry]):

@@ -28,7 +28,7 @@ def save_later_values(graph: Graph) -> None:
     for step in steps:
         if step.name == "remat2":
             changes |= _across_a_checkpoint(step, graph, numbers, by_number)
-        elif (forward := _forward_scan(step, graph)) and changes.keys().isdisjoint(forward.outputs):
+        elif (forward := forward_scan(step, graph)) and changes.keys().isdisjoint(forward.outputs):
             changes |= _across_scans(Scan(forward, graph), step, numbers)
     if changes:
         graph.replace(changes)
@@ -52,7 +52,7 @@ def _across_a_checkpoint(
     return call.given(later) if later else {}
 
 
-def _forward_scan(backward: Step, graph: Graph) -> Step | None:
+def forward_scan(backward: Step, graph: Graph) -> Step | None:
     """Returns the scan that makes a large array for this one alone."""
     private = (x for x in backward.inputs if x.step and graph.sole_user(x))
     steps = (x.step for x in private if nbytes(x) >= _FEWEST_BYTES)

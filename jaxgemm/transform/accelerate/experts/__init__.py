@@ -1,0 +1,16 @@
+"""Rewrites the backward pass of a mixture of experts, so that it needs no array of rows by width.
+
+`weighting` moves the router's weights into an epilogue, after `rows` has found them. That needs the
+forward pass in view. Where the backward pass is a function of its own, `residuals` says what it
+should compute again: `scans` sees to that in a pair of scans, and `reverse` in a pair of calls.
+"""
+
+from jaxgemm.transform.accelerate.algebra import patterns
+from jaxgemm.transform.accelerate.experts import scans, weighting
+from jaxgemm.transform.accelerate.graph import Graph
+
+
+def rewrite(graph: Graph) -> None:
+    if not graph.is_spread and patterns.has_fixed_shapes(graph):
+        scans.save_less(graph)
+        weighting.rewrite(graph)

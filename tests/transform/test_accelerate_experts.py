@@ -1,0 +1,293 @@
+"""A mixture of experts: what runs in epilogues, what is saved, and that the values are right."""
+
+import re
+from functools import partial
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxgemm as jg
+from jaxgemm.transform.accelerate import estimate
+from jaxgemm.transform.accelerate.algebra import cotangents, saved
+from tests import gpu_compiler
+from tests.emu import lowering as emulator
+from tests.emu.driver import Schedule, Timing
+from tests.support import spec
+
+pytestmark = pytest.mark.usefixtures("for_h100", "on_cpu", "quick_compiles")
+
+F32, BF16, TOP = jnp.float32, jnp.bfloat16, 2
+LARGE = {"tokens": 65536, "width": 2048, "hidden": 768, "experts": 128}
+SMALL = {"tokens": 72, "width": 80, "hidden": 64, "experts": 4}
+
+
+@pytest.fixture
+def at_any_size():
+    """Makes each rewrite pay, so that small arrays can check its values."""
+    with (
+        mock.patch.object(cotangents, "_FEWEST_BYTES", 0),
+        mock.patch.object(saved, "_FEWEST_BYTES", 0),
+        mock.patch.object(estimate, "gain_by_reducing", return_value=1),
+    ):
+        yield
+
+
+def added(x, rows, order):
+    return jnp.zeros(x.shape, rows.dtype).at[order // TOP].add(rows).astype(x.dtype)
+
+
+def by_row(shares, order):
+    return shares.ravel()[order, None]
+
+
+def wide(x):
+    return x.astype(jnp.promote_types(x.dtype, F32))
+
+
+def kept(order):
+    return (order % 5 > 0)[:, None]
+
+
+# Each takes the tokens, the activations, the last product, the shares and the order.
+WEIGHINGS = {
+    "rows": lambda x, a, down, s, order: added(x, down(a) * by_row(s, order), order),
+    "float32": lambda x, a, down, s, order: added(x, wide(down(a)) * by_row(s, order), order),
+    "twice": lambda x, a, down, s, order: added(x, by_row(s, order) * down(a) * 2.5, order),
+    "masked": lambda x, a, down, s, order: added(
+        x, jnp.where(kept(order), down(a), 0) * by_row(s, order), order
+    ),
+    "masked last": lambda x, a, down, s, order: added(
+        x, jnp.where(~kept(order), 0, down(a) * by_row(s, order)), order
+    ),
+    "hidden": lambda x, a, down, s, order: added(x, down(a * by_row(s, order)), order),
+}
+
+
+def layer(weighing, weights, x, shares, chosen, sizes):
+    order, (*first, last) = jnp.argsort(chosen.ravel()), weights
+    products = [lax.ragged_dot(x[order // TOP], w, sizes) for w in first]
+    gate, up = products if len(first) == 2 else jnp.split(products[0], 2, -1)
+    down = partial(lax.ragged_dot, rhs=last, group_sizes=sizes)
+    return WEIGHINGS[weighing](x, jax.nn.silu(gate) * up, down, shares, order)
+
+
+def scanned(fn):
+    def model(weights, x, *routing):
+        stacks = jax.tree.map(lambda x: jnp.stack([x, x]), (weights, routing))
+        return lax.scan(lambda x, own: (fn(own[0], x, *own[1]), None), x, stacks)[0]
+
+    return model
+
+
+def with_gradients(fn):
+    def step(weights, x, shares, chosen, sizes, cotangent):
+        out, pull = jax.vjp(lambda *moving: fn(*moving, chosen, sizes), weights, x, shares)
+        return out, pull(cotangent)
+
+    return step
+
+
+# Each takes `accelerate`, or the identity, and a layer.
+PLACES = {
+    "around": lambda by, fn: by(with_gradients(fn)),
+    "inside": lambda by, fn: with_gradients(by(fn)),
+    "inside, jitted": lambda by, fn: with_gradients(by(jax.jit(fn))),
+    "checkpoint": lambda by, fn: by(with_gradients(jax.checkpoint(fn))),
+    "scan": lambda by, fn: by(with_gradients(scanned(fn))),
+    "in a scan": lambda by, fn: with_gradients(scanned(by(fn))),
+}
+
+
+def types(tokens, width, hidden, experts, is_split=True, dtype=BF16):
+    first = [(width, 2 * hidden)] if is_split else [(width, hidden)] * 2
+    weights = [spec(experts, *x, dtype=dtype) for x in [*first, (hidden, width)]]
+    x, shares = spec(tokens, width, dtype=dtype), spec(tokens, TOP, dtype=dtype)
+    return weights, x, shares, spec(tokens, TOP, dtype="int32"), spec(experts, dtype="int32"), x
+
+
+def arguments(sizes=(50, 0, 3, 91), **how):
+    rng = np.random.default_rng(0)
+    weights, x, shares, chosen, _, _ = types(**SMALL, **how)
+
+    def normal(like, deviation=1.0):
+        return np.asarray(rng.normal(0, deviation, like.shape), like.dtype)
+
+    weights = [normal(w, w.shape[1] ** -0.5) for w in weights]
+    shares = np.asarray(rng.uniform(size=shares.shape), shares.dtype)
+    chosen = rng.integers(len(sizes), size=chosen.shape, dtype=np.int32)
+    return [weights, normal(x), shares, chosen, np.int32(sizes), normal(x)]
+
+
+def steps(weighing="rows", place="around"):
+    """Returns the accelerated step and the plain one."""
+    return [PLACES[place](by, partial(layer, weighing)) for by in (jg.accelerate, lambda fn: fn)]
+
+
+def assert_as_exact(results, plain, args):
+    with jax.enable_x64():
+        doubles = jax.tree.map(lambda x: x if x.dtype == np.int32 else np.float64(x), args)
+        exact = jax.tree.leaves(jax.device_get(jax.jit(plain)(*doubles)))
+
+    def errors(found):
+        pairs = zip(jax.tree.leaves(found), exact, strict=True)
+        return np.array([np.linalg.norm(np.float64(x) - y) for x, y in pairs])
+
+    strict = jax.jit(plain, compiler_options={"xla_allow_excess_precision": False})(*args)
+    # Equally many roundings give errors that differ by chance.
+    assert np.all(errors(results) <= 1.1 * errors(strict)), errors(results) / errors(strict)
+
+
+def derivative_kernel(report):
+    (found,) = (x for x in report if "sub" in (x.rewritten or ""))
+    return found
+
+
+def written(record):
+    return re.findall(r"\w+\[[\d, ]*\]", record.signature.split("->")[1])
+
+
+def is_slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("weighing", "place"),
+    [
+        ("rows", "around"),
+        ("rows", "inside"),
+        *(is_slow(x, y) for x in WEIGHINGS for y in PLACES if x != "rows" or y > "inside"),
+        *(is_slow("rows", y) for y in ("checkpoint", "in a scan")),
+    ],
+)
+def test_the_derivative_and_the_shares_run_in_one_epilogue(weighing, place):
+    report = jg.explain(steps(weighing, place)[0], *types(**LARGE))
+    assert len(report) == 6 + (place == "checkpoint") and all(x.kernel for x in report), report
+    assert report[0].rewritten.startswith("two products"), report
+    # The kernel also writes the weighted activations, unless the gate's kernel has done that.
+    has_it_already = place == "checkpoint" or (weighing, place) == ("hidden", "around")
+    *stored, sums = written(derivative_kernel(report))
+    assert stored == ["bfloat16[131072, 768]"] * (2 if has_it_already else 3), report
+    assert sums.endswith("[131072]"), report
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("at_any_size")
+@pytest.mark.parametrize(
+    ("weighing", "place"), [(x, "around") for x in WEIGHINGS] + [("masked", x) for x in PLACES][1:]
+)
+def test_gradients_are_as_exact_as_the_steps_one_by_one(weighing, place):
+    (ours, plain), args = steps(weighing, place), arguments()
+    assert_as_exact(jax.jit(ours)(*args), plain, args)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("at_any_size")
+@pytest.mark.parametrize("is_split", [True, False])
+def test_the_kernels_on_empty_experts_one_busy_expert_and_dropped_rows(is_split):
+    ours, plain = steps()
+    assert "reduce_sum" in derivative_kernel(jg.explain(ours, *arguments())).rewritten
+    for sizes in (50, 0, 3, 91), (0, 0, 144, 0), (7, 70, 0, 20):
+        args = arguments(sizes, is_split=is_split)
+        results = emulator.run(ours, *args, schedules=[Schedule(Timing.EARLY, 0)])
+        assert_as_exact(results, plain, args)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("at_any_size")
+@pytest.mark.parametrize("is_split", [True, False])
+def test_the_kernels_on_a_gpu(is_split, on_kernels):
+    (ours, plain), args = steps(), arguments((7, 70, 0, 20), is_split=is_split)
+    with jg.options(target=on_kernels.name), jax.default_device(jax.devices()[0]):
+        results = jax.device_get(jax.jit(ours)(*args))
+    assert_as_exact(results, plain, args)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weighing", ["rows", "masked", "masked last"])
+def test_nan_in_the_share_of_a_dropped_row_reaches_no_other_gradient(weighing):
+    (ours, _), args = steps(weighing), arguments((7, 70, 0, 20))
+    order = np.argsort(args[3].ravel(), kind="stable")
+    _, clean = jax.jit(ours)(*args)
+    dropped = (np.arange(len(order)) >= 97) | ((order % 5 == 0) & (weighing == "masked"))
+    args[2].ravel()[order[dropped]] = np.nan
+    _, gradients = jax.jit(ours)(*args)
+    jax.tree.map(np.testing.assert_array_equal, gradients, clean)
+    assert not np.any(np.float32(gradients[2]).ravel()[order[dropped]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "how",
+    [LARGE | {"dtype": jnp.float16}, LARGE | {"width": 256}],
+    ids=["float16", "wide experts"],
+)
+def test_the_shares_stay_on_the_cotangent(how):
+    report = jg.explain(steps()[0], *types(**how))
+    assert "reduce_sum" not in derivative_kernel(report).rewritten and len(report) == 6
+
+
+@pytest.mark.slow
+def test_a_backward_call_repeats_no_product_that_it_would_need():
+    def biased(x, a, down, s, order):
+        return added(x, (down(a) + x[0]) * by_row(s, order), order)
+
+    with mock.patch.dict(WEIGHINGS, biased=biased):
+        for place in ("inside", "scan"):
+            assert len(jg.explain(steps("biased", place)[0], *types(**LARGE))) == 6
+
+
+@pytest.mark.slow
+def test_a_second_derivative_keeps_a_custom_rule():
+    @jax.custom_jvp
+    def rounded(x):
+        return jnp.round(x)
+
+    rounded.defjvp(lambda xs, dots: (rounded(*xs), dots[0]))
+
+    def through(x, a, down, s, order):
+        return WEIGHINGS["rows"](x, rounded(4 * a), down, s, order)
+
+    def second(step):
+        def size(x):
+            return jnp.square(step(weights, x, *others)[1][1]).sum()
+
+        return jax.jit(jax.grad(size))(x)
+
+    weights, x, *others = arguments(dtype=F32)
+    with mock.patch.dict(WEIGHINGS, through=through):
+        ours, plain = map(second, steps("through", "inside"))
+    assert np.linalg.norm(ours - plain) < 1e-4 * np.linalg.norm(plain)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("at_any_size")
+@pytest.mark.parametrize("place", ["around", "inside"])
+def test_each_device_of_a_shard_map_has_the_same_epilogue(place):
+    devices = jax.devices("cpu")[:2]
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,), devices=devices)
+    specs = jax.P(), *[jax.P("x")] * 5
+    out_specs = jax.P("x"), specs[:3]
+    sharded = partial(jax.shard_map, mesh=mesh, in_specs=specs, out_specs=out_specs)
+    ours, plain = steps("float32", place)
+    weights, *others = arguments()
+    args = [weights, *(np.concatenate([x, x[::-1]]) for x in others)]
+    assert "reduce_sum" in derivative_kernel(jg.explain(sharded(ours), *args)).rewritten
+    assert_as_exact(jax.jit(sharded(ours))(*args), sharded(plain), args)
+
+
+def passes_over_the_activations():
+    def count(place):
+        text = gpu_compiler.optimized(steps(place=place)[0], *types(**LARGE))
+        return len(re.findall(r"\[131072,(768|1536)\].* (fusion|copy)\(", text))
+
+    return [*map(count, ("around", "inside", "checkpoint"))]
+
+
+@gpu_compiler.needs_plugin
+@pytest.mark.slow
+def test_xla_makes_no_pass_over_the_activations():
+    assert gpu_compiler.in_own_process(passes_over_the_activations) == [0, 0, 0]
