@@ -139,6 +139,16 @@ def _square_wave_rows(concurrent: int, tile_m: int, tile_n: int) -> float:
     return math.sqrt(concurrent * tile_n / tile_m)
 
 
+def rows_of_band(
+    problem: Problem, target: Target, tile_m: int, tile_n: int, concurrent: int
+) -> int:
+    """Returns how many rows of tiles a band has, if `concurrent` tiles run at a time."""
+    rows = ceil_div(problem.m, tile_m)
+    square_wave_rows = _square_wave_rows(concurrent, tile_m, tile_n)
+    wanted_rows = _STORING_BAND_ROWS if _waits_for_stores(problem, target) else square_wave_rows
+    return ceil_div(rows, min(rows, max(1, round(rows / wanted_rows))))
+
+
 def _bands(
     problem: Problem,
     target: Target,
@@ -150,9 +160,7 @@ def _bands(
 ) -> tuple[int, Argument]:
     """Returns the number of tiles, and a `BandScheduler` for `concurrent` of them at a time."""
     rows, columns = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
-    square_wave_rows = _square_wave_rows(concurrent, tile_m, tile_n)
-    wanted_rows = _STORING_BAND_ROWS if _waits_for_stores(problem, target) else square_wave_rows
-    band_rows = ceil_div(rows, min(rows, max(1, round(rows / wanted_rows))))
+    band_rows = rows_of_band(problem, target, tile_m, tile_n, concurrent)
     last_band = (rows - 1) // band_rows
     # A narrow last group would be the slowest. Clusters gain nothing from groups.
     best = max(_GROUP_COLUMNS, key=lambda size: min((columns - 1) % size + 1, min(_GROUP_COLUMNS)))

@@ -1,4 +1,4 @@
-"""The sm90 kernel's launch: its C++ type, and the tensor maps and L2 hints that move its data."""
+"""The sm90 kernel's launch: its C++ type, and the tensor maps that move its data."""
 
 import math
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from jaxgemm.kernels import arguments, fusion, reductions, scheduling, triangle
 from jaxgemm.kernels.arguments import WARP_SIZE, Buffers, cuda_bool, cuda_type, template
 from jaxgemm.kernels.config import SHORTEST_ROW_BYTES
-from jaxgemm.kernels.sm90 import runs, waves
+from jaxgemm.kernels.sm90 import hints, runs, waves
 from jaxgemm.problem import Input, Matrix, Problem, Ragged, Reduction
 from jaxgemm.runtime.launch import Argument, Integer, Launch, TensorMap
 from jaxgemm.target import CACHE_LINE_BYTES, CHUNK_BYTES, Target
@@ -20,10 +20,6 @@ WGMMA_ROWS = 64
 WARPGROUP_SIZE = WARPS_PER_GROUP * WARP_SIZE
 _THREADS = 3 * WARPGROUP_SIZE  # A block has a producer and two consumers.
 _SUM_BARRIER_BYTES = 8
-
-# Hopper's encodings of L2 eviction policies. The default is not what `createpolicy` makes of
-# evict_normal, which halves the bandwidth of L2 hits.
-_EVICT_NORMALLY, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
 
 # One TMA instruction moves this: the length of a stored row, and how many.
 TmaBox = tuple[int, int]
@@ -47,11 +43,11 @@ def build(config: "Sm90Config", problem: Problem, target: Target, buffers: Buffe
         problem, buffers = problem.transposed(), buffers.transposed()
     grid, memory = waves.of(config, problem, target, buffers), config.memory(problem, target)
     dealer = scheduling.dealer(buffers, f"Cluster<{grid.cluster}, 1>", memory.stages)
-    span, block_k = config.own_span(problem), config.block_k(problem)
+    policies, block_k = hints.of_operands(config, problem, target), config.block_k(problem)
     a_box, b_box = _operand_boxes(config, problem)
     producer = {
         "operands": arguments.operands(problem, buffers, block_k),
-        **_operand_views(problem, buffers, (a_box, b_box), span, block_k, target),
+        **_operand_views(problem, buffers, (a_box, b_box), policies, block_k),
     }
     epilogue = _epilogue(config, problem, buffers, memory, target)
     boxes = {"Producer::CopyA": a_box, "Producer::CopyB": b_box}
@@ -140,10 +136,8 @@ def _sinks(
             return Sink(f"Storing<{kind}>", {"store": {"tensor": tensor}})
         length = min(CACHE_LINE_BYTES // result.dtype.itemsize, WGMMA_ROWS)
         box = (length, grain) if result.column_major else (grain, WGMMA_ROWS)
-        # A cache line that leaves L2 half written costs memory a second visit.
-        whole_lines = result.alignment == box[0] * result.dtype.itemsize == CACHE_LINE_BYTES
-        streams = whole_lines and result.nbytes > target.l2_bytes
-        view = _view(result, buffer, box, _EVICT_FIRST if streams else _EVICT_NORMALLY)
+        policy = hints.of_result(config, problem, target, result, box[0] * result.dtype.itemsize)
+        view = _view(result, buffer, box, policy)
         kind = f"TmaStore<{_subtile(problem, result, grain)}, {memory.staging_buffers}>"
         return Sink(f"Storing<{kind}>", {"store": {"tensor": tensor, "view": view}}, box)
 
@@ -204,32 +198,19 @@ def _operand_views(
     problem: Problem,
     buffers: Buffers,
     boxes: tuple[TmaBox, TmaBox],
-    span: tuple[int, int],
+    policies: hints.Policies,
     block_k: int,
-    target: Target,
 ) -> dict[str, Argument]:
-    """Returns the producer's `TmaView`s. `span` is the rows and columns that a cluster computes."""
-    l2 = target.l2_bytes
-    a_bytes, b_bytes = problem.a.nbytes, problem.b.nbytes * problem.products
-
-    def policy(read_once: bool, own: int, other: int) -> int:
-        """What passes through L2 once should not push out what is needed again. With a result of
-        more than a few megabytes, though, the hint costs more than it saves."""
-        streams = read_once and own > l2 and other <= l2 // 2 and problem.out.nbytes <= l2 // 16
-        return _EVICT_FIRST if streams else _EVICT_NORMALLY
-
-    groups = problem.groups.count if problem.groups else 1
-    m = problem.m // groups if problem.is_ragged(Ragged.ROWS) else problem.m
-    n = problem.n // groups if problem.is_ragged(Ragged.COLUMNS) else problem.n
-    a_policy = policy(n <= span[1], a_bytes, b_bytes)
-    b_policy = policy(m <= span[0], b_bytes, a_bytes)
+    """Returns the producer's `TmaView`s."""
     a, b = problem.a, problem.b
     if problem.is_ragged(Ragged.K):
         a, b = _sliding(a, block_k), _sliding(b, block_k)
     a_gather, b_gather = problem.gathers
     return {
-        "a_view": {} if a_gather else _operand_view(a, buffers.a, boxes[0], a_policy),
-        "b_views": [] if b_gather else [_operand_view(b, x, boxes[1], b_policy) for x in buffers.b],
+        "a_view": {} if a_gather else _operand_view(a, buffers.a, boxes[0], policies.a),
+        "b_views": []
+        if b_gather
+        else [_operand_view(b, x, boxes[1], policies.b) for x in buffers.b],
     }
 
 
