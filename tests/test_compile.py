@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import jaxgemm
-from bench.gemm import Gemm
+from bench.gemm import Gemm, problem_of
 from bench.groups import Against, groups
 from bench.layers import LAYERS
 from jaxgemm import target as targets
@@ -19,7 +19,7 @@ from jaxgemm.kernels import direct, plan, sm80
 from jaxgemm.runtime import nvrtc
 from jaxgemm.transform.explain import lower_dry
 from tests import formats
-from tests.kernels.catalogue import SM90_16_BIT
+from tests.kernels.catalogue import SM90_16_BIT, hopper
 from tests.scale import SCALE, thinned
 from tests.support import problem, spec
 
@@ -85,6 +85,13 @@ def assert_compiles_well(launch):
 def test_gemm(card, config, size, dtype, layout):
     built = plan.build(problem(size, size, size, layout, dtype), config, targets.named(card))
     assert_compiles_well(built.gemm)
+
+
+@pytest.mark.slow
+def test_a_fused_layer_whose_last_wave_is_split():
+    layer = problem_of(Gemm(4096, 11008, 4096, layer="bias+GELU"))
+    config = hopper(128, 256, (2, 1), splits_last_wave=True)
+    assert_compiles_well(plan.build(layer, config, targets.named("h100")).gemm)
 
 
 @pytest.mark.parametrize("size", [519, 522], ids=["elements", "words"])

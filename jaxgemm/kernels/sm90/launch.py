@@ -208,9 +208,7 @@ def _operand_views(
     a_gather, b_gather = problem.gathers
     return {
         "a_view": {} if a_gather else _operand_view(a, buffers.a, boxes[0], policies.a),
-        "b_views": []
-        if b_gather
-        else [_operand_view(b, x, boxes[1], policies.b) for x in buffers.b],
+        "b_views": [_operand_view(b, x, boxes[1], policies.b) for x in buffers.b if not b_gather],
     }
 
 

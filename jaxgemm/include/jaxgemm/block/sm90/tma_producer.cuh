@@ -140,8 +140,12 @@ struct TmaProducer {
     } while (block < work.k_end);
   }
 
-  JAXGEMM_DEVICE void issue_once(int warp, const Work& work, int block, Memory stages,
+  JAXGEMM_DEVICE void issue_once(int warp, Work work, int block, Memory stages,
                                  const Ring& ring) const {
+    if (Cluster::kSize > 1 && work.is_segment) {  // Kept from block to block, two copies spill.
+      work.row = ptx::opaque(work.row);
+      work.column = ptx::opaque(work.column);
+    }
     if (warp == 0) {
       a_copy(work, block).issue(stages.a(ring.stage), ring.full());
     } else {
