@@ -84,7 +84,7 @@ FLOATS = small(T, D, seed=1), small(E, D, D, seed=2), small(T, K, seed=3)
 def with_gradients(layer):
     def step(*floats):
         out, pull_back = jax.vjp(layer, *floats)
-        return out, pull_back(small(*out.shape, seed=4))
+        return out, pull_back(small(*out.shape, seed=4).astype(out.dtype))
 
     return step
 

@@ -101,12 +101,18 @@ def _proof(equation: Any, scope: Scope) -> _Proof | None:
     if rows != count and (name == "scatter" or facts.is_integer(operand.aval)):
         return None
     adds = name == "scatter-add" and not ((initial := scope.fact(operand)) and initial.is_zero)
-    for x in scope.relatives(indices):
-        found = scope.fact(x) if facts.fits(x.aval) and x.aval.size == count else None
+    for x in (x for x in scope.relatives(indices) if _could_stand_for(x.aval, indices.aval)):
+        found = scope.fact(x)
         if found and found.permutation == fact.permutation and found.is_a_permutation:
             key = Key.ORDER if found.is_inverse == fact.is_inverse else Key.INVERSE
             return _Proof(x, Grouping(key, rows, run), adds)
     return _Proof(indices, Grouping(Key.ROWS, rows, count // rows), adds)
+
+
+def _could_stand_for(key: Any, indices: Any) -> bool:
+    """In a `shard_map`, a key that varies over more devices would change the result's type."""
+    is_alike = facts.fits(key) and key.size == indices.size
+    return is_alike and key.manual_axis_type.varying <= indices.manual_axis_type.varying
 
 
 def _is_plain(equation: core.JaxprEqn) -> bool:
@@ -119,7 +125,8 @@ def _is_plain(equation: core.JaxprEqn) -> bool:
     meshes = {x.sharding.mesh for x in avals}
     if any(size > 1 and y not in x.manual_axes for x in meshes for y, size in x.shape.items()):
         return False
-    if any(any(x.sharding.spec) for x in avals):
+    types = (y for x in avals for y in (x.sharding.spec, x.manual_axis_type))
+    if any(x.unreduced or x.reduced for x in types) or any(any(x.sharding.spec) for x in avals):
         return False
     is_a_table = jnp.issubdtype(avals[0].dtype, jnp.integer) and avals[0].ndim > 1
     return is_a_table or jnp.issubdtype(avals[0].dtype, jnp.inexact)
