@@ -25,6 +25,7 @@ _FEWEST_STAGES, _MAX_STAGES = 3, 12
 _WIDEST_WGMMA = 256
 # More of these in flight slow a stream from memory down.
 _LARGE_STAGE_BYTES, _MAX_LARGE_STAGES = 32 * KIB, 5
+_MMA_STAGES = 4
 _MAX_BUFFERS = 4
 _WELL_REUSED = 4096  # From this M and N, each operand is read many times.
 _CRAMPED_STAGE_ROWS = 512  # Stages with this many rows leave room for only one staged input.
@@ -246,7 +247,7 @@ class Sm90Config(PipelinedConfig):
         room = target.shared_bytes_each(self.blocks_per_sm(target)) - inputs * _BUFFER_BYTES
         stage_bytes = self._stage_bytes(problem) + _BARRIER_BYTES_PER_STAGE
         is_large = stage_bytes >= _LARGE_STAGE_BYTES or self.tile_k > PANEL
-        most = _MAX_LARGE_STAGES if is_large else _MAX_STAGES
+        most = _MMA_STAGES if self.uses_mma else _MAX_LARGE_STAGES if is_large else _MAX_STAGES
         buffer_bytes = _BUFFER_BYTES if problem.results else 0
         stages = min((room - 2 * buffer_bytes) // stage_bytes, most)
         if self._stages_whole_tiles(problem):
