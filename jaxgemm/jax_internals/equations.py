@@ -44,6 +44,11 @@ def is_annotated(equation: core.JaxprEqn) -> bool:
     return bool(equation.ctx.xla_metadata or getattr(equation.ctx, "compute_type", None))
 
 
+def has_side_effects(code: Any) -> bool:
+    """Says whether a jaxpr or an equation has effects other than those of collectives."""
+    return any(type(x).__name__ != "NamedAxisEffect" for x in code.effects)
+
+
 def is_call(equation: core.JaxprEqn) -> bool:
     """Says whether an equation computes no more than its jaxpr does."""
     return equation.primitive.name in _CALLS

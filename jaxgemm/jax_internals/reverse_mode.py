@@ -21,8 +21,15 @@ _custom_p.multiple_results = True
 ad.primitive_jvps[_custom_p] = lambda primals, tangents, jvp: jvp(primals, tangents)
 
 
-def register(primitive: core.Primitive, choose: Callable[..., Jvp | None]) -> None:
-    """Has reverse mode transpose `choose(is_moving, **params)`, unless that is None."""
+def register(
+    primitive: core.Primitive,
+    choose: Callable[..., Jvp | None],
+    adjust: Callable[..., dict[str, Any]] = dict,
+) -> None:
+    """Has reverse mode transpose `choose(is_moving, **params)`, unless that is None.
+
+    Either way, reverse mode first replaces the parameters with `adjust(**params)`.
+    """
     rules = getattr(_PRIVATE, "primitive_linearizations", None)
     from_jvp = getattr(_PRIVATE, "fallback_linearize_rule", None)
     if rules is None or from_jvp is None:
@@ -30,6 +37,7 @@ def register(primitive: core.Primitive, choose: Callable[..., Jvp | None]) -> No
     usual = rules.get(primitive) or (lambda *args, **params: from_jvp(primitive, *args, **params))
 
     def rule(is_reverse: Any, is_moving: Any, *primals: Any, **params: Any) -> Any:
+        params = adjust(**params) if is_reverse is True else params
         if is_reverse is True and (jvp := choose(is_moving, **params)):
             return from_jvp(_custom_p, is_reverse, is_moving, *primals, jvp=jvp)
         return usual(is_reverse, is_moving, *primals, **params)

@@ -24,6 +24,7 @@ from jaxgemm.settings import Options
 from jaxgemm.transform.accelerate import kinds, rewrite
 from jaxgemm.transform.accelerate.cross_entropy import reverse
 from jaxgemm.transform.accelerate.dequantization import reverse as dequantizing
+from jaxgemm.transform.accelerate.experts import nesting
 from jaxgemm.transform.accelerate.experts import reverse as with_experts
 from jaxgemm.transform.accelerate.graph import Graph, Shapes
 from jaxgemm.transform.accelerate.permutations import marking
@@ -96,6 +97,12 @@ def _in_reverse(
     return found or with_experts.derivative(call_jaxpr, is_moving, stage)
 
 
+def _for_reverse(call_jaxpr: Any, options: Options, **others: Any) -> dict[str, Any]:
+    """Returns a call's parameters, with an inner call in each body that needs `_in_reverse`."""
+    marked = nesting.with_marked_bodies(call_jaxpr, _marked, options, ())
+    return {"call_jaxpr": marked, "options": options, **others}
+
+
 def _run_eagerly(
     *operands: Any, call_jaxpr: Any, options: Options, scanned: Shapes = ()
 ) -> list[Any]:
@@ -155,6 +162,6 @@ def _marked(jaxpr: Any, options: Options, scanned: Shapes) -> Any:
 
 
 interpreters.register(call_p, _transformed)
-reverse_mode.register(call_p, _in_reverse)
+reverse_mode.register(call_p, _in_reverse, _for_reverse)
 call_p.def_impl(_run_eagerly)
 mlir.register_lowering(call_p, _lower, cacheable=False)

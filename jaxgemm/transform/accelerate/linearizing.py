@@ -9,6 +9,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad
 
+from jaxgemm.jax_internals import equations
 from jaxgemm.jax_internals.reverse_mode import Jvp
 from jaxgemm.jax_internals.tracers import rematerialized
 from jaxgemm.jaxpr import tracing
@@ -28,7 +29,7 @@ class Passes(NamedTuple):
 
 def is_possible(jaxpr: Any) -> bool:
     has_arrays = all(isinstance(x, Aval) for x in (*jaxpr.in_avals, *jaxpr.out_avals))
-    return has_arrays and not jaxpr.effects
+    return has_arrays and not equations.has_side_effects(jaxpr)
 
 
 class Linearized(NamedTuple):
