@@ -72,4 +72,4 @@ def _is_cheap(step: Step) -> bool:
         return step.outputs[0].size >= step.inputs[0].size
     if step.name in ("custom_jvp_call", "custom_vjp_call"):
         return all(map(_is_cheap, Graph(equations.callee_of(step.equation), False, ()).steps))
-    return bool(step.inputs) and kinds.is_lazy(step)
+    return bool(step.inputs) and (kinds.is_lazy(step) or step.name == "pvary")
