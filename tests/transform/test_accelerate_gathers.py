@@ -1,6 +1,7 @@
 """Under `accelerate`, rows that only ragged products read are neither stored nor saved."""
 
 import re
+from functools import partial
 from unittest import mock
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.sharding import AxisType, NamedSharding
 
 import jaxgemm as jg
 from jaxgemm.runtime.launch import TARGET
@@ -18,6 +20,7 @@ from tests import gathered
 from tests.gathered import EXPERTS, LAYERS, MODELS, ORDERS, SHARDED, TOP
 from tests.gpu_compiler import in_own_process, needs_plugin, optimized
 from tests.support import lower_for_cuda, spec
+from tests.transform import test_accelerate_experts as experts
 
 pytestmark = pytest.mark.usefixtures("for_h100", "on_cpu")
 
@@ -104,3 +107,23 @@ def test_the_planner_knows_that_the_source_is_stored_and_the_rows_are_not():
     (source,), (rows,) = (x.outputs for x in graph.steps if x.name in ("sin", "gather"))
     program = Program(graph)
     assert program.is_in_memory(source) and not program.is_in_memory(rows)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_backward_shard_map_needs_no_result_of_the_experts(kind):
+    mesh = jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices("cpu")[:2])
+    specs = jax.P(), *[jax.P("x")] * 5
+    layer = partial(experts.layer, "float32")
+    mapped = jax.shard_map(layer, mesh=mesh, in_specs=specs[:5], out_specs=jax.P("x"))
+    plain = experts.with_gradients(mapped)
+    weights, *others = experts.arguments()
+    args = weights, *(np.concatenate([x, x[::-1]]) for x in others)
+    args = [jax.device_put(x, NamedSharding(mesh, y)) for x, y in zip(args, specs, strict=True)]
+    with jax.set_mesh(mesh):
+        report = jg.explain(jg.accelerate(plain), *args)
+        ours, theirs = (jax.jit(x)(*args) for x in (jg.accelerate(plain), plain))
+    assert len(report) == 6 and sum("gathers" in (x.rewritten or "") for x in report) == 4
+    for x, y in zip(*(map(np.float32, jax.tree.leaves(z)) for z in (ours, theirs)), strict=True):
+        assert np.linalg.norm(x - y) < 0.01 * np.linalg.norm(y)
