@@ -224,3 +224,20 @@ def test_a_mesh_that_xla_partitions_keeps_its_scatters(is_typed):
     fast = jax.jit(jg.accelerate(step), in_shardings=sharding)
     assert row_scatters(fast, *args) == row_scatters(step, *FLOATS)
     np.testing.assert_array_equal(fast(*args)[1][0], step(*FLOATS)[1][0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "mode"), [(256, "drop"), (257, "clip")])
+def test_choices_are_sorted_as_bytes_and_counted_in_parts(count, mode):
+    def function(x, scores):
+        chosen = lax.top_k(scores, 8)[1].ravel()
+        keys, order = lax.sort_key_val(chosen, jnp.arange(chosen.size))
+        counts = jnp.arange(200).at[chosen * 2 - 250].add(chosen, mode=mode)
+        return keys, counts, experts(x[order // 8], jnp.ones((E, 1, 1)), chosen)
+
+    args = small(4096, 1), np.random.default_rng(0).normal(size=(4096, count)).astype(np.float32)
+    fast = jax.jit(jg.accelerate(function))
+    text = fast.lower(*args).as_text()
+    assert "64x200xi32" in text
+    assert ("32768xui8" in text) == (count == 256)
+    assert_identical(fast(*args), jax.jit(function)(*args))

@@ -12,7 +12,7 @@ from bench.programs.steps import experts
 from tests import gpu_compiler
 from tests.support import assert_identical, spec
 
-TOKENS, WIDTH, HIDDEN, EXPERTS, TOP = 2048, 512, 128, 16, 8
+TOKENS, WIDTH, HIDDEN, EXPERTS, TOP = 4096, 512, 128, 16, 8
 SHAPES = {
     "router": (WIDTH, EXPERTS),
     "gate_up": (EXPERTS, WIDTH, 2 * HIDDEN),
@@ -50,7 +50,7 @@ def test_each_sum_is_a_fusion_of_its_own_that_stores_only_its_result():
 @pytest.mark.gpu
 @pytest.mark.usefixtures("on_kernels")
 @pytest.mark.parametrize("layer", LAYERS)
-def test_each_run_has_the_same_bits(layer):
+def test_each_run_has_the_same_bits_and_jaxs_values(layer):
     rng = np.random.default_rng(0)
 
     def normal(*shape):
@@ -61,3 +61,6 @@ def test_each_run_has_the_same_bits(layer):
     first = fast(*args)
     for _ in range(5):
         assert_identical(fast(*args), first)
+    plain = jax.jit(lambda *xs: step(layer, *xs))(*args)
+    for x, y in zip(*(map(np.float32, jax.tree.leaves(z)) for z in (first, plain)), strict=True):
+        assert np.linalg.norm(x - y) <= 0.05 * np.linalg.norm(y)  # A near tie may go either way.

@@ -4,12 +4,13 @@
 function and its calls. `marking` replaces each gather and scatter that names every row equally
 often with one linear `primitive`, which carries the proof through JAX's transformations. When the
 function is lowered, `ordering` moves the arithmetic around those to the sorted rows, and `spelling`
-writes them as the plain gathers of `regrouping`.
+writes them as the plain gathers of `regrouping`. The router's `choices` are sorted and counted
+faster too.
 """
 
 from jaxgemm.transform.accelerate.algebra import patterns
 from jaxgemm.transform.accelerate.graph import Graph
-from jaxgemm.transform.accelerate.permutations import ordering
+from jaxgemm.transform.accelerate.permutations import choices, ordering
 from jaxgemm.transform.accelerate.permutations.primitive import regroup_p
 from jaxgemm.transform.accelerate.permutations.spelling import Spelling
 
@@ -20,6 +21,7 @@ def rewrite(graph: Graph, keeps_form: bool = False) -> None:
         return
     spelling = Spelling(graph)
     if not (keeps_form or graph.is_spread) and patterns.has_fixed_shapes(graph):
+        choices.rewrite(graph)
         ordering.rewrite(spelling)
     changes = {}
     for step in [x for x in graph.steps if x.equation.primitive is regroup_p]:

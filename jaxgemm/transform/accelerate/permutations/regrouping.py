@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 # Up to so many copies of a row are gathered one by one. XLA reduces more of them.
-_MOST_UNROLLED = 16
+_MOST_UNROLLED = 8
 _IN_BOUNDS = lax.GatherScatterMode.PROMISE_IN_BOUNDS
 
 
