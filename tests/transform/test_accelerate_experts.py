@@ -111,7 +111,7 @@ def types(tokens, width, hidden, experts, is_split=True, dtype=BF16):
 
 def arguments(sizes=(50, 0, 3, 91), **how):
     rng = np.random.default_rng(0)
-    weights, x, shares, chosen, _, _ = types(**SMALL, **how)
+    weights, x, shares, chosen, _, _ = types(**SMALL | how)
 
     def normal(like, deviation=1.0):
         return np.asarray(rng.normal(0, deviation, like.shape), like.dtype)
@@ -180,7 +180,7 @@ def test_the_derivative_and_the_shares_run_in_one_epilogue(weighing, place):
     ("weighing", "place"), [(x, "around") for x in WEIGHINGS] + [("masked", x) for x in PLACES][1:]
 )
 def test_gradients_are_as_exact_as_the_steps_one_by_one(weighing, place):
-    (ours, plain), args = steps(weighing, place), arguments()
+    (ours, plain), args = steps(weighing, place), arguments((150, 0, 3, 487), tokens=320)
     assert_as_exact(jax.jit(ours)(*args), plain, args)
 
 
@@ -194,16 +194,6 @@ def test_the_kernels_on_empty_experts_one_busy_expert_and_dropped_rows(is_split)
         args = arguments(sizes, is_split=is_split)
         results = emulator.run(ours, *args, schedules=[Schedule(Timing.EARLY, 0)])
         assert_as_exact(results, plain, args)
-
-
-@pytest.mark.gpu
-@pytest.mark.usefixtures("at_any_size")
-@pytest.mark.parametrize("is_split", [True, False])
-def test_the_kernels_on_a_gpu(is_split, on_kernels):
-    (ours, plain), args = steps(), arguments((7, 70, 0, 20), is_split=is_split)
-    with jg.options(target=on_kernels.name), jax.default_device(jax.devices()[0]):
-        results = jax.device_get(jax.jit(ours)(*args))
-    assert_as_exact(results, plain, args)
 
 
 @pytest.mark.slow

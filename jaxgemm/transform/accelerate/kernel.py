@@ -139,10 +139,14 @@ class Kernel:
 def _is_an_update(region: Region, results: Sequence[Array], leaves: Sequence[Term]) -> bool:
     """Says whether a kernel returns an argument's new value, such as a weight or a gradient sum.
 
-    If that is donated, or carried by a loop, XLA would otherwise copy the result over it.
+    If that is donated, or carried by a loop, XLA would otherwise copy the result over it. A sum of
+    ragged products is updated too, since each term has a row for every token and choice of expert.
     """
     (result, *others), large = results, [x.array for x in leaves if x.is_large]
-    if others or len(large) != 1 or not region.program.is_returned(result):
+    program = region.program
+    if others or len(large) != 1 or large[0].aval != result.aval or program.is_returned(large[0]):
         return False
-    is_argument = large[0].step is None and large[0].constant is None
-    return is_argument and large[0].aval == result.aval and not region.program.is_returned(large[0])
+    if step := large[0].step:
+        is_private = len(program.users(large[0])) == 1 and not program.graph.is_spread
+        return step.name == "ragged_dot_general" and is_private
+    return large[0].constant is None and program.is_returned(result)

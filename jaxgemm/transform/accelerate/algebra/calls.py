@@ -9,8 +9,9 @@ import jax
 from jax import lax
 
 from jaxgemm.jax_internals import equations
-from jaxgemm.jaxpr import tracing
+from jaxgemm.jaxpr import dataflow, tracing
 from jaxgemm.jaxpr.dataflow import Array, Step, postorder
+from jaxgemm.transform.accelerate import kinds
 from jaxgemm.transform.accelerate.graph import Graph
 
 
@@ -98,6 +99,17 @@ class Scan(Call):
             own += found
             self.operands[found[0]] = outer
         return found[0]
+
+    def inline_constants(self) -> None:
+        """Has the body make the arrays of one number, which JAX moves out of a loop."""
+        changes = {}
+        for x in self.constants:
+            outer, users = self.operands[x], self.body.users[x]
+            if users and kinds.is_constant(outer) and kinds.before_moves(outer).size == 1:
+                make = partial(dataflow.evaluate, [outer], {})
+                (changes[x],) = self.body.trace(make, [], users[0])
+        if changes:
+            self.body.replace(changes)
 
     def open_checkpoint(self) -> None:
         """Inlines the body's one checkpoint. The loop keeps XLA from undoing it anyway."""

@@ -29,6 +29,7 @@ def save_less(graph: Graph) -> None:
 def _across(forward: Scan, step: Step) -> dict[Array, Array]:
     if not (residuals.ragged_dots(forward.body) and patterns.has_fixed_shapes(forward.body)):
         return {}
+    forward.inline_constants()
     cheap, last = residuals.repeatable(forward.body)
     if not (trial := _repeating(cheap | last, forward, step)):
         return {}
@@ -49,6 +50,7 @@ def _repeating(repeated: Collection[Array], forward: Scan, step: Step) -> _Backw
     backward, collected = Scan(step, forward.outer), forward.stacks
     if not patterns.has_fixed_shapes(backward.body):
         return None
+    backward.inline_constants()
     stacks = {x: backward.operands[x] for x in backward.entries if backward.body.users[x]}
     values = {x: collected[y] for x, y in stacks.items() if y in collected}
     if not (dropped := {x: y for x, y in values.items() if y in repeated}):
