@@ -7,7 +7,14 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jaxgemm.epilogue.translation import Fused
-from jaxgemm.jax_internals.producers import FUSES_SLICES, axis_order, buffer_of, may_be_donated
+from jaxgemm.jax_internals.producers import (
+    BARRIER,
+    FUSES_SLICES,
+    axis_order,
+    buffer_of,
+    may_be_donated,
+    producer_name,
+)
 from jaxgemm.lowering.decision import UseKernel
 from jaxgemm.lowering.hlo import entries, gathering, packed, slicing
 from jaxgemm.lowering.hlo.barriers import barrier
@@ -76,9 +83,15 @@ def is_free_to_overwrite(
         return False
     buffers = spec.name(map(buffer_of, values))
     sources = [buffer_of(x.source.value) for x in _gathered(spec, values).values()]
+
+    def is_spent(buffer: ir.Value) -> bool:
+        """A ragged product is asked to replace another's result only if nothing else reads that."""
+        is_a_term = spec.contraction.is_ragged and producer_name(buffer) in (BARRIER, "func.call")
+        return is_a_term or may_be_donated(buffer, ctx.module_context.module)
+
     return any(
         buffers[slot] not in (*buffers.without(Role.INPUT).flat, *sources)
-        and may_be_donated(buffers[slot], ctx.module_context.module)
+        and is_spent(buffers[slot])
         for slot in typed_as_the_result(*types_of(ctx, spec))
     )
 

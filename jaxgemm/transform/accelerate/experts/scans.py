@@ -38,9 +38,15 @@ def _across(forward: Scan, step: Step) -> dict[Array, Array]:
     if not (found := _repeating(cheap | last if is_needless else cheap, forward, step)):
         return {}
     backward, added = found
-    carry, made = forward.again({}, [*forward.stacks.values(), *added.values()])
-    changes = dict(zip(forward.step.outputs, [*carry, *made], strict=False))
-    entries = dict(zip(added, made[len(forward.stacks) :], strict=True))
+    graph, needed = forward.outer, backward.needed(added, backward.body.results)
+    read = graph.returned | {
+        backward.operands.get(x) for x in (*backward.constants, *backward.carried, *needed)
+    }
+    kept = {x: y for x, y in forward.stacks.items() if x in read or graph.users[x] != [step]}
+    carry, made = forward.again({}, [*kept.values(), *added.values()])
+    changes = dict(zip(forward.step.outputs, carry, strict=False))
+    changes.update(zip(kept, made, strict=False))
+    entries = dict(zip(added, made[len(kept) :], strict=True))
     carry, made = backward.again(entries, [*backward.stacks.values()])
     return changes | dict(zip(step.outputs, [*carry, *made], strict=True))
 
