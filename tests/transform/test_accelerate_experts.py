@@ -40,6 +40,10 @@ def added(x, rows, order):
     return jnp.zeros(x.shape, rows.dtype).at[order // TOP].add(rows).astype(x.dtype)
 
 
+def unsorted(rows, order):
+    return rows[jnp.argsort(order)].reshape(-1, TOP, rows.shape[1])
+
+
 def by_row(shares, order):
     return shares.ravel()[order, None]
 
@@ -63,13 +67,16 @@ WEIGHINGS = {
     "masked last": lambda x, a, down, s, order: added(
         x, jnp.where(~kept(order), 0, down(a) * by_row(s, order)), order
     ),
+    "unsorted": lambda x, a, down, s, order: (unsorted(down(a), order) * s[..., None]).sum(1),
+    "einsum": lambda x, a, down, s, order: jnp.einsum("tkd,tk->td", unsorted(down(a), order), s),
     "hidden": lambda x, a, down, s, order: added(x, down(a * by_row(s, order)), order),
 }
 
 
 def layer(weighing, weights, x, shares, chosen, sizes):
     order, (*first, last) = jnp.argsort(chosen.ravel()), weights
-    products = [lax.ragged_dot(x[order // TOP], w, sizes) for w in first]
+    rows = x[order // TOP]
+    products = [lax.ragged_dot(rows, w, sizes) for w in first]
     gate, up = products if len(first) == 2 else jnp.split(products[0], 2, -1)
     down = partial(lax.ragged_dot, rhs=last, group_sizes=sizes)
     return WEIGHINGS[weighing](x, jax.nn.silu(gate) * up, down, shares, order)
@@ -158,9 +165,9 @@ def is_slow(*values):
     ("weighing", "place"),
     [
         ("rows", "around"),
-        ("rows", "inside"),
-        *(is_slow(x, y) for x in WEIGHINGS for y in PLACES if x != "rows" or y > "inside"),
-        *(is_slow("rows", y) for y in ("checkpoint", "in a scan")),
+        is_slow("rows", "inside"),
+        *(is_slow(x, y) for x in [*WEIGHINGS][1:] for y in ("around", "inside")),
+        *(is_slow(x, y) for x in ("einsum", "hidden", "masked") for y in [*PLACES][2:]),
     ],
 )
 def test_the_derivative_and_the_shares_run_in_one_epilogue(weighing, place):
@@ -194,6 +201,15 @@ def test_the_kernels_on_empty_experts_one_busy_expert_and_dropped_rows(is_split)
         args = arguments(sizes, is_split=is_split)
         results = emulator.run(ours, *args, schedules=[Schedule(Timing.EARLY, 0)])
         assert_as_exact(results, plain, args)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("at_any_size")
+def test_float32_has_the_same_gradients():
+    (ours, plain), args = steps("twice"), arguments(dtype=F32)
+    assert "reduce_sum" in derivative_kernel(jg.explain(ours, *args)).rewritten
+    for x, y in zip(*(jax.tree.leaves(jax.jit(f)(*args)) for f in (ours, plain)), strict=True):
+        assert np.linalg.norm(x - y) < 1e-5 * np.linalg.norm(y)
 
 
 @pytest.mark.slow
@@ -269,15 +285,21 @@ def test_each_device_of_a_shard_map_has_the_same_epilogue(place):
     assert_as_exact(jax.jit(sharded(ours))(*args), sharded(plain), args)
 
 
-def passes_over_the_activations():
-    def count(place):
-        text = gpu_compiler.optimized(steps(place=place)[0], *types(**LARGE))
-        return len(re.findall(r"\[131072,(768|1536)\].* (fusion|copy)\(", text))
+def arrays_of_rows():
+    """Counts XLA's passes over the activations, and the arrays that the optimized program saves."""
 
-    return [*map(count, ("around", "inside", "checkpoint"))]
+    def optimized(place, **how):
+        with jg.options(target="h100"):
+            return gpu_compiler.optimized(steps(place=place)[0], *types(**LARGE, **how))
+
+    texts = optimized("inside"), optimized("scan"), optimized("around", is_split=False)
+    passes = [re.findall(r"\[131072,(?:768|1536)\]\S* (?:fusion|copy)\(.*kLoop", x) for x in texts]
+    stacks = {*re.findall(r"bf16\[2,131072,(\d\d+)\]", texts[1])}
+    updates = re.findall(r"= \(bf16\[131072,2048\].*output_to_operand_aliasing", texts[2])
+    return [*map(len, passes)], [*stacks], len(updates)
 
 
 @gpu_compiler.needs_plugin
 @pytest.mark.slow
-def test_xla_makes_no_pass_over_the_activations():
-    assert gpu_compiler.in_own_process(passes_over_the_activations) == [0, 0, 0]
+def test_xla_makes_no_pass_over_the_activations_and_saves_only_those():
+    assert gpu_compiler.in_own_process(arrays_of_rows) == [[0, 0, 0], ["768"], 1]

@@ -9,6 +9,7 @@ with the `reductions` whose `passes` it could spare XLA. `fusing` picks the arra
 repeated calls of each of its `blocks`, `holding` XLA to the roundings of the steps that it keeps,
 and leaves `notes` for `explain`.
 `permutations` proves, before any transformation, which scatters of sorted rows can be gathers.
+`experts` then moves a router's weights into epilogues, and saves less for their backward pass.
 `updates` passes on what the function did to Python objects while it was traced.
 """
 
