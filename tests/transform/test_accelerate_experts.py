@@ -184,7 +184,12 @@ def test_the_derivative_and_the_shares_run_in_one_epilogue(weighing, place):
 @pytest.mark.slow
 @pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize(
-    ("weighing", "place"), [(x, "around") for x in WEIGHINGS] + [("masked", x) for x in PLACES][1:]
+    ("weighing", "place"),
+    [
+        *((x, "around") for x in WEIGHINGS),
+        *(("masked", x) for x in [*PLACES][1:]),
+        ("einsum", "scan"),
+    ],
 )
 def test_gradients_are_as_exact_as_the_steps_one_by_one(weighing, place):
     (ours, plain), args = steps(weighing, place), arguments((150, 0, 3, 487), tokens=320)

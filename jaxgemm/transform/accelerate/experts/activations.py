@@ -16,6 +16,11 @@ from jaxgemm.transform.accelerate.experts import finding
 from jaxgemm.transform.accelerate.graph import Graph
 
 
+def repeated(activation: Array, graph: Graph) -> Array:
+    """Returns an activation for one more user. An epilogue may compute what only it needs."""
+    return graph.again(activation) if _is_computed(activation) else activation
+
+
 def widened(activation: jax.Array) -> jax.Array:
     """Returns it in float32. The copy gives the result users of its own, in any dtype."""
     return jnp.copy(activation).astype(F32)

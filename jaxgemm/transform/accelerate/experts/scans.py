@@ -9,6 +9,7 @@ from jaxgemm.transform.accelerate.algebra import calls, patterns, saved
 from jaxgemm.transform.accelerate.algebra.calls import Scan
 from jaxgemm.transform.accelerate.experts import residuals
 from jaxgemm.transform.accelerate.graph import Graph
+from jaxgemm.transform.accelerate.permutations import rekeying
 
 
 class _Backward(NamedTuple):
@@ -71,6 +72,7 @@ def _repeating(repeated: Collection[Array], forward: Scan, step: Step) -> _Backw
             added[entries[value]] = value
         return entries[value]
 
+    rekeying.share_keys(forward, backward.body, values, argument_for)
     sources = residuals.sources([*dropped.values()], repeated)
     again = functools.partial(calls.computed, forward.body, sources, [*dropped.values()])
     first = backward.body.steps[0]

@@ -124,10 +124,10 @@ class _Crossing:
         return self._traced(scaled, wide, self._is_in_a_group, *self.weighted.inputs)
 
     def _row_sum(self, total: RowSum, wide: Array) -> Array:
-        hidden, step = self._widened(total.dot.lhs), total.step
+        hidden, step = activations.repeated(total.dot.lhs, self.graph), total.step
 
         def row_sum(xs: Values) -> jax.Array:
-            sums = (xs[wide] * xs[hidden]).sum(1, keepdims=True)
+            sums = (xs[wide] * xs[hidden].astype(F32)).sum(1, keepdims=True)
             sums = jnp.where(xs[self._is_in_a_group], sums, 0)
             sums = total.other.applied(total.product.applied(sums, xs), xs)
             sums = sums.reshape(*step.inputs[0].aval.shape[:-1], 1)
