@@ -181,6 +181,11 @@ class TiledConfig(Config):
         """Returns the columns in a tile of the result. Several products share `tile_n`."""
         return self.tile_n // problem.products
 
+    def skips_half_tiles(self, problem: Problem) -> bool:
+        """Says whether a tile's lower half takes no time if it lies past a group of ragged rows.
+        The problem is as the kernel sees it."""
+        return False
+
     def span(self, problem: Problem) -> tuple[int, int]:
         """Returns the result's rows and columns that a block, or a cluster, computes at a time."""
         return self.own_span(problem)

@@ -55,9 +55,8 @@ def all_tiles(
             "groups": Integer(problem.groups.count),
             "k_blocks": Integer(problem.k_blocks(block_k)),
         }
-        return Schedule(
-            tiles, f"RaggedRowScheduler<{parameters}, {cuda_bool(transposed)}>", members
-        )
+        manner = f"{cuda_bool(transposed)}, {cuda_bool(config.skips_half_tiles(problem))}"
+        return Schedule(tiles, f"RaggedRowScheduler<{parameters}, {manner}>", members)
     concurrent = target.clusters(size) * config.blocks_per_sm(target)
     if config.mirrors(problem):
         group = 1 if size > 1 else _GROUP_COLUMNS[0]

@@ -187,6 +187,10 @@ class Sm90Config(PipelinedConfig):
         rows, columns = self.own_span(problem)
         return (columns, rows) if self.transposed else (rows, columns)
 
+    def skips_half_tiles(self, problem: Problem) -> bool:
+        is_plain = self.consumer(problem) == _Consumer.PLAIN
+        return is_plain and problem.is_ragged(Ragged.ROWS) and not self.pingpong
+
     def reduction_span(self, problem: Problem, reduction: Reduction) -> int:
         return STRIP_ROWS if reduction.over_rows != self.transposed else self.columns(problem)
 

@@ -12,7 +12,10 @@ namespace jaxgemm {
 
 // Schedules ragged rows, or with kTransposed ragged columns. A group's last tile reads on into the
 // next group, which only reaches results that it neither stores nor reduces.
-template <int kTileRows, int kTileColumns, class Cluster, bool kTransposed>
+//
+// With kHalves, a block takes half the time over a tile whose lower half is past its group. Where a
+// cluster has few enough rows left, they are then dealt to the upper halves of all its blocks.
+template <int kTileRows, int kTileColumns, class Cluster, bool kTransposed, bool kHalves = false>
 struct RaggedRowScheduler {
   const GroupEntry* table;
   int groups;
@@ -25,13 +28,16 @@ struct RaggedRowScheduler {
   JAXGEMM_DEVICE Work work(int index) const {
     const GroupEntry tile = GroupEntry::load(table + 1 + index);
     const bool is_left_over = uint32_t(tile.group) >= groups;
-    return {.row = (kTransposed ? tile.across : tile.begin) + Cluster::row() * kTileRows,
+    const bool is_halved = kHalves && tile.end - tile.begin <= Cluster::kRows * kTileRows / 2;
+    const int rows = is_halved ? kTileRows / 2 : kTileRows;
+    const int row = (kTransposed ? tile.across : tile.begin) + Cluster::row() * rows;
+    return {.row = row,
             .column = (kTransposed ? tile.begin : tile.across) + Cluster::column() * kTileColumns,
             .batch = {is_left_over ? 0 : tile.group, 0},
             .split = 0,
             .k_begin = is_left_over ? k_blocks : 0,
             .k_end = k_blocks + is_left_over,
-            .outer_limit = tile.end,
+            .outer_limit = is_halved ? min_of(tile.end, row + rows) : tile.end,
             .group = tile.group};
   }
 };

@@ -158,6 +158,7 @@ class Sm90Gemm {
         ring.skip(work.k_end - work.k_begin);
         continue;
       }
+      if (consumer.skip(work, ring)) continue;
       const bool stores = !work.is_segment || sum.is_owner();
       if (stores) epilogue.template prepare<typename Consumer::Acc>(work, consumer.origin, writers);
       // Taking turns also keeps a consumer from waiting on a lap of the ring that is yet to start.

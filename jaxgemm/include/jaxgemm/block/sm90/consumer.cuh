@@ -61,6 +61,9 @@ struct Consumer {
     if constexpr (kIsGathered<A> || kIsGathered<B>) ptx::fence_proxy_async();
   }
 
+  // A consumer may skip a work that has nothing for this warpgroup, and then returns true.
+  static JAXGEMM_DEVICE bool skip(const Work&, Ring&) { return false; }
+
   // Frees a stage. Any block of the cluster may write to it next, so each warp tells them all.
   static JAXGEMM_DEVICE void release(const Ring& place) {
     if constexpr (Cluster::kSize == 1) {

@@ -31,6 +31,18 @@ struct WgmmaConsumer : Consumer<A, B, Cluster, kWarpgroups, MmaSum<typename A::T
     this->release(previous);
   }
 
+  // Where a ragged group ends above this warpgroup's rows, it leaves the tensor cores to the other.
+  JAXGEMM_DEVICE bool skip(const Work& work, Ring& ring) const {
+    if constexpr (!A::kRagged || A::kColumnMajor || kWarpgroups == 1) return false;
+    if (ptx::broadcast(work.row + this->first_row < work.outer_limit)) return false;
+#pragma unroll 1
+    for (int block = work.k_begin; block < work.k_end; ++block, ring.advance()) {
+      ring.wait_full();
+      this->release(ring);
+    }
+    return true;
+  }
+
  private:
   // A tile's first MMA overwrites the accumulators, which saves clearing them.
   JAXGEMM_DEVICE void multiply_block(Acc& acc, SharedAddress a, SharedAddress b, bool add) const {
