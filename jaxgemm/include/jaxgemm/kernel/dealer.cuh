@@ -37,9 +37,10 @@ template <class Cluster, int kStages>
 struct DynamicDealer {
   static constexpr bool kIsDynamic = true;
   // No slot needs to be handed back. The ring keeps the leader within kStages tiles of the consumer
-  // whose turn it is, and the other consumer is at most one tile further behind.
+  // whose turn it is, the other consumer is at most one tile further behind, and a leader that
+  // gathers is two further ahead.
   static constexpr uint32_t kSlots = 16;
-  static_assert(kSlots >= kStages + 2);
+  static_assert(kSlots >= kStages + 4);
   static constexpr int kSlotBytes = 2 * ptx::kMbarrierBytes;  // A slot is a barrier and an index.
   static constexpr int kSharedBytes = kSlots * kSlotBytes;
 

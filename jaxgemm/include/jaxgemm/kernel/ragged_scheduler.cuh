@@ -25,8 +25,10 @@ struct RaggedRowScheduler {
   JAXGEMM_DEVICE int end() const { return GroupEntry::load(table).end; }
   JAXGEMM_DEVICE bool is_spare() const { return first() >= end(); }
 
-  JAXGEMM_DEVICE Work work(int index) const {
-    const GroupEntry tile = GroupEntry::load(table + 1 + index);
+  JAXGEMM_DEVICE const GroupEntry* entry(int index) const { return table + 1 + index; }
+  JAXGEMM_DEVICE Work work(int index) const { return work(index, GroupEntry::load(entry(index))); }
+
+  JAXGEMM_DEVICE Work work(int, const GroupEntry& tile) const {
     const bool is_left_over = uint32_t(tile.group) >= groups;
     const bool is_halved = kHalves && tile.end - tile.begin <= Cluster::kRows * kTileRows / 2;
     const int rows = is_halved ? kTileRows / 2 : kTileRows;
@@ -47,9 +49,13 @@ template <class Bands, int kK>
 struct RaggedKScheduler : Bands {
   const GroupEntry* table;
 
-  JAXGEMM_DEVICE Work work(int index) const {
+  JAXGEMM_DEVICE const GroupEntry* entry(int index) const {
+    return table + Bands::work(index).batch[0];
+  }
+  JAXGEMM_DEVICE Work work(int index) const { return work(index, GroupEntry::load(entry(index))); }
+
+  JAXGEMM_DEVICE Work work(int index, const GroupEntry& group) const {
     Work work = Bands::work(index);
-    const GroupEntry group = GroupEntry::load(table + work.batch[0]);
     const int blocks = ceil_div(group.end - group.begin, kK);
     const int per_split = this->splits.divide(blocks + this->splits.value - 1).quotient;
     const int skipped = min_of(work.split * per_split, blocks);

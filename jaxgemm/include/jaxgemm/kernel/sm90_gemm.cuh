@@ -28,6 +28,7 @@
 #include "jaxgemm/block/sm90/turns.cuh"
 #include "jaxgemm/block/sm90/wgmma_consumer.cuh"
 #include "jaxgemm/kernel/dealer.cuh"
+#include "jaxgemm/kernel/lookahead.cuh"
 #include "jaxgemm/kernel/ragged_scheduler.cuh"
 #include "jaxgemm/kernel/scheduler.cuh"
 #include "jaxgemm/kernel/segment_scheduler.cuh"
@@ -120,10 +121,14 @@ class Sm90Gemm {
         if (work.is_segment) return;
       }
       outlive_partners(ring);
-    } else if (Producer::loads_aligned(warp)) {
+    } else if constexpr (Producer::kGathers) {
+      ring.count = Memory::kCount;
+      Lookahead tiles(scheduler, end, dealer.start(queue(), ptx::thread_index() == 0));
+      producer.gather(warp, tiles, stages, ring);
+      outlive_partners(ring);
+    } else if (warp < Producer::kTiles && ptx::elect_one()) {
       ring.count = Memory::kCount;  // Tells the compiler what the count is already.
-      const bool is_leader = Producer::leads_aligned(warp);
-      for (auto tile = dealer.start(queue(), is_leader); tile.index < end; tile.advance()) {
+      for (auto tile = dealer.start(queue(), warp == 0); tile.index < end; tile.advance()) {
         const Work work = scheduler.work(tile.index);
         producer.load_aligned(warp, work, stages, ring);
         if (work.is_segment) return;

@@ -15,7 +15,8 @@ JAXGEMM_DEVICE int block_count() { return gridDim.x; }
 // Returns lane 0's value, which the compiler then keeps in a uniform register.
 JAXGEMM_DEVICE int broadcast(int value) { return __shfl_sync(0xffffffff, value, 0); }
 
-// The shuffles return that lane's value, and warp_max the greatest. All lanes must call them.
+// The shuffles return that lane's value, warp_max the greatest, and warp_all whether all are true.
+// All lanes must call them.
 JAXGEMM_DEVICE uint32_t shuffle(uint32_t value, int lane) {
   return __shfl_sync(0xffffffff, value, lane);
 }
@@ -25,6 +26,7 @@ JAXGEMM_DEVICE float shuffle_float(float value, int lane) {
   return value;
 }
 JAXGEMM_DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(0xffffffff, value); }
+JAXGEMM_DEVICE bool warp_all(bool holds) { return __all_sync(0xffffffff, holds); }
 
 JAXGEMM_DEVICE void sync_warp() { __syncwarp(); }
 JAXGEMM_DEVICE void sync_block() { __syncthreads(); }

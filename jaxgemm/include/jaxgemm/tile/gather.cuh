@@ -2,6 +2,7 @@
 // turns an index into an address, and it lets none leave the source.
 #pragma once
 
+#include "jaxgemm/ptx/convert.cuh"
 #include "jaxgemm/ptx/memory.cuh"
 #include "jaxgemm/tile/global_tensor.cuh"
 
@@ -23,8 +24,9 @@ struct GatheredWindow {
   int inner_left;
 
   JAXGEMM_DEVICE GatheredWindow moved(int outer, int inner) const {
-    return {indices + outer, source + inner,     kHasFill ? fill + inner : fill, rows,
-            stride_bytes,    outer_left - outer, inner_left - inner};
+    return {
+        indices + outer,    source + inner,    kHasFill ? fill + inner : fill, rows, stride_bytes,
+        outer_left - outer, inner_left - inner};
   }
 
   // Loading an index and using it are two steps, so that a copy need not wait in between.
@@ -40,11 +42,15 @@ struct GatheredWindow {
     return pick(load_index(outer, outer < outer_left), outer < outer_left);
   }
 
+  JAXGEMM_DEVICE const T* source_row(int number) const {
+    // `opaque` keeps this one multiply-add, which the optimiser would spread over a loop as four.
+    const char* const first = reinterpret_cast<const char*>(ptx::opaque(source));
+    return reinterpret_cast<const T*>(first +
+                                      uint64_t{uint32_t(number)} * ptx::opaque(stride_bytes));
+  }
   JAXGEMM_DEVICE const T* row(int pick) const {
-    // In this form it is one multiply-add. A signed product, or a choice after it, takes several.
-    const char* first = reinterpret_cast<const char*>(kHasFill && pick < 0 ? fill : source);
-    const uint32_t number = max_of(pick, 0);
-    return reinterpret_cast<const T*>(first + uint64_t{number} * stride_bytes);
+    const T *const in_source = source_row(max_of(pick, 0)), *const in_fill = fill;
+    return kHasFill && pick < 0 ? in_fill : in_source;
   }
 };
 
@@ -60,12 +66,11 @@ struct Gather {
 
   JAXGEMM_DEVICE bool is_aligned() const { return bytes_past_chunk(fill) == 0; }
 
-  JAXGEMM_DEVICE Window window(const GlobalTensor<const T>& tensor,
-                                                    const Position& at) const {
+  JAXGEMM_DEVICE Window window(const GlobalTensor<const T>& tensor, const Position& at) const {
     const uint32_t stride_bytes = tensor.stride * sizeof(T);
     const int outer = min_of(tensor.outer, at.outer_limit);
-    return Window{indices, tensor.data, fill, rows, stride_bytes, outer, tensor.inner}
-        .moved(at.outer, at.inner);
+    return Window{indices, tensor.data, fill, rows, stride_bytes, outer, tensor.inner}.moved(
+        at.outer, at.inner);
   }
 };
 

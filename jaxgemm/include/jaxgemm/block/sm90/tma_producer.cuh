@@ -17,6 +17,7 @@ struct TmaProducer {
   using CopyA = TmaCopy<A, Cluster::kColumns>;
   using CopyB = TmaCopy<B, Cluster::kRows>;
   static constexpr int kTiles = 1 + B::kMatrices;
+  static constexpr bool kGathers = false;
 
   GlobalOperands<A, B> operands;
   TmaView a_view;
@@ -37,11 +38,7 @@ struct TmaProducer {
     for (const TmaView& view : b_views) CopyB::prefetch(operands.b, view);
   }
 
-  // These say whether this thread calls `load_aligned`, and whether it is then the dealer's leader.
-  static JAXGEMM_DEVICE bool loads_aligned(int warp) { return warp < kTiles && ptx::elect_one(); }
-  static JAXGEMM_DEVICE bool leads_aligned(int warp) { return warp == 0; }
-
-  // Loads a work with TMA alone.
+  // Loads a work with TMA alone. One thread of each of the first kTiles warps calls this.
   JAXGEMM_DEVICE void load_aligned(int warp, const Work& work, Memory stages, Ring& ring) const {
     if (warp == 0) {
       stream(work, stages.a(0), ring, [&](int block) { return a_copy(work, block); });

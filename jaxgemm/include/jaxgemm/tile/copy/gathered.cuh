@@ -16,16 +16,26 @@ class GatheredCopy {
   using Tile = typename Operand::Shared;
   using Walk = ChunkWalk<Tile, kThreads>;
   using Source = typename Operand::Gather::Window;
-  using Picks = Choose<Operand::kColumnMajor,
-                       StreamedPicks<Walk, Source, Operand::kK, kBatch, kZerosFirst>, HeldPicks<Walk>>;
+  using Picks =
+      Choose<Operand::kColumnMajor, StreamedPicks<Walk, Source, Operand::kK, kBatch, kZerosFirst>,
+             HeldPicks<Walk, Source>>;
   static_assert(Operand::kMatrices == 1);
 
  public:
+  // A copy can start without waiting for memory, if this was called early enough.
+  static JAXGEMM_DEVICE FirstIndices load_first(int thread, const Source& first_block) {
+    return Picks::load_first(Walk(thread), first_block);
+  }
+
+  JAXGEMM_DEVICE GatheredCopy(int thread, const Source& first_block, FirstIndices indices)
+      : walk_(thread),
+        source_(first_block.moved(0, walk_.inner())),
+        picks_(walk_, first_block, indices) {}
   JAXGEMM_DEVICE GatheredCopy(int thread, const Source& first_block, int64_t = 0)
-      : walk_(thread), source_(first_block.moved(0, walk_.inner())), picks_(walk_, first_block) {}
+      : GatheredCopy(thread, first_block, load_first(thread, first_block)) {}
 
   // Issues one of `shares` equal shares. Unless `wanted` it reads nothing, but writes zeros.
-  JAXGEMM_DEVICE void issue(bool wanted, SharedAddress tile, int share = 0, int shares = 1) const {
+  JAXGEMM_DEVICE void issue(bool wanted, SharedAddress tile, int share, int shares) const {
     const int inner_left = wanted ? source_.inner_left : 0;
 #pragma unroll
     for (int first = 0; first < Walk::kStepsPerPanel; ++first) {
@@ -38,6 +48,23 @@ class GatheredCopy {
         const bool is_outside = pick == kZeroRow || inner_left <= Walk::inner_of(step);
         ptx::cp_async_unit<kChunkBytes>(walk_.has(step), tile + walk_.offset(step),
                                         row + Walk::inner_of(step), is_outside);
+      }
+    }
+  }
+
+  // Issues a whole block. Each instruction of Hopper's producer delays the MMAs, so a warp takes a
+  // short way where it has no fill and no zeros to write.
+  JAXGEMM_DEVICE void issue(SharedAddress tile) const {
+    const int inner_left = source_.inner_left + walk_.inner();
+    if (!picks_.are_in_source() || inner_left < Tile::kPanels * Tile::kPanelWidth) {
+      return issue(true, tile, 0, 1);
+    }
+#pragma unroll
+    for (int first = 0; first < Walk::kStepsPerPanel; ++first) {
+      const auto* const row = source_.source_row(ptx::opaque(picks_.of(first)));
+#pragma unroll
+      for (int step = first; step < Walk::kSteps; step += Walk::kStepsPerPanel) {
+        ptx::cp_async_if(walk_.has(step), tile + walk_.offset(step), row + Walk::inner_of(step));
       }
     }
   }

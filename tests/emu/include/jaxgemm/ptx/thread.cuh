@@ -20,6 +20,7 @@ inline float shuffle_float(float value, int lane, Site site = Site()) {
 }
 inline int broadcast(int value, Site site = Site()) { return shuffle(value, 0, site); }
 uint32_t warp_max(uint32_t value, Site = Site());
+inline bool warp_all(bool holds, Site site = Site()) { return !warp_max(!holds, site); }
 bool elect_one(Site = Site());
 
 void sync_warp(Site = Site());
