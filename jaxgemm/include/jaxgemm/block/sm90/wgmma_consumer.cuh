@@ -38,6 +38,7 @@ struct WgmmaConsumer : Consumer<A, B, Cluster, kWarpgroups, MmaSum<typename A::T
 #pragma unroll 1
     for (int block = work.k_begin; block < work.k_end; ++block, ring.advance()) {
       ring.wait_full();
+      ptx::sync_warp();  // A lane that fell a lap behind would miss the barrier's phase.
       this->release(ring);
     }
     return true;
