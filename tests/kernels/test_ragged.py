@@ -10,7 +10,7 @@ import pytest
 
 from tests.kernels import choices
 from tests.kernels.cases import FOUR_BITS, Kernel
-from tests.kernels.catalogue import ragged
+from tests.kernels.catalogue import hopper, ragged
 from tests.kernels.choices import Unforced
 from tests.kernels.operands import TAINTED_GROUPS, WHOLE
 from tests.scale import SCALE, thinned
@@ -206,3 +206,13 @@ def test_random_cases(backend, seed):
         sizes = rng.choices(usual, k=rng.randint(1, 7))
         m = max(sum(max(size, 0) for size in sizes) + rng.choice([0, 0, -9, 1, 140]), 2)
         check(backend, case, sizes, m, tainted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("epilogue", [None, "column statistics"])
+def test_a_cluster_halves_its_last_tile(backend, epilogue):
+    """Groups end in each quarter of a cluster's rows, and on the borders between those."""
+    case = replace(ragged("sm90", n=40, k=72, epilogue=epilogue), clusters=1)
+    case = replace(case, kernel=replace(case.kernel, config=hopper(128, 48, (2, 1))))
+    sizes = (1, 64, 65, 128, 129, 192, 193, 256 + 70)
+    check(backend, case, sizes, sum(sizes) + 100)
