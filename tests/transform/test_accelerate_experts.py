@@ -242,6 +242,18 @@ def test_the_shares_stay_on_the_cotangent(how):
 
 
 @pytest.mark.slow
+def test_a_split_weight_that_is_cast_first_still_runs_as_the_gated_kernel():
+    def casting(weights, *others):
+        return layer("rows", [w.astype(BF16) for w in weights], *others)
+
+    weights, *others = types(**LARGE)
+    weights = [spec(*w.shape, dtype=F32) for w in weights]
+    report = jg.explain(jg.accelerate(with_gradients(casting)), weights, *others)
+    assert report[0].rewritten.startswith("two products") and len(report) == 6, report
+    assert "reduce_sum" in derivative_kernel(report).rewritten
+
+
+@pytest.mark.slow
 def test_a_backward_call_repeats_no_product_that_it_would_need():
     def biased(x, a, down, s, order):
         return added(x, (down(a) + x[0]) * by_row(s, order), order)

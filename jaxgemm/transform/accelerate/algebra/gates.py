@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 from jax import lax
 
-from jaxgemm.jaxpr.dataflow import Array, postorder
+from jaxgemm.jaxpr.dataflow import Array, Step, postorder
 from jaxgemm.transform.accelerate import kinds, storage
 from jaxgemm.transform.accelerate.algebra import halves, patterns
 from jaxgemm.transform.accelerate.algebra.halves import Cut, Halves
@@ -85,7 +85,7 @@ def _recipe(found: Halves, graph: Graph) -> _Recipe | None:
         recipe.sources[part] = [*map(_Part, step.inputs, cuts)]
         for source in recipe.sources[part]:
             if kinds.is_dot(step) and source.cut:
-                if not _add_weight(source, whole, recipe):
+                if not _add_weight(source, step, recipe):
                     return None
             elif kinds.is_dot(step) or source.array.aval.size < whole.aval.size:
                 recipe.sources[source] = []
@@ -94,7 +94,7 @@ def _recipe(found: Halves, graph: Graph) -> _Recipe | None:
     return recipe if len(waiting) <= patterns.MOST_ARRAYS and _meet(found, graph) else None
 
 
-def _add_weight(part: _Part, product: Array, recipe: _Recipe) -> bool:
+def _add_weight(part: _Part, dot: Step, recipe: _Recipe) -> bool:
     """Cuts a dot's operand before any transposes, and says whether its halves are worth having."""
     assert part.cut
     array, cut = part.array, part.cut
@@ -107,8 +107,10 @@ def _add_weight(part: _Part, product: Array, recipe: _Recipe) -> bool:
         return True
     if is_strided and not chains.is_dequantized(array):  # Kernels would read halves of its values.
         recipe.stored.add(_Part(array, cut))
+        if dot.name == "ragged_dot_general":  # A kernel takes it, so its weight is stored anyway.
+            return True
     # XLA's dot might have read the weight's source in one pass, and now the weight is copied.
-    return nbytes(array) <= nbytes(product)
+    return nbytes(array) <= nbytes(recipe.found.whole)
 
 
 def _meet(found: Halves, graph: Graph) -> bool:
