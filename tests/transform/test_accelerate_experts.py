@@ -264,6 +264,29 @@ def test_a_backward_call_repeats_no_product_that_it_would_need():
 
 
 @pytest.mark.slow
+def test_no_product_is_repeated_where_lowering_leaves_the_shares_alone():
+    args = types(**LARGE)
+    with jg.options(batch_invariant=True):
+        assert len(jg.explain(steps(place="inside")[0], *args)) == 6
+    devices = jax.devices("cpu")[:2]
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,), devices=devices)):
+        assert str(jax.make_jaxpr(steps(place="inside")[0])(*args)).count("= ragged_dot") == 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["vmap", "eager", "export"])
+def test_a_backward_call_under_other_transformations(how):
+    (ours, plain), args = steps("masked", "inside"), arguments()
+    given = jax.tree.map(jnp.asarray, args)
+    if how == "vmap":  # JAX batches a ragged dot only if all its operands have the axis.
+        ours, given = jax.jit(jax.vmap(ours)), jax.tree.map(lambda x: x[None], given)
+    if how == "export":
+        ours = jax.export.export(jax.jit(ours))(*args).call
+    results = jax.tree.map(jnp.squeeze, ours(*given))
+    assert_as_exact(results, plain, args)
+
+
+@pytest.mark.slow
 def test_a_second_derivative_keeps_a_custom_rule():
     @jax.custom_jvp
     def rounded(x):

@@ -94,7 +94,9 @@ def _in_reverse(
     stage = functools.partial(staged, options=options)
     with_a_loss = reverse.derivative(call_jaxpr, is_moving, device, options, stage)
     found = with_a_loss or dequantizing.derivative(call_jaxpr, is_moving, stage)
-    return found or with_experts.derivative(call_jaxpr, is_moving, stage)
+    if found or options.batch_invariant:
+        return found
+    return with_experts.derivative(call_jaxpr, is_moving, stage)
 
 
 def _for_reverse(call_jaxpr: Any, options: Options, **others: Any) -> dict[str, Any]:

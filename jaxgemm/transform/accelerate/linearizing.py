@@ -32,6 +32,14 @@ def is_possible(jaxpr: Any) -> bool:
     return has_arrays and not equations.has_side_effects(jaxpr)
 
 
+def is_partitioned(jaxpr: Any) -> bool | None:
+    """Says whether XLA spreads a call over devices, or returns None if no mesh is in sight."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in jaxpr.in_avals)]
+    if all(mesh.empty for mesh in meshes):
+        return None
+    return any(n > 1 and name not in x.manual_axes for x in meshes for name, n in x.shape.items())
+
+
 class Linearized(NamedTuple):
     """A call as JAX splits it: a `known` part, and a linear function of that part's residuals."""
 

@@ -23,7 +23,7 @@ from jaxgemm.jaxpr.dataflow import Array, Step
 from jaxgemm.primitive.spec import Aval
 from jaxgemm.settings import Options
 from jaxgemm.target import Target
-from jaxgemm.transform.accelerate import cross_entropy
+from jaxgemm.transform.accelerate import cross_entropy, linearizing
 from jaxgemm.transform.accelerate.graph import Graph
 
 Function = Callable[..., Any]
@@ -71,10 +71,8 @@ def derivative(
 
 def _is_on_one_device(jaxpr: Any) -> bool:
     """Only lowering learns of `in_shardings`, so without a mesh any device may be meant."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in jaxpr.in_avals)]
-    if all(mesh.empty for mesh in meshes):
-        return jax.device_count() == 1
-    return all(size == 1 or name in x.manual_axes for x in meshes for name, size in x.shape.items())
+    is_partitioned = linearizing.is_partitioned(jaxpr)
+    return jax.device_count() == 1 if is_partitioned is None else not is_partitioned
 
 
 def _has_a_tangent(aval: Any) -> bool:

@@ -28,6 +28,8 @@ def derivative(jaxpr: Any, is_moving: Sequence[bool], stage: Function) -> Jvp | 
     """Returns a rule for a call with ragged dots. `stage` accelerates a function."""
     if not (linearizing.is_possible(jaxpr) and residuals.ragged_dots(Graph(jaxpr, False, ()))):
         return None
+    if linearizing.is_partitioned(jaxpr):  # Gathering again might be a collective.
+        return None
     linear = Linearized.of(jaxpr, is_moving)
     graph = _WithRules(linear.known, False, ())
     if not patterns.has_fixed_shapes(graph):
