@@ -94,6 +94,13 @@ def test_only_proved_indices_are_marked(name):
         assert_identical(jax.jit(jax.extend.core.jaxpr_as_fun(marked))(*args), [*function(*args)])
 
 
+def test_a_scatter_that_applies_a_function_is_no_permutation():
+    def function(rows, chosen):
+        return rows.at[order_of(chosen)].apply(jnp.negative)
+
+    assert "regroup" not in str(marking.marked(jax.make_jaxpr(function)(small(R, D), CHOSEN)))
+
+
 def test_stacks_of_two_loops_are_not_confused():
     """The inner loop reads the same stack as the outer one, but at other steps."""
 
