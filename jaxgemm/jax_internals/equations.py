@@ -44,6 +44,11 @@ def is_annotated(equation: core.JaxprEqn) -> bool:
     return bool(equation.ctx.xla_metadata or getattr(equation.ctx, "compute_type", None))
 
 
+def applies_a_function(equation: core.JaxprEqn) -> bool:
+    """Says whether a step is `.at[].apply`, which looks like `.at[].set` of zeros."""
+    return equation.primitive.name == "scatter" and equation.params["update_jaxpr"] is not None
+
+
 def has_side_effects(code: Any) -> bool:
     """Says whether a jaxpr or an equation has effects other than those of collectives."""
     return any(type(x).__name__ != "NamedAxisEffect" for x in code.effects)

@@ -177,7 +177,7 @@ def operands(
             members[f"{'ab'[side]}_gather"] = {
                 "indices": Pointer(indices, "const int*"),
                 "rows": Integer(gather.rows),
-                **{"fill": Pointer(fill, f"const {cuda_type(x)}*") for fill in fills},
+                **({"fill": Pointer(fills[0], f"const {cuda_type(x)}*")} if fills else {}),
             }
     return members
 

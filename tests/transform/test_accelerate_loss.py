@@ -203,6 +203,14 @@ def test_a_token_that_is_masked_whole_has_no_gradient(words):
     assert_as_exact(jg.accelerate(gradients(loss)), gradients(loss), *arguments())
 
 
+def test_a_function_applied_to_the_label_is_not_taken_for_a_constant():
+    def loss(x, w, bias, y):
+        z, y = wide(x @ w).reshape(-1, WORDS), y.ravel()
+        return integer_labels(z.at[jnp.arange(len(y)), y].apply(lambda x: x - 8), y).mean()
+
+    assert not lowered(jg.accelerate(loss), *arguments())[1]
+
+
 METRICS = {
     "argmax": lambda z, y: z.argmax(-1),
     "maximum": lambda z, y: z.max(-1),

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import lax
 
+from jaxgemm.jax_internals import equations
 from jaxgemm.jaxpr.dataflow import Array, Step
 from jaxgemm.transform.accelerate import storage
 from jaxgemm.transform.accelerate.cross_entropy import constants
@@ -32,7 +33,7 @@ def of_scatter(step: Step, axis: int) -> Index:
     numbers = step.params["dimension_numbers"]
     indexed, paired = numbers.scatter_dims_to_operand_dims, numbers.scatter_indices_batching_dims
     labels = _labels(step, axis, indexed, paired)
-    if step.inputs[2].aval.size != labels.aval.size:
+    if step.inputs[2].aval.size != labels.aval.size or equations.applies_a_function(step.equation):
         raise Unrecognised
     return Index(labels, step.params["mode"] == _Mode.CLIP)
 

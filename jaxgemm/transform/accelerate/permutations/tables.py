@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from jaxgemm.jax_internals import equations
 from jaxgemm.transform.accelerate.cross_entropy.constants import spread_shape
 
 Table = np.ndarray
@@ -51,8 +52,8 @@ def is_within(table: Table, low: int, high: float) -> bool:
 
 def indexes_rows(equation: JaxprEqn) -> bool:
     """Says whether each index of a gather or a scatter names one whole row, of the first axis."""
-    if equation.primitive.name == "scatter" and equation.params["update_jaxpr"] is not None:
-        return False  # This is `.at[].apply`, whose updates mean nothing.
+    if equations.applies_a_function(equation):
+        return False
     windows, dropped, indexed, *batches = equation.params["dimension_numbers"]
     avals: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
     operand, indices, rows, *_ = avals
