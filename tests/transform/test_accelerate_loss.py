@@ -203,12 +203,15 @@ def test_a_token_that_is_masked_whole_has_no_gradient(words):
     assert_as_exact(jg.accelerate(gradients(loss)), gradients(loss), *arguments())
 
 
-def test_a_function_applied_to_the_label_is_not_taken_for_a_constant():
-    def loss(x, w, bias, y):
-        z, y = wide(x @ w).reshape(-1, WORDS), y.ravel()
-        return integer_labels(z.at[jnp.arange(len(y)), y].apply(lambda x: x - 8), y).mean()
+def test_targets_made_by_applying_a_function_are_not_taken_for_zeros():
+    def is_rewritten(update):
+        def loss(x, w, bias, y):
+            z, y = wide(x @ w).reshape(-1, WORDS), y.ravel()
+            return -(update(jnp.zeros_like(z).at[jnp.arange(len(y)), y]) * nn.log_softmax(z)).sum()
 
-    assert not lowered(jg.accelerate(loss), *arguments())[1]
+        return lowered(jg.accelerate(loss), *arguments())[1]
+
+    assert is_rewritten(lambda at: at.set(1)) and not is_rewritten(lambda at: at.apply(jnp.exp))
 
 
 METRICS = {
