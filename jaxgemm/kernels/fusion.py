@@ -20,7 +20,7 @@ _WIDEST_SUBTILE = 64
 _PAIR_PITCH = 8  # A lane holds one pair of a row in this many columns.
 # The registers that a pair of columns keeps from one result to the next, as in SwiGLU's gradient.
 _KEPT_PER_PAIR = 6
-_REDUCED_PER_PAIR = 2  # It keeps so many more for each reduction, which takes float32 values.
+_REDUCED_PER_PAIR = 2  # It keeps so many more for each reduction over rows, in float32.
 # A reducer takes about this many instructions for an element.
 _REDUCING = {Reducer.SUM: 1, Reducer.MAX: 2, Reducer.MIN: 2, Reducer.LOGSUMEXP: 7}
 _REDUCING |= {Reducer.ARGMAX: 6, Reducer.ARGMIN: 6}
@@ -98,7 +98,7 @@ def registers(problem: Problem) -> int:
     # A reduction's values take the accumulators' place, and only its states are new. Over rows,
     # each column has one, and another on its way from a partner.
     states = sum(len(x.dtypes) * (4 * pairs if x.over_rows else 1) for x in problem.reductions)
-    kept = _KEPT_PER_PAIR + _REDUCED_PER_PAIR * len(problem.reductions)
+    kept = _KEPT_PER_PAIR + _REDUCED_PER_PAIR * sum(x.over_rows for x in problem.reductions)
     ways = (problem, problem.transposed()) if problem.symmetric else (problem,)
     return max(sum(map(holding, x.inputs)) for x in ways) + shares * kept * pairs + states
 

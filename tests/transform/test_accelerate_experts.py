@@ -60,6 +60,9 @@ def kept(order):
 WEIGHINGS = {
     "rows": lambda x, a, down, s, order: added(x, down(a) * by_row(s, order), order),
     "float32": lambda x, a, down, s, order: added(x, wide(down(a)) * by_row(s, order), order),
+    "wide product": lambda x, a, down, s, order: added(
+        x, down(a, preferred_element_type=wide(a).dtype).astype(a.dtype) * by_row(s, order), order
+    ),
     "twice": lambda x, a, down, s, order: added(x, by_row(s, order) * down(a) * 2.5, order),
     "masked": lambda x, a, down, s, order: added(
         x, jnp.where(kept(order), down(a), 0) * by_row(s, order), order

@@ -22,6 +22,7 @@ from jaxgemm.jax_internals import equations
 from jaxgemm.jaxpr.dataflow import Array
 from jaxgemm.primitive import groups
 from jaxgemm.primitive.spec import GROUP, GROUP_SIZES, Operands
+from jaxgemm.transform.accelerate import dots
 from jaxgemm.transform.accelerate.dots import Dot
 from jaxgemm.transform.accelerate.experts import activations, finding, rows
 from jaxgemm.transform.accelerate.experts.finding import RowSum, ragged_dot_of
@@ -68,7 +69,7 @@ def _readers(operand: Array, graph: Graph) -> list[Dot]:
     found = [x if x.lhs is operand else x.swapped() for x in found]
     others = [x.rhs for x in found if GROUP in x.contraction.out]
     is_costly = sum(x.size for x in others) > _WIDEST * operand.size
-    is_narrower = any(x.aval.dtype != operand.aval.dtype for x in others)
+    is_narrower = any(x.aval.dtype != dots.before_widening(operand).aval.dtype for x in others)
     has_own_weights = any(rows.read(x).is_a_gather() and rows.read(x).weights for x in others)
     return [] if is_costly or is_narrower or has_own_weights else found
 
@@ -83,7 +84,11 @@ class _Crossing:
         self.activations: dict[Array, Array] = {}  # Each key is its value in float32.
 
     def changes(self, sums: Sequence[RowSum]) -> dict[Array, Array]:
-        gather = functools.partial(self.weighted.gathered, self.operand.aval.dtype)
+        def gather(xs: Values) -> jax.Array:
+            """Any cast that widens the rows stays next to the dots, which fold it."""
+            narrow = self.weighted.gathered(dots.before_widening(self.operand).aval.dtype, xs)
+            return narrow.astype(self.operand.aval.dtype)
+
         plain = self._traced(gather, *self.weighted.rows.sources, *self.weighted.inputs)
         if not self.weighted.is_scaled:
             return {self.operand: plain}
