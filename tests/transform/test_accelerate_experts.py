@@ -44,6 +44,22 @@ def unsorted(rows, order):
     return rows[jnp.argsort(order)].reshape(-1, TOP, rows.shape[1])
 
 
+@jax.custom_vjp
+def permuted(rows, order):
+    """MaxText's way to keep a scatter out of the gradient."""
+    return rows[order]
+
+
+permuted.defvjp(
+    lambda rows, order: (rows[order], order), lambda order, x: (x[jnp.argsort(order)], None)
+)
+
+
+def by_a_custom_rule(x, a, down, s, order):
+    rows = permuted(down(a), jnp.argsort(order)).reshape(len(x), TOP, -1)
+    return jnp.einsum("tkd,tk->td", wide(rows), wide(s)).astype(x.dtype)
+
+
 def by_row(shares, order):
     return shares.ravel()[order, None]
 
@@ -72,6 +88,7 @@ WEIGHINGS = {
     ),
     "unsorted": lambda x, a, down, s, order: (unsorted(down(a), order) * s[..., None]).sum(1),
     "einsum": lambda x, a, down, s, order: jnp.einsum("tkd,tk->td", unsorted(down(a), order), s),
+    "custom rule": by_a_custom_rule,
     "hidden": lambda x, a, down, s, order: added(x, down(a * by_row(s, order)), order),
 }
 
@@ -169,7 +186,8 @@ def is_slow(*values):
     [
         ("rows", "around"),
         is_slow("rows", "inside"),
-        *(is_slow(x, y) for x in [*WEIGHINGS][1:] for y in ("around", "inside")),
+        *(is_slow(x, "around") for x in [*WEIGHINGS][1:]),
+        *(is_slow(x, "inside") for x in [*WEIGHINGS][1:] if x != "custom rule"),
         *(is_slow(x, y) for x in ("einsum", "hidden", "masked") for y in [*PLACES][2:]),
     ],
 )

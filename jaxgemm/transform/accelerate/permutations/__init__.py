@@ -10,7 +10,7 @@ faster too.
 
 from jaxgemm.transform.accelerate.algebra import patterns
 from jaxgemm.transform.accelerate.graph import Graph
-from jaxgemm.transform.accelerate.permutations import choices, ordering
+from jaxgemm.transform.accelerate.permutations import choices, ordering, rekeying
 from jaxgemm.transform.accelerate.permutations.primitive import regroup_p
 from jaxgemm.transform.accelerate.permutations.spelling import Spelling
 
@@ -22,6 +22,7 @@ def rewrite(graph: Graph, keeps_form: bool = False) -> None:
     spelling = Spelling(graph)
     if not (keeps_form or graph.is_spread) and patterns.has_fixed_shapes(graph):
         choices.rewrite(graph)
+        rekeying.use_first_keys(graph)
         ordering.rewrite(spelling)
     changes = {}
     for step in [x for x in graph.steps if x.equation.primitive is regroup_p]:

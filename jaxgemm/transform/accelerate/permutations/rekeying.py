@@ -1,11 +1,11 @@
-"""Has a backward scan regroup by the very keys of its forward scan, whose steps it repeats.
+"""Has the steps that regroup by one sort take one array as their key.
 
-JAX may hand it the inverse of the order that the forward body goes by. Two equal gathers would then
-be two steps, and no rewrite could tell that they are one.
+A backward pass may have the inverse of the order that the forward one goes by. Two equal gathers
+would then be two steps, and no rewrite could tell that they are one.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from jaxgemm.jaxpr.dataflow import Array, Step, postorder
 from jaxgemm.transform.accelerate import storage
@@ -25,23 +25,47 @@ def share_keys(
     handed: Mapping[Array, Array],
     argument_for: Callable[[Array], Array],
 ) -> None:
-    """`handed` has the forward array behind each backward argument, and `argument_for` adds one."""
-    keys = dict.fromkeys(x.inputs[1] for x in _regroupings(forward.body))
+    """Has a backward scan's body go by the keys of its forward scan.
+
+    `handed` has the forward array behind each backward argument, and `argument_for` adds one.
+    """
+    keys = [x.inputs[1] for x in _regroupings(forward.body)]
     given = {x: handed.get(storage.before_aliases(x.inputs[1])) for x in _regroupings(backward)}
     constants = {x: forward.operands[x] for x in forward.constants}
     known = _permutations([*keys, *filter(None, given.values())], constants)
-    by_name = {known[x].permutation: x for x in keys if x in known}
+    _rekey(backward, given, keys, known, argument_for)
+
+
+def use_first_keys(graph: Graph) -> None:
+    """Has a graph's steps go by the first key of each sort. A custom rule may sort that again."""
+    given = {x: x.inputs[1] for x in _regroupings(graph)}
+    if len(keys := [*dict.fromkeys(given.values())]) > 1:
+        _rekey(graph, given, keys, _permutations(keys, {}), lambda key: key)
+
+
+def _rekey(
+    graph: Graph,
+    given: Mapping[Step, Array | None],
+    keys: Sequence[Array],
+    known: Mapping[Array, Fact],
+    argument_for: Callable[[Array], Array],
+) -> None:
+    """Gives each step the first of these keys that comes of the same sort as its `given` one."""
+    firsts = {known[x].permutation: x for x in reversed(keys) if x in known}
     changes = {}
     for step, value in given.items():
-        if value in known and (key := by_name.get(known[value].permutation)):
-            grouping = step.params["grouping"]
-            if grouping.key in _OPPOSITES and step.inputs[1].size == key.size:
-                if known[key].is_inverse != known[value].is_inverse:
-                    grouping = grouping._replace(key=_OPPOSITES[grouping.key])
-                bind = functools.partial(regroup_p.bind, **step.params | {"grouping": grouping})
-                inputs = [step.inputs[0], argument_for(key)]
-                (changes[step.outputs[0]],) = backward.trace(bind, inputs, step)
-    backward.replace(changes)
+        if not (value and value in known and (key := firsts.get(known[value].permutation))):
+            continue
+        (rows, own), grouping = step.inputs, step.params["grouping"]
+        is_alike = (own.size, own.aval.manual_axis_type) == (key.size, key.aval.manual_axis_type)
+        if key is own or not is_alike or grouping.key not in _OPPOSITES:
+            continue
+        if known[key].is_inverse != known[value].is_inverse:
+            grouping = grouping._replace(key=_OPPOSITES[grouping.key])
+        bind = functools.partial(regroup_p.bind, **step.params | {"grouping": grouping})
+        (changes[step.outputs[0]],) = graph.trace(bind, [rows, argument_for(key)], step)
+    if changes:
+        graph.replace(changes)
 
 
 def _regroupings(graph: Graph) -> list[Step]:
