@@ -150,6 +150,10 @@ class Config(ABC):
         """
         return self
 
+    def balanced(self, problem: Problem, target: Target, us: float) -> Self:
+        """Returns the config for a call of `us` microseconds, if its tiles take unequal times."""
+        return self
+
     @abstractmethod
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
         """Returns the GEMM kernel's launch. It splits K among the slabs of `problem.out`."""

@@ -11,7 +11,7 @@ import numpy as np
 from jaxgemm.kernels import float32_parts, gathering, plan, reductions
 from jaxgemm.kernels.config import Config, Estimates
 from jaxgemm.kernels.registry import KINDS
-from jaxgemm.problem import Algorithm, Problem
+from jaxgemm.problem import Algorithm, Problem, Ragged
 from jaxgemm.select import exactness, tuning_file
 from jaxgemm.settings import Options
 from jaxgemm.target import TENSOR_FAMILIES, Target
@@ -161,7 +161,10 @@ def _asks_for_cuda_cores(problem: Problem, options: Options) -> bool:
 
 
 def finished(config: Config, problem: Problem, target: Target) -> Config:
-    """Returns the config with the one choice that is not estimated or tuned: `fixed_shape`."""
+    """Returns the config with the choices that are not estimated or tuned: `fixed_shape`, and how
+    the tiles of ragged rows are dealt."""
+    if problem.is_ragged(Ragged.ROWS):
+        config = config.balanced(problem, target, _peak_us(problem, target, 0))
     return replace(config, fixed_shape=_is_worth_own_kernel(config, problem, target))
 
 

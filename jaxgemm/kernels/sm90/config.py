@@ -89,7 +89,7 @@ class Sm90Config(PipelinedConfig):
     persistent: bool = True
     uses_mma: bool = False  # Whether mma.sync multiplies. The tile tells that in a tuning file.
     # Whether clusters claim their tiles as they go (kernel/dealer.cuh). This is not tuned: it
-    # follows from whether other kernels may hold some SMs.
+    # follows from whether other kernels may hold some SMs, or tiles take unequal times.
     dynamic: bool = False
 
     @classmethod
@@ -305,6 +305,12 @@ class Sm90Config(PipelinedConfig):
         if tiles * self.splits <= wave:  # There is already a cluster for each tile.
             return self
         return replace(self, dynamic=True, splits_last_wave=False)
+
+    def balanced(self, problem: Problem, target: Target, us: float) -> Self:
+        """If tiles were dealt in advance, all blocks would wait for the one that skips least."""
+        if not self.skips_half_tiles(self.oriented(problem)):
+            return self
+        return self.beside_collectives(problem, target, us)
 
     def pipeline(self, problem: Problem, target: Target) -> Pipeline:
         _, chunks_per_thread = self.register_budget()
