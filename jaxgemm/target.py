@@ -21,8 +21,10 @@ _SM_REGISTERS = 65536
 _FLOPS_PER_CYCLE = {80: 2048, 87: 2048, 90: 3784, 100: 7736, 103: 7736}
 # mma.sync reaches this share of that rate, where a newer instruction has the whole.
 _MMA_SHARES = {9: 0.62, 10: 0.25}
-# L2 gives an SM so many bytes a cycle if all SMs ask. The others are graphics chips, with 16.
-_L2_BYTES_PER_CYCLE = {80: 47, 90: 39, 100: 39, 103: 39}
+# L2 gives an SM at most so many bytes a cycle if all SMs ask. Graphics chips have 16.
+_L2_BYTES_PER_CYCLE = {80: 47, 90: 64, 100: 64, 103: 64}
+# cuBLAS reaches this rate in float32, on an SM with so many lanes.
+_CUBLAS_FMA_FLOPS_PER_CYCLE = {128: 202, 64: 121}
 
 TENSOR_FAMILIES = ("sm80", "sm90")
 FAMILIES = (*TENSOR_FAMILIES, "simt")
@@ -54,9 +56,19 @@ class Target:
         return _L2_BYTES_PER_CYCLE.get(self.capability, 16) * self.cycles_per_us
 
     @property
+    def joins_requests(self) -> bool:
+        """Whether L2 answers neighbouring SMs at once, if they ask for the same cache line."""
+        return self.capability in _L2_BYTES_PER_CYCLE
+
+    @property
     def float32_lanes(self) -> int:
         """The multiply-adds that an SM's CUDA cores make in a cycle."""
         return 64 if self.capability <= 80 else 128
+
+    @property
+    def cublas_fma_flops_per_us(self) -> float:
+        """The rate of XLA's float32 products on one SM's CUDA cores."""
+        return _CUBLAS_FMA_FLOPS_PER_CYCLE[self.float32_lanes] * self.cycles_per_us
 
     @property
     def arch(self) -> str:

@@ -1,14 +1,15 @@
 """What every kind of kernel must say about itself, and what the tiled kinds share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from jaxgemm.kernels import float32_parts
 from jaxgemm.kernels.arguments import WARP_SIZE, Buffers
+from jaxgemm.kernels.cost.demand import Demand
 from jaxgemm.problem import Algorithm, Matrix, Problem, Reduction
 from jaxgemm.runtime.launch import Launch
 from jaxgemm.settings import Options
@@ -22,11 +23,27 @@ _LEAST_K_A_SPLIT = 64
 Transposable = TypeVar("Transposable", Problem, Reduction)
 
 
-class Estimates(NamedTuple):
-    """The candidates of one kind for one problem."""
+class Candidates(NamedTuple):
+    """Configs of one kind, as arrays, so that a thousand cost little more than one."""
 
-    us: np.ndarray  # A candidate that cannot compute the problem takes an infinite time.
-    config: Callable[[int], "Config"]  # This makes the candidate at an index of `us`.
+    configs: tuple[Any, ...]  # These have no split-K or repacking, and `numbers` index them.
+    numbers: np.ndarray
+    splits: np.ndarray
+    repack_a: np.ndarray
+    repack_b: np.ndarray
+
+    @classmethod
+    def of(cls, configs: Sequence["Config"]) -> "Candidates":
+        bare = [
+            replace(x, splits=1, repack_a=False, repack_b=False, fixed_shape=False) for x in configs
+        ]
+        places = {x: number for number, x in enumerate(dict.fromkeys(bare))}
+        choices = (np.array([vars(x)[name] for x in configs]) for name in cls._fields[2:])
+        return cls(tuple(places), np.array([places[x] for x in bare]), *choices)
+
+    def config(self, index: int) -> "Config":
+        choices = {name: getattr(self, name)[index].item() for name in self._fields[2:]}
+        return replace(self.configs[self.numbers[index]], **choices)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,13 +81,18 @@ class Config(ABC):
         return True
 
     @classmethod
-    def least_us(cls, problem: Problem, target: Target) -> float:
-        """Returns a bound below all its estimates, which spares making those if they are slow."""
-        return 0
+    def least_demand(cls, problem: Problem, target: Target) -> Demand | None:
+        """Returns less than any candidate demands, if that can spare a slow search for them."""
+        return None
 
     @classmethod
-    def estimates(cls, problem: Problem, target: Target, options: Options) -> Estimates:
-        """Returns its candidates' times. Under `batch_invariant`, they all keep their bits."""
+    def candidates(cls, problem: Problem, target: Target, options: Options) -> Candidates:
+        """Returns the configs to estimate. Under `batch_invariant`, they all keep their bits."""
+        raise NotImplementedError
+
+    @classmethod
+    def demand(cls, problem: Problem, target: Target, candidates: Candidates) -> Demand:
+        """Returns what each of these configs would ask of the GPU."""
         raise NotImplementedError
 
     @classmethod
@@ -103,6 +125,10 @@ class Config(ABC):
     def problem_refusal(self, problem: Problem) -> str | None:
         """Returns why it cannot read these operands, multiply them so, or store these results."""
         return None
+
+    def is_candidate(self, problem: Problem, target: Target) -> bool:
+        """Says whether the model may choose the config for a problem and a GPU that it fits."""
+        return True
 
     def has_short_chains(self, problem: Problem) -> bool | None:
         """Says whether the config keeps long sums exact enough. None means only split-K does."""

@@ -7,6 +7,8 @@ from jaxgemm.dtypes import INT8, is_float8
 from jaxgemm.kernels import arguments, fusion, reductions, triangle
 from jaxgemm.kernels.arguments import Buffers, cuda_bool, cuda_type, template
 from jaxgemm.kernels.config import SHORTEST_ROW_BYTES, STRIP_ROWS, TensorConfig, WarpsConfig
+from jaxgemm.kernels.cost.table import Pipeline
+from jaxgemm.kernels.cost.tiled import ModelledConfig
 from jaxgemm.kernels.scheduling import Schedule
 from jaxgemm.problem import Algorithm, Matrix, Problem, Reduction
 from jaxgemm.runtime.launch import Argument, Launch
@@ -33,7 +35,7 @@ def flops_per_us(problem: Problem, target: Target) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MmaConfig(WarpsConfig, TensorConfig):
+class MmaConfig(WarpsConfig, TensorConfig, ModelledConfig):
     """A config whose warps multiply with mma.sync. Hopper runs these kernels too."""
 
     families = ("sm80", "sm90")
@@ -90,6 +92,28 @@ class MmaConfig(WarpsConfig, TensorConfig):
 
     def reduction_span(self, problem: Problem, reduction: Reduction) -> int:
         return STRIP_ROWS if reduction.over_rows else self.columns(problem) // self.warps_n
+
+    def pipeline(self, problem: Problem, target: Target) -> Pipeline:
+        """Describes the products, in one stage. Each warp expands all the weights that it reads."""
+        area, block_k = self.tile_m * self.tile_n, self.block_k(problem)
+        depth = block_k * problem.bits / 16
+        promoting = (problem.algorithm == Algorithm.PROMOTED) * area * depth / 16
+        # Each float32 is rounded. If ldmatrix cannot read it, it is addressed and loaded too.
+        a_rows, b_rows = self.tile_m * self.warps_n, self.tile_n * self.warps_m
+        sides = (a_rows, problem.a), (b_rows, problem.b)
+        singles = sum(rows * (3 if x.column_major else 1) for rows, x in sides)
+        return Pipeline(
+            stages=1,
+            warps=self.warps,
+            a_readers=self.warps_n,
+            b_readers=self.warps_m,
+            mma_us=2 * area * depth / flops_per_us(problem, target),
+            instructions=promoting + (problem.bits == 32) * singles * block_k,
+            scales=self._scale_registers(problem) * self.warps * arguments.WARP_SIZE,
+            weights=problem.has_weights
+            * (a_rows if problem.a.bits < problem.b.bits else b_rows)
+            * block_k,
+        )
 
     def _row_bytes(self, problem: Problem) -> list[int]:
         """Returns the length of a stored row in each operand's tile, after any transposed copy."""

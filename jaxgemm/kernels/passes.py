@@ -123,7 +123,6 @@ def reduce(
 
 def reducing_lanes(problem: Problem, splits: int, chunks: int) -> int:
     """Returns how many threads share the splits of a chunk. A tiny result has too few chunks to
-    keep enough loads in flight otherwise. The 16-bit cost model is fitted to one thread, up to 512
-    splits."""
+    keep enough loads in flight otherwise."""
     most_for_one = 512 if problem.a.bits == 16 else 16
     return WARP_SIZE if splits > most_for_one and chunks <= _MOST_CHUNKS_FOR_WARPS else 1

@@ -13,7 +13,6 @@ from jaxgemm.problem import Matrix, Problem, Ragged, Reducer, Reduction, ceil_di
 from jaxgemm.runtime.launch import Argument, Integer, Launch, Pointer
 from jaxgemm.target import WORD_BYTES, Target
 
-LAUNCH_US = 2.0  # A short `combine` takes about this long.
 MOST_SLOTS = 8192  # A block joins no more of one line. Longer lines take two passes.
 
 _THREADS = 256

@@ -1,43 +1,51 @@
 """The simt kernel: float32 on the CUDA cores, by fused multiply-adds (kernel/simt_gemm.cuh)."""
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from jaxgemm.kernels import arguments, float32_parts, fusion, plan, reductions, scheduling
-from jaxgemm.kernels.arguments import WARP_SIZE, Buffers, cuda_bool, cuda_type
-from jaxgemm.kernels.config import Estimates, WarpsConfig
-from jaxgemm.kernels.cost import slowdown, workload
+from jaxgemm.kernels import arguments, float32_parts, fusion, reductions, scheduling
+from jaxgemm.kernels.arguments import Buffers, cuda_bool, cuda_type
+from jaxgemm.kernels.config import WarpsConfig
+from jaxgemm.kernels.cost.table import Pipeline
+from jaxgemm.kernels.cost.tiled import ModelledConfig
 from jaxgemm.problem import Algorithm, Matrix, Problem, Reduction
 from jaxgemm.runtime.launch import Argument, Launch
-from jaxgemm.settings import Options
 from jaxgemm.target import CACHE_LINE_BYTES, CHUNK_BYTES, WORD_BYTES, Target
 
 _ALGORITHMS = (Algorithm.FMA, Algorithm.HIGHEST, Algorithm.FASTEST)
 _PATCH_ROWS, _PATCH_COLUMNS = 16, 32  # A warp computes at least this (block/simt/warp_fma.cuh).
+_SPLITS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256])
+# A float of a stage takes about so many instructions: to be copied, and to be read by all lanes.
+_INSTRUCTIONS_A_FLOAT = 10
 
 
 @dataclass(frozen=True, kw_only=True)
-class SimtConfig(WarpsConfig):
+class SimtConfig(WarpsConfig, ModelledConfig):
     families = ("simt",)
     saved_fields = ("tile_m", "tile_n", "tile_k", "warps_m", "warps_n")
+    repacks = False
 
     @classmethod
     def shipped(cls, family: str) -> Sequence["SimtConfig"]:
         return CONFIGS
 
     @classmethod
-    def estimates(cls, problem: Problem, target: Target, options: Options) -> Estimates:
-        times = _estimate_us(problem, target, _SPLITS[:1] if options.batch_invariant else _SPLITS)
-        times[[bool(config.problem_refusal(problem)) for config in CONFIGS]] = np.inf
+    def ways_to_split(cls, problem: Problem, waves: np.ndarray) -> np.ndarray:
+        """Offers more splits than fill the GPU, since "highest" may need them to be exact."""
+        return _SPLITS[:, None]
 
-        def config_at(index: int) -> SimtConfig:
-            number, column = divmod(index, times.shape[1])
-            return replace(CONFIGS[number], splits=int(_SPLITS[column]))
-
-        return Estimates(times.ravel(), config_at)
+    def pipeline(self, problem: Problem, target: Target) -> Pipeline:
+        products = self.tile_m * self.tile_n * 128 / target.float32_lanes
+        copying = (self.tile_m + self.tile_n) * _INSTRUCTIONS_A_FLOAT
+        return Pipeline(
+            stages=2,
+            warps=self.warps,
+            a_readers=self.warps_n,
+            b_readers=self.warps_m,
+            instructions=(products + copying) * self.tile_k,
+        )
 
     @property
     def registers(self) -> int:
@@ -131,67 +139,3 @@ CONFIGS = (
     _config(16, 128, 32, 1, 4),
     _config(128, 32, 16, 4, 1),
 )
-
-# The cost model's constants are an H100's. Other cards differ in SMs, lanes, clock and bandwidth.
-_SPLITS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256], float)
-_SCHEDULERS = 4  # An SM has this many. Each issues one warp's instruction a cycle.
-_TILE_M, _TILE_N, _TILE_K, _THREADS = np.array(
-    [(c.tile_m, c.tile_n, c.tile_k, c.threads) for c in CONFIGS], float
-).T
-_WARPS_PER_SCHEDULER = _THREADS[:, None] / WARP_SIZE / _SCHEDULERS
-_LONGEST_SIDE = int(max(*_TILE_M, *_TILE_N))
-
-_CYCLES_PER_US = 1980
-_BANDWIDTH_SHARE = 0.85
-_LAUNCH_US = 1.7
-_REDUCE_US = 1.5
-# The cycles that a scheduler spends on one float of each lane. Those for copies stand for all the
-# work that grows with a tile's sides, and not with its area.
-_PER_FMA = 1.06
-_PER_COPY = 11.5
-_PER_SINGLE_COPY = 16.5  # A copy costs this if it is unaligned, or at an edge.
-_PER_RESULT = 32.0
-_STALL_PER_BLOCK = 160.0  # No other warp hides these cycles.
-_IDLE_WHEN_ALONE = 0.8  # A scheduler with one warp left waits this share of a warp's time longer.
-
-
-def _estimate_us(problem: Problem, target: Target, splits: np.ndarray) -> np.ndarray:
-    """Returns a table with a row for each config, and a column for each number of splits."""
-    a, b = problem.a, problem.b
-    columns = _TILE_N / problem.products
-    tiles = workload.tile_rows(problem, _TILE_M) * np.ceil(problem.n / columns) * problem.batch
-    tiles = np.ceil(tiles[:, None] * splits / target.sm_count)  # The busiest SM has this many.
-    warps = np.ceil(tiles * _WARPS_PER_SCHEDULER)  # Its busiest scheduler has this many.
-    resident = np.array([[config.blocks_per_sm(target)] for config in CONFIGS])
-    ends_alone = (tiles > resident) & (np.ceil(tiles % resident * _WARPS_PER_SCHEDULER) == 1)
-    warps += _IDLE_WHEN_ALONE * ends_alone
-    k_blocks = np.ceil(workload.k_blocks_of_tile(problem, _TILE_K)[:, None] / splits)
-    per_block, per_epilogue = _warp_cycles(
-        target.float32_lanes, problem.products, _whole_rows(a), _whole_rows(b)
-    )
-    cycles = warps * (k_blocks * per_block + per_epilogue) + k_blocks * _STALL_PER_BLOCK
-
-    bandwidth = _BANDWIDTH_SHARE * target.bytes_per_us
-    nbytes = problem.factor_bytes + problem.out.nbytes * any(problem.results)
-    partials = splits * float(plan.partial_bytes(problem))
-    reducing = _REDUCE_US + partials / bandwidth
-    reducing[splits > plan.most_splits(problem)] = np.inf
-    reducing[splits == 1] = 0
-    computing = cycles / _CYCLES_PER_US * slowdown.of(target).clock
-    return np.maximum(computing, nbytes / bandwidth) + (_LAUNCH_US + reducing)
-
-
-def _whole_rows(operand: Matrix) -> int:
-    """Returns the most rows that a tile can have and still be copied in chunks."""
-    return min(operand.rows, _LONGEST_SIDE) if operand.aligned else 0
-
-
-@functools.cache
-def _warp_cycles(lanes: int, products: int, a_rows: int, b_rows: int) -> np.ndarray:
-    """Returns each config's cycles for one block of K, and for the epilogue."""
-    per_fma = max(_SCHEDULERS * WARP_SIZE / lanes, _PER_FMA)
-    sums = _TILE_M * _TILE_N / _THREADS
-    a = _TILE_M * np.where(a_rows >= _TILE_M, _PER_COPY, _PER_SINGLE_COPY)
-    b = _TILE_N * np.where(b_rows * products >= _TILE_N, _PER_COPY, _PER_SINGLE_COPY)
-    per_block = _TILE_K * (per_fma * sums + (a + b) / _THREADS)
-    return np.array([per_block, _PER_RESULT * sums])[..., None]

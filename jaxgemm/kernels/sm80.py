@@ -5,15 +5,10 @@ On Hopper it takes what wgmma cannot read: float32 with K contiguous in neither 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-import numpy as np
-
-from jaxgemm.kernels import float32_parts, mma, scheduling
+from jaxgemm.kernels import float32_parts, scheduling, triangle
 from jaxgemm.kernels.arguments import Buffers
-from jaxgemm.kernels.config import Estimates
-from jaxgemm.kernels.cost import pipelined, slowdown
-from jaxgemm.kernels.cost.workload import Pipeline, PipelinedConfig
+from jaxgemm.kernels.cost.table import Pipeline
 from jaxgemm.kernels.mma import MmaConfig
 from jaxgemm.problem import Algorithm, Problem, Ragged
 from jaxgemm.runtime.launch import Launch
@@ -22,15 +17,12 @@ from jaxgemm.target import CACHE_LINE_BYTES, CHUNK_BYTES, Target
 
 _UNALIGNED_CHUNKS_PER_THREAD = 2
 _SPARE_REGISTERS = 64  # The fragments' registers are free after the mainloop.
-_SHARE_OF_PEAK_IN_SM90 = 0.15  # Strided float32 reaches at most this share of the peak for 16 bits.
 # Sums wait in registers to be promoted. This limits a thread's accumulators times `tile_k`.
 _MOST_PROMOTED = 64 * 32
-# A warp expands weights and multiplies in turn, and an SM has too few to hide either entirely.
-_SHOWING_OF_EXPANSION = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sm80Config(MmaConfig, PipelinedConfig):
+class Sm80Config(MmaConfig):
     saved_fields = ("tile_m", "tile_n", "tile_k", "warps_m", "warps_n", "stages")
     can_gather = True
 
@@ -49,22 +41,22 @@ class Sm80Config(MmaConfig, PipelinedConfig):
             return problem.bits == 32 and problem.is_ragged(Ragged.K)
         is_strided = problem.a.column_major and problem.b.column_major
         in_parts = problem.algorithm in float32_parts.SCHEMES
-        return is_strided and not (options.batch_invariant or in_parts)
+        return is_strided and not (options.batch_invariant or in_parts or problem.symmetric)
 
-    @classmethod
-    def estimates(cls, problem: Problem, target: Target, options: Options) -> Estimates:
-        times, config_at = pipelined.estimates(cls, problem, target, options)
-        if options.family == "sm90" and not problem.groups:
-            rate = _SHARE_OF_PEAK_IN_SM90 * target.sm_flops_per_us * target.sm_count
-            times = np.maximum(times, problem.flops / rate)
-        family: dict[str, Any] = {"family": options.family}
-        return Estimates(times, lambda index: replace(config_at(index), **family))
+    def mirrors(self, problem: Problem) -> bool:
+        return triangle.suits(problem, self.tile_m, self.tile_n)
 
     def is_candidate(self, problem: Problem, target: Target) -> bool:
         """Hopper chooses among the configs timed on it, and others among those without spills."""
-        if slowdown.is_fitted(target):
-            return self not in _WITH_FEWER_SUMS
-        return not self._may_spill(problem, target)
+        has_fewer_sums = replace(self, family="sm80") in _WITH_FEWER_SUMS
+        if target.capability == 90:
+            # One block on each SM was measured slower for these.
+            is_awkward = problem.is_ragged(Ragged.K) or (
+                problem.bits == 32 and problem.a.column_major
+            )
+            return not (has_fewer_sums or (is_awkward and self.tile_n > 128))
+        needs_registers = problem.has_weights or problem.algorithm == Algorithm.PROMOTED
+        return (needs_registers or not has_fewer_sums) and not self._may_spill(problem, target)
 
     def _may_spill(self, problem: Problem, target: Target) -> bool:
         """These limits are ptxas's, which takes more registers for each later architecture."""
@@ -80,26 +72,15 @@ class Sm80Config(MmaConfig, PipelinedConfig):
         return waiting > _MOST_PROMOTED and (has_scales or target.capability >= 89)
 
     def pipeline(self, problem: Problem, target: Target) -> Pipeline:
-        us = 2 * self.tile_m * self.tile_n * self.tile_k / mma.flops_per_us(problem, target)
-        if problem.has_weights:  # Each warp expands all the weights that it reads.
-            is_a = problem.a.bits < problem.b.bits
-            rows = self.tile_m * self.warps_n if is_a else self.tile_n * self.warps_m
-            weight_us = pipelined.WEIGHT_US * slowdown.of(target).clock
-            expanding = rows * self.block_k(problem) * weight_us
-            showing = 0 if slowdown.is_fitted(target) else _SHOWING_OF_EXPANSION
-            us = max(us, expanding) + showing * min(us, expanding)
         unaligned_bytes = self.threads * _UNALIGNED_CHUNKS_PER_THREAD * CHUNK_BYTES
-        return Pipeline(
-            stages=self.stages,
-            mma_us=us,
-            readers=(self.warps_n, self.warps_m),
-            unaligned_lines_per_pass=unaligned_bytes // CACHE_LINE_BYTES,
-            spare_registers=_SPARE_REGISTERS,
-            cluster=(1, 1),
-            panel=1,
-            pingpong=False,
-            transposed=False,
-            persistent=False,
+        return (
+            super()
+            .pipeline(problem, target)
+            ._replace(
+                stages=self.stages,
+                shifted_lines=unaligned_bytes // CACHE_LINE_BYTES,
+                spare_registers=_SPARE_REGISTERS,
+            )
         )
 
     def _shared_bytes(self, stage_bytes: int, subtiles_bytes: int) -> int:

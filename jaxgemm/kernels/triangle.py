@@ -11,6 +11,11 @@ from jaxgemm.problem import Problem
 CELL = 64  # Such tiles measure a multiple of this each way (block/epilogue/mirrored.cuh).
 
 
+def suits(problem: Problem, rows: int, columns: int) -> bool:
+    """Says whether tiles of this size can compute only one triangle of the problem."""
+    return problem.symmetric and rows % CELL == columns % CELL == 0
+
+
 def tiles(side: int, rows: Any, columns: Any) -> Any:
     """Returns how many tiles of these sizes reach the diagonal of a matrix, or lie below it."""
 

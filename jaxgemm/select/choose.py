@@ -1,15 +1,17 @@
 """Chooses the config for a problem by asking each kind of kernel, and plans its launches."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxgemm.kernels import float32_parts, gathering, plan, reductions
-from jaxgemm.kernels.config import Config, Estimates
+from jaxgemm.kernels import float32_parts, gathering, plan
+from jaxgemm.kernels.config import Candidates, Config
+from jaxgemm.kernels.cost import model
+from jaxgemm.kernels.cost.demand import Demand, joined
 from jaxgemm.kernels.registry import KINDS
 from jaxgemm.problem import Algorithm, Problem, Ragged
 from jaxgemm.select import exactness, tuning_file
@@ -109,12 +111,10 @@ def ranked(
 
     With `only_best`, it may leave out a kind that cannot come first.
     """
-    found = _estimates(problem, target, options, only_best)
-    times = np.concatenate([[], *(x.us for x in found)])
-    times += reductions.LAUNCH_US * len(problem.reductions)
-    starts = np.cumsum([0, *(len(x.us) for x in found)])
+    found, times = _estimates(problem, target, options, only_best)
+    starts = np.cumsum([0, *(len(x.numbers) for x in found)])
     yielded = set()
-    for index in np.argsort(times, kind="stable")[: np.isfinite(times).sum()]:
+    for index in np.argsort(times, kind="stable"):
         kind = np.searchsorted(starts, index, side="right") - 1
         config = found[kind].config(int(index - starts[kind]))
         if any(problem.gathers) and plan.refusal(problem, config, target, options):
@@ -126,24 +126,42 @@ def ranked(
 
 def _estimates(
     problem: Problem, target: Target, options: Options, only_best: bool
-) -> list[Estimates]:
-    found = []
-    family = options.family or target.default_family
-    if family in TENSOR_FAMILIES and _suits_tensor_cores(problem, options):
+) -> tuple[list[Candidates], np.ndarray]:
+    """Returns the candidates of each kind that has any, and the microseconds of them all."""
+
+    def offered(family: str, is_wanted: Callable[[type[Config]], bool]) -> list[Candidates]:
         own = replace(options, family=family)
         kinds = (x for x in KINDS if family in x.families and x.applies(problem, own))
-        found = [kind.estimates(problem, target, own) for kind in kinds]
+        return [
+            y for x in kinds if is_wanted(x) and (y := x.candidates(problem, target, own)).configs
+        ]
+
+    family = options.family or target.default_family
+    has_tensor_cores = family in TENSOR_FAMILIES and _suits_tensor_cores(problem, options)
+    found = offered(str(family), lambda _: has_tensor_cores)
+    times = _estimate_us(found, problem, target)
     # Which kind of core multiplies must not depend on the sizes, if the bits must not.
     if options.family in TENSOR_FAMILIES or (found and options.batch_invariant):
-        return found
-    best_us = min((x.us.min() for x in found if only_best), default=np.inf)
-    is_asked_for, own = _asks_for_cuda_cores(problem, options), replace(options, family="simt")
-    return found + [
-        kind.estimates(problem, target, own)
-        for kind in KINDS
-        if own.family in kind.families and (is_asked_for or kind.rivals_tensor_cores)
-        if kind.applies(problem, own) and kind.least_us(problem, target) < best_us
-    ]
+        return found, times
+
+    def may_win(kind: type[Config]) -> bool:
+        if not (kind.rivals_tensor_cores or _asks_for_cuda_cores(problem, options)):
+            return False
+        least = only_best and found and kind.least_demand(problem, target)
+        return not least or model.estimate_us(least, target) < times.min()
+
+    others = offered("simt", may_win)
+    return found + others, np.concatenate([times, _estimate_us(others, problem, target)])
+
+
+def _estimate_us(found: Sequence[Candidates], problem: Problem, target: Target) -> np.ndarray:
+    def demand(candidates: Candidates) -> Demand:
+        first = candidates.configs[0]
+        is_fixed = _is_worth_own_kernel(first, problem, target)
+        return first.demand(problem, target, candidates)._replace(fixed_shape=is_fixed)
+
+    demands = [*map(demand, found)]
+    return model.estimate_us(joined(demands), target) if demands else np.zeros(0)
 
 
 def _suits_tensor_cores(problem: Problem, options: Options) -> bool:
@@ -194,16 +212,11 @@ def _is_round(size: int) -> bool:
 def _latency_us(problem: Problem, config: Config, target: Target) -> float:
     """Returns the cost model's microseconds for all launches of the call.
 
-    A config that is none of the model's candidates, as a user's may be, counts as the fastest of
-    its family. If the family has none, it counts as the GPU's peak rates.
+    A user's own kind of config is unknown to the model, and counts as the GPU's peak rates.
     """
-    times = []
-    for candidate, us in ranked(problem, target, Options(family=config.family), only_best=True):
-        if replace(candidate, fixed_shape=config.fixed_shape) == config:
-            return us
-        times.append(us)
-    nbytes = problem.factor_bytes + problem.written_bytes
-    return min(times, default=_peak_us(problem, target, nbytes))
+    if type(config) not in KINDS:
+        return _peak_us(problem, target, problem.factor_bytes + problem.written_bytes)
+    return float(_estimate_us([Candidates.of([config])], problem, target)[0])
 
 
 def _peak_us(problem: Problem, target: Target, nbytes: int) -> float:

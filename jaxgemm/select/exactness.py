@@ -1,6 +1,6 @@
 """Which configs are exact enough: none may have more error than XLA's dot on the same shape.
 
-The cost models only estimate time. This one rule judges their candidates, saved winners and a
+The cost model only estimates time. This one rule judges its candidates, saved winners and a
 user's `config`. It does not apply under `batch_invariant`, as it depends on the sizes.
 """
 

@@ -1,32 +1,51 @@
 """Whether a kernel should expand quantized weights, or XLA should widen them once beforehand.
 
-With mma.sync, the warps that multiply also expand, for each tile again. So at many rows a pass over
-the weights costs less. wgmma runs beside the expansion, and hides it.
+A kernel expands the weights again for each tile. So at many rows, a pass over them costs less.
 """
 
 from dataclasses import replace
 
+from jaxgemm.kernels.cost import model
 from jaxgemm.problem import Problem
 from jaxgemm.select.choose import fastest
 from jaxgemm.settings import Options
 from jaxgemm.target import Target
 
-_LAUNCH_US = 3
-_WORTHWHILE = 0.9  # The copy takes memory, so it must be estimated clearly faster.
+_WORTH_MEMORY = 0.9  # A copy that the program did not ask for must be estimated clearly faster.
+_BEYOND_A_TIE = 0.97
 
 
-def objection(problem: Problem, target: Target, options: Options) -> str | None:
-    """Returns why the weights should be widened first, if they should."""
-    is_free = not (options.family or options.batch_invariant)
-    if not (problem.has_weights and is_free and target.default_family == "sm80"):
+def objection(
+    problem: Problem,
+    target: Target,
+    options: Options,
+    written: Problem | None = None,
+    more_us: float = 0,
+) -> str | None:
+    """Returns why the weights should be widened first, if they should.
+
+    If the user's program has the wide product `written`, any gain counts. Otherwise the weights
+    are narrow to spare memory, and stay so with wgmma, which hides most of their expansion.
+    `more_us` is the time of any other kernel that only the narrow weights need.
+    """
+    may_widen = written or target.default_family == "sm80"
+    if not (problem.has_weights and may_widen) or options.family or options.batch_invariant:
         return None
-    weights, other = sorted((problem.a, problem.b), key=lambda x: x.bits)
-    wide = replace(weights, dtype=other.dtype)
-    a, b = (wide if x is weights else x for x in (problem.a, problem.b))
-    dense = replace(problem, a=a, b=b, scales=(None, None))
-    expanding, widened = (fastest(x, target, options) for x in (problem, dense))
-    if expanding is None or widened is None:
+    wide = written or _widened(problem)
+    expanding, dense = (fastest(x, target, options) for x in (problem, wide))
+    if expanding is None or dense is None:
         return None
-    pass_us = _LAUNCH_US + (weights.nbytes + wide.nbytes) / target.bytes_per_us
-    is_slower = widened[1] + pass_us < _WORTHWHILE * expanding[1]
+    limit_us = (expanding[1] + more_us) * (_BEYOND_A_TIE if written else _WORTH_MEMORY)
+    is_slower = dense[1] + widening_us(problem, wide, target) < limit_us
     return "its weights meet so many rows that widening them first is faster" if is_slower else None
+
+
+def widening_us(problem: Problem, wide: Problem, target: Target) -> float:
+    weights = min(problem.a, problem.b, key=lambda x: x.bits)
+    return model.pass_us(weights.nbytes * (1 + wide.bits / weights.bits), target)
+
+
+def _widened(problem: Problem) -> Problem:
+    dtype = max(problem.a, problem.b, key=lambda x: x.bits).dtype
+    a, b = (replace(x, dtype=dtype) for x in (problem.a, problem.b))
+    return replace(problem, a=a, b=b, scales=(None, None))

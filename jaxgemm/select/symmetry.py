@@ -8,7 +8,7 @@ from jaxgemm.select.choose import fastest
 from jaxgemm.settings import Options
 from jaxgemm.target import Target
 
-# The cost model is fitted to whole products, so a triangle must be estimated clearly faster.
+# Estimates err by a few percent, so a triangle must be estimated clearly faster.
 _WORTHWHILE, _LEAST_SAVING_US = 0.95, 1
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 
 from jaxgemm.kernels import direct, plan, simt, sm80, sm90
+from jaxgemm.kernels.cost import model
 from jaxgemm.settings import Options
 
 
@@ -39,8 +40,9 @@ def candidates(kind, problem, target, **options):
     options = Options(family="simt", **options)
     if not kind.applies(problem, options):
         return []
-    us, config_at = kind.estimates(problem, target, options)
-    return [config_at(int(i)) for i in np.argsort(us, kind="stable") if np.isfinite(us[i])]
+    found = kind.candidates(problem, target, options)
+    us = model.estimate_us(kind.demand(problem, target, found), target) if found.configs else []
+    return [found.config(i) for i in np.argsort(us, kind="stable")]
 
 
 @dataclass(frozen=True)

@@ -101,9 +101,9 @@ def test_only_long_kernels_of_several_waves_claim_their_tiles(shape, is_dynamic)
     assert bool(among_others.plan.gemm.clear) == is_dynamic
 
 
-def test_a_config_that_the_cost_model_lacks_still_has_a_latency():
+def test_a_config_that_is_not_shipped_has_its_own_latency():
     own = decision_on(2, 8192, 8192, 8192, hopper(128, 112, pingpong=True))
-    assert own.latency_us == decision_on(2, 8192, 8192, 8192).latency_us
+    assert 1 < own.latency_us / decision_on(2, 8192, 8192, 8192).latency_us < 1.5
     assert own.config.dynamic
 
 

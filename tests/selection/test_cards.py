@@ -10,9 +10,9 @@ import pytest
 import jaxgemm as jg
 from jaxgemm import card as cards
 from jaxgemm import target as targets
-from jaxgemm.kernels.cost import l2, slowdown
+from jaxgemm.kernels.cost import l2
 from jaxgemm.problem import Algorithm
-from jaxgemm.select.choose import fastest, ranked
+from jaxgemm.select.choose import fastest
 from jaxgemm.settings import Options
 from jaxgemm.target import MIB
 from tests.support import problem, spec
@@ -100,11 +100,10 @@ def test_memory_sends_operands_again_only_if_l2_cannot_keep_them():
     assert l2.refetched_bytes(problem(16, 65536, 4096), small, wave) == 0
 
 
-def test_hopper_keeps_the_fitted_model_and_the_timed_configs():
-    pcie = replace(targets.named("h100"), sm_count=114, bytes_per_us=2e6, cycles_per_us=1755)
-    assert slowdown.of(pcie) == (1, 1, 1, 1)
-    configs = (x for x, _ in ranked(SQUARE, pcie, Options(family="sm80")))
-    assert not any((x.tile_m, x.tile_n, x.warps) == (128, 128, 8) for x in configs)
+def test_a_slower_hopper_gets_longer_estimates_from_the_same_weights():
+    h100, decode = targets.named("h100"), problem(16, 28672, 8192)
+    assert best(decode, replace(h100, bytes_per_us=2e6))[1] > 1.5 * best(decode, h100)[1]
+    assert best(SQUARE, replace(h100, sm_count=114))[1] > 1.05 * best(SQUARE, h100)[1]
 
 
 @pytest.mark.parametrize("card", ON_MMA)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import jaxgemm
 from jaxgemm import target as targets
 from jaxgemm.kernels import plan
+from jaxgemm.kernels.cost import model
 from jaxgemm.kernels.tiny import TinyConfig
 from jaxgemm.problem import Algorithm
 from jaxgemm.select.choose import choose, ranked
@@ -101,8 +102,12 @@ def test_a_config_of_a_short_problem_gives_long_ones_a_shared_kernel():
 
 @pytest.mark.parametrize("sizes", [(64, 64, 64), (3, 3, 3), (1, 10, 784), (2**20, 16, 16)])
 def test_the_bound_that_spares_designing_tiny_tiles_holds(sizes):
-    times, _ = TinyConfig.estimates(problem(*sizes), H100, Options(family="simt"))
-    assert TinyConfig.least_us(problem(*sizes), H100) <= times.min()
+    tiny = problem(*sizes)
+    demand = TinyConfig.demand(
+        tiny, H100, TinyConfig.candidates(tiny, H100, Options(family="simt"))
+    )
+    least = TinyConfig.least_demand(tiny, H100)
+    assert model.estimate_us(least, H100) <= model.estimate_us(demand, H100).min()
 
 
 def test_more_inputs_get_a_tile_that_leaves_them_more_registers():

@@ -183,7 +183,7 @@ LEFT = {
     "product of vectors": (jax.vmap(jnp.dot), spec(512, 64), spec(512, 64)),
     "product with a vector": (jnp.matmul, spec(512, 512, dtype="f"), spec(512, dtype="f")),
     "faster at this shape": (jnp.matmul, spec(4096, 2, dtype="f"), spec(2, 4096, dtype="f")),
-    "first repack": (lambda a, b: a.T @ b.T, spec(29, 3279), spec(6298, 29)),
+    "first repack": (lambda a, b: a @ b.T, spec(3132, 145), spec(565, 145)),
     "attention's": (lambda q, k: jnp.einsum("bthd,bshd->bhts", 2 * q, k).max(3), HEADS, HEADS),
     "float8": (lambda a, b, s: (a.astype(s.dtype) * s) @ b.astype(s.dtype).T, FP8, FP8, spec()),
     "convert_element_type": (lambda x, w: x @ w.astype(x.dtype), ROWS, spec(4096, 4096, dtype="f")),

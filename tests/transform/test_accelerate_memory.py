@@ -25,7 +25,7 @@ def gram(x):
 @pytest.mark.parametrize(
     ("fn", "shapes"),
     [
-        (gram, lambda n: [(16 * n, 768)]),
+        (gram, lambda n: [(16 * n, 896)]),
         (lambda x, y: x.T @ y, lambda n: [(4 * n, 2048)] * 2),
         (lambda x, w: x.T @ (w[:, None] * x), lambda n: [(n, 2048), (n,)]),
     ],
@@ -44,5 +44,5 @@ def test_a_large_dot_that_needs_no_copy_runs_on_a_kernel():
 
 def test_the_limit_is_for_each_device():
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], ("x",))
-    x = f32(2**20, 768, sharding=jax.NamedSharding(mesh, jax.P("x")))
+    x = f32(2**20, 896, sharding=jax.NamedSharding(mesh, jax.P("x")))
     assert explained(jg.accelerate(gram), x).kernel

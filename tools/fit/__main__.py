@@ -1,19 +1,16 @@
-"""Refits the cost model: `measure` on a GPU, then `solve` anywhere.
+"""Refits the cost model: `measure` on a GPU, then `solve` and `judge` anywhere.
 
-Measuring again after a fit, and solving with all the files, corrects the model's new favourites.
+Measuring again after a fit, with another seed, corrects the model's new favourites. Each seed draws
+its problems in one of three layouts.
 
-data/ holds the measurements behind the weights:
-
-    sm90          From an H100, with the direct kernels.
-    sm80          From an H200, so solve it with `--target h200`. It has no fused problems, so that
-                  family's weights for them are the defaults.
-    sm90-shallow  72 products with a short K and results of 10 to 70 MB, which are not in the fit.
-                  On those, the model's tile is 9% slower than the best. Fitting to them too brings
-                  that to 6%, but slows the benchmark's bias and GELU row by 4%.
+data/fitted.jsonl.xz has the timings behind the weights, and data/held-out.jsonl.xz those of
+problems that no fit has seen. data/sustained.jsonl.xz has large products at the power limit, to
+judge with. All are from an H200.
 """
 
 import argparse
 import json
+import os
 from pathlib import Path
 
 import jax
@@ -21,8 +18,9 @@ import numpy as np
 
 from bench import machine
 from jaxgemm import target as targets
-from jaxgemm.kernels.cost.pipelined import WEIGHTS_FILE
-from tools.fit import measure, problems, solve
+from jaxgemm.kernels.cost import model
+from tools.fit import measure, problems, records, solve
+from tools.fit.samples import Samples
 
 
 def main() -> None:
@@ -33,52 +31,64 @@ def main() -> None:
     )
     commands = parser.add_subparsers(required=True)
     measuring = commands.add_parser("measure", help="time configs on random problems")
-    measuring.add_argument("file", type=Path, help="where to write, as JSON lines")
-    measuring.add_argument("--family", choices=targets.TENSOR_FAMILIES, default="sm90")
-    measuring.add_argument("--seed", type=int, default=1)
-    measuring.add_argument("--problems", type=int, default=200)
-    measuring.add_argument("--configs", type=int, default=36, help="for each problem")
+    measuring.add_argument("file", type=Path, help="where to write, as JSON lines in xz")
+    measuring.add_argument("--target", default="h200", help="the GPU of this machine")
+    measuring.add_argument("--seed", type=int, default=0)
+    measuring.add_argument("--kinds", nargs="+", choices=problems.KINDS, default=[*problems.KINDS])
     measuring.set_defaults(command=_measure)
     solving = commands.add_parser("solve", help="fit the weights and save them in the package")
-    solving.add_argument("files", type=Path, nargs="+")
-    solving.add_argument("--target", default="h100", help="the GPU that the files are from")
+    solving.add_argument("files", type=Path, nargs="*", default=[records.FITTED])
     solving.set_defaults(command=_solve)
+    judging = commands.add_parser("judge", help="compare the model's choices with the best")
+    judging.add_argument("files", type=Path, nargs="*", default=[records.HELD_OUT])
+    judging.set_defaults(command=lambda arguments: _report(_samples(arguments), model.fitted()))
     arguments = parser.parse_args()
     arguments.command(arguments)
 
 
 def _measure(arguments: argparse.Namespace) -> None:
-    machine.require_gpu()
-    target = targets.of_device(jax.devices()[0])
-    named = problems.named_gemms()
-    work = [
-        batch
-        for gemm in problems.gemms(arguments.seed, arguments.problems) + named
-        for batch in measure.batches(
-            gemm, target, arguments.family, arguments.configs, gemm in named
+    target, kinds = targets.named(arguments.target), problems.KINDS
+    jobs = [(x, arguments.seed, i, target) for x in arguments.kinds for i in range(kinds[x].count)]
+    with measure.workers(len(os.sched_getaffinity(0))) as pool:
+        machine.require_gpu()
+        if targets.of_kind(name := jax.devices()[0].device_kind) != target:
+            raise SystemExit(f"This machine has an {name}. Name it with --target.")
+        works = pool.starmap(_planned, jobs)
+        sources = {digest: x for work in works for digest, x in work.sources.items()}
+        wanted = measure.wanted(works, {name: kind.kernels for name, kind in kinds.items()})
+        bench = measure.Bench(works, target)
+        bench.cubins.update(
+            pool.imap_unordered(measure.compiled, ((x, sources[x]) for x in wanted))
         )
-    ]
-    with arguments.file.open("w") as file:
-        for record in measure.measure(work):
-            print(json.dumps(record), file=file, flush=True)
+    cases = [(x.case, runners) for x in works if len(runners := bench.runners(x)) > 1]
+    records.write(arguments.file, measure.timed(cases, target.name))
+
+
+def _planned(kind: str, seed: int, number: int, target: targets.Target) -> measure.Work:
+    case = problems.case(kind, seed, number)
+    configs = measure.likely(case, target, problems.KINDS[kind].fixed_shape)
+    return measure.planned(case, configs, target)
 
 
 def _solve(arguments: argparse.Namespace) -> None:
-    records = [json.loads(line) for f in arguments.files for line in f.read_text().splitlines()]
-    target = targets.named(arguments.target)
-    saved = json.loads(WEIGHTS_FILE.read_text())
-    for family in sorted({record["family"] for record in records if not solve.is_direct(record)}):
-        data = solve.samples(records, target, family)
-        weights = solve.fit(data)
-        saved[family] = weights._asdict()
-        loss = data.us[solve.choices(data, weights)] / data.best_us() - 1
-        print(
-            f"{family}: {len(data.us)} times of {len(data.gemms)} problems. The model's choice is "
-            f"slower than the best by {loss.mean():.1%} on average, {np.quantile(loss, 0.9):.1%} "
-            f"at the 90th percentile and {loss.max():.1%} at worst."
-        )
-    saved["direct"] = solve.fit_direct(records, target) or saved["direct"]
-    WEIGHTS_FILE.write_text(json.dumps(saved, indent=2) + "\n")
+    data = _samples(arguments)
+    weights = solve.fit(data, model.fitted())
+    model.WEIGHTS_FILE.write_text(json.dumps(weights._asdict(), indent=2) + "\n")
+    _report(data, weights)
+
+
+def _samples(arguments: argparse.Namespace) -> Samples:
+    return Samples([record for file in arguments.files for record in records.read(file)])
+
+
+def _report(data: Samples, weights: model.Weights) -> None:
+    regrets = data.regrets(weights)
+    errors = abs(data.estimates(weights) / data.us - 1)[data.choices(weights)]
+    print(f"{'':18}problems  mean regret  worst  mean error of the estimate")
+    kinds = {kind: data.kinds == kind for kind in sorted(set(data.kinds))}
+    for name, x in (kinds | {"all": np.full(len(regrets), True)}).items():
+        mean, worst, error = regrets[x].mean(), regrets[x].max(), errors[x].mean()
+        print(f"{name:18}{x.sum():8}{mean:13.1%}{worst:7.0%}{error:12.1%}")
 
 
 if __name__ == "__main__":

@@ -1,150 +1,94 @@
-"""Finds the weights that best explain measurements."""
+"""Finds the weights that best explain the timings, and choose best. All problems count alike.
 
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+The loss has three parts for each problem: the errors of its estimates against each other, their
+common error, and the regret of its choice. Levenberg-Marquardt steps minimise it.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import least_squares, nnls
 
-from bench.gemm import Gemm, problem_of
-from jaxgemm.kernels import direct
-from jaxgemm.kernels.cost.pipelined import FIXED_SHAPE_SAVING_US, Weights, estimate_us
-from jaxgemm.kernels.cost.workload import PipelinedConfig, Workload, candidates
-from jaxgemm.kernels.sm80 import Sm80Config
-from jaxgemm.kernels.sm90 import Sm90Config
-from jaxgemm.target import Target
-from tools.fit.problems import named_gemms
+from jaxgemm.kernels.cost.model import Weights
+from tools.fit.samples import Samples
 
-_KINDS: dict[str, type[PipelinedConfig]] = {"sm80": Sm80Config, "sm90": Sm90Config}
-_ABSOLUTE_WEIGHT = 0.5  # Only the order within a problem decides a choice.
-_REGRET_WEIGHT = 5
-_LAG_WEIGHT = 5
-_TIE = 0.008  # A config this close to the best is as good.
-_MARGIN = 0.003  # The model should prefer a good config to the others by this much.
-# Long kernels are measured more precisely, and a percent of them is worth more.
-_STAKES_AT_US, _STAKES = (5, 12, 60, 200), (0.4, 1, 1, 3)
-_NAMED_STAKE = 10
-_PRIOR_WEIGHT = 0.1  # This holds a weight that the data say nothing about where it started.
-_KNOWN, _KNOWN_WEIGHT = ("mma", "memory"), 30  # These follow from the datasheet.
-_NOISE = 0.03
+_CONTENDING = 7  # A config counts e times less for each seventh by which it trails the best.
+_NOISE, _COMMON_NOISE = 0.02, 0.05  # Larger errors count by their size, and not by their square.
+_COMMON_WEIGHT, _REGRET_WEIGHT = 0.2, 2.5
+_SOFTNESS = 0.007  # A choice has no gradient, so each config gets odds that fall at this scale.
+_PRIOR_WEIGHT = 2e-5  # This holds a weight that the data say nothing about where it started.
+_STEPS, _TRIES, _DIFFERENCE = 12, 8, 1e-5
 
 
-class Samples(NamedTuple):
-    """An entry for each measured config that is still a candidate."""
-
-    gemms: list[Gemm]
-    problem: np.ndarray  # Each is an index into `gemms`, in ascending order.
-    workload: Workload
-    us: np.ndarray
-
-    def best_us(self) -> np.ndarray:
-        return _least(self.problem, self.us)
+class _Point(NamedTuple):
+    logs: np.ndarray  # The fit is in logarithms, so that every weight stays positive.
+    estimates: np.ndarray
+    relative: np.ndarray
+    common: np.ndarray
+    odds: np.ndarray
+    regret: np.ndarray
+    loss: float
 
 
-def is_direct(record: dict[str, Any]) -> bool:
-    return "staged" in record["config"]
+class _Fit:
+    def __init__(self, data: Samples, start: Weights) -> None:
+        self.data, self.start = data, np.log(start)
+        self.lags = np.log(data.us / data.least(data.us)[data.problem])
+        self.shares = self._shares(np.exp(-_CONTENDING * self.lags))
 
-
-def _us_for_any_shape(record: dict[str, Any]) -> float:
-    """All estimates are for kernels that read their sizes, so that they can be compared."""
-    is_fixed = record["config"].get("fixed_shape", False)  # The sm80 data lack this field.
-    return sum(record["kernel_us"]) + FIXED_SHAPE_SAVING_US * is_fixed
-
-
-def _key(config: dict[str, Any]) -> frozenset[tuple[str, Any]]:
-    untuned = ("fixed_shape", "dynamic", "family")
-    return frozenset((name, value) for name, value in config.items() if name not in untuned)
-
-
-def samples(records: Iterable[dict[str, Any]], target: Target, family: str) -> Samples:
-    measured: dict[Gemm, dict[frozenset[tuple[str, Any]], list[float]]] = defaultdict(dict)
-    for record in records:
-        if record["family"] == family and not is_direct(record):
-            key = _key(record["config"])
-            measured[Gemm(**record["gemm"])].setdefault(key, []).append(_us_for_any_shape(record))
-
-    rows = []
-    for number, (gemm, times) in enumerate(measured.items()):
-        found = candidates(_KINDS[family], problem_of(gemm), target, splits_k=True)
-        assert found
-        columns = np.array([np.broadcast_to(x, found.shape).ravel() for x in found.workload], float)
-        for index, column in enumerate(columns.T):
-            config = found.config(index)
-            if us := times.pop(_key(vars(config)), None):
-                rows.append((number, column, np.mean(us)))
-    problem, counts, us_column = zip(*rows, strict=True)
-    workload = Workload(*np.array(counts).T)
-    return Samples(list(measured), np.array(problem), workload, np.array(us_column))
-
-
-def fit(data: Samples) -> Weights:
-    """First makes the estimates match the times, then also makes the model's choices fast."""
-    start = np.log(Weights())  # The fit is in logarithms, so that every weight stays positive.
-    firmness = np.array([_KNOWN_WEIGHT if x in _KNOWN else _PRIOR_WEIGHT for x in Weights._fields])
-    problem, best_us = data.problem, data.best_us()
-    named = set(named_gemms())
-    stakes = np.interp(np.log(best_us), np.log(_STAKES_AT_US), _STAKES)
-    stakes *= np.where([gemm in named for gemm in data.gemms], _NAMED_STAKE, 1)
-    regrets = np.log(data.us / best_us[problem])
-    is_good = regrets < _TIE
-    # Slow configs only need to stay slow.
-    importance = np.minimum(stakes, 3)[problem] * np.exp(-3 * regrets)
-
-    def mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return np.bincount(problem, values * weights) / np.bincount(problem, weights)
-
-    def residuals(logs: np.ndarray, softness: float | None) -> np.ndarray:
-        estimates = np.log(estimate_us(data.workload, Weights(*np.exp(logs))))
+    def at(self, logs: np.ndarray) -> _Point:
+        data, estimates = self.data, self._estimates(logs)
         errors = estimates - np.log(data.us)
-        errors -= (1 - _ABSOLUTE_WEIGHT) * mean(errors, importance)[problem]
-        terms = [errors * np.sqrt(importance), firmness * (logs - start)]
-        if softness is not None:  # A choice has no gradient, so take the odds of each.
-            odds = np.exp((_least(problem, estimates)[problem] - estimates) / softness)
-            terms.append(_REGRET_WEIGHT * stakes * mean(regrets, odds))
-            # Odds vanish for a winner that the model rates far too slow. This still pulls it in.
-            good, bad = (_least(problem, estimates + x) for x in (~is_good, is_good))
-            terms.append(_LAG_WEIGHT * stakes * np.maximum(good - bad + _MARGIN, 0))
-        return np.concatenate(terms)
+        common = data.total(errors * self.shares)
+        relative = errors - common[data.problem]
+        ranks = estimates + ~data.is_offered
+        odds = self._shares(np.exp((data.least(ranks)[data.problem] - ranks) / _SOFTNESS))
+        regret = data.total(odds * self.lags)
+        each = data.total(self.shares * np.hypot(relative, _NOISE))
+        each += _COMMON_WEIGHT * np.hypot(common, _COMMON_NOISE) + _REGRET_WEIGHT * regret
+        loss = each.mean() + _PRIOR_WEIGHT * np.sum(np.square(logs - self.start))
+        return _Point(logs, estimates, relative, common, odds, regret, loss)
 
-    logs = start
-    for softness in (None, 0.08, 0.04, 0.02, 0.01, 0.005):
-        options = {"loss": "soft_l1", "f_scale": _NOISE, "max_nfev": 30}
-        logs = least_squares(residuals, logs, args=(softness,), **options).x
-    return Weights(*(float(f"{weight:.4g}") for weight in np.exp(logs)))
+    def derivatives(self, x: _Point) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the loss's gradient, and a positive stand-in for its Hessian."""
+        data, nudges = self.data, _DIFFERENCE * np.eye(len(x.logs))
+        slopes = (
+            np.array([self._estimates(x.logs + y) - x.estimates for y in nudges]).T / _DIFFERENCE
+        )
+        common = data.total(slopes * self.shares[:, None])
+        relative = slopes - common[data.problem]
+        rivalry = slopes - data.total(slopes * x.odds[:, None])[data.problem]
+        by_relative = self.shares / np.hypot(x.relative, _NOISE)
+        by_common = _COMMON_WEIGHT / np.hypot(x.common, _COMMON_NOISE)
+        pulls = _REGRET_WEIGHT * x.odds * (x.regret[data.problem] - self.lags) / _SOFTNESS
+        gradient = (by_relative * x.relative) @ relative + (by_common * x.common) @ common
+        gradient += pulls @ slopes
+        hessian = relative.T * by_relative @ relative + common.T * by_common @ common
+        hessian += rivalry.T * (abs(pulls) / _SOFTNESS / 3) @ rivalry
+        count, prior = len(data.starts), 2 * _PRIOR_WEIGHT
+        return (
+            gradient / count + prior * (x.logs - self.start),
+            hessian / count + prior * np.eye(len(x.logs)),
+        )
 
+    def _estimates(self, logs: np.ndarray) -> np.ndarray:
+        return np.log(self.data.estimates(Weights(*np.exp(logs))))
 
-def fit_direct(records: Iterable[dict[str, Any]], target: Target) -> dict[str, float]:
-    """Fits by least squares on relative errors. Without direct records, it returns nothing."""
-    shapes = [_key(vars(config)) for config in direct.CONFIGS]
-    times: dict[Gemm, dict[int, float]] = defaultdict(dict)
-    for record in records:
-        if (key := _key(record["config"])) in shapes:
-            times[Gemm(**record["gemm"])][shapes.index(key)] = _us_for_any_shape(record)
-    rows, importance = [], []
-    for gemm, by_shape in times.items():
-        counts, best_us = direct.counts(problem_of(gemm), target), min(by_shape.values())
-        for shape, us in by_shape.items():
-            rows.append({name: x[shape] / us for name, x in counts.items()})
-            # Direct kernels matter where they are short.
-            importance.append((best_us / us) ** 2 / best_us**0.5)
-    if not rows:
-        return {}
-    matrix = np.array([list(row.values()) for row in rows]) * np.array(importance)[:, None]
-    weights, _ = nnls(matrix, importance)
-    return {name: float(f"{weight:.4g}") for name, weight in zip(rows[0], weights, strict=True)}
-
-
-def _least(problem: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return np.minimum.reduceat(values, np.unique(problem, return_index=True)[1])
+    def _shares(self, values: np.ndarray) -> np.ndarray:
+        return values / self.data.total(values)[self.data.problem]
 
 
-def choices(data: Samples, weights: Weights) -> np.ndarray:
-    """Returns for each problem the index of the measured config that the model would choose."""
-    return _first(data.problem, estimate_us(data.workload, weights))
-
-
-def _first(problem: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Returns for each problem the index of its least value."""
-    order = np.lexsort((values, problem))
-    return order[np.unique(problem[order], return_index=True)[1]]
+def fit(data: Samples, start: Weights, steps: int = _STEPS) -> Weights:
+    problem = _Fit(data, start)
+    best, damping = problem.at(problem.start), 1e-3
+    for _ in range(steps):
+        gradient, hessian = problem.derivatives(best)
+        for _ in range(_TRIES):
+            step = np.linalg.solve(hessian + damping * np.eye(len(gradient)), -gradient)
+            tried = [problem.at(best.logs + length * np.clip(step, -1, 1)) for length in (1, 2)]
+            if (better := min(tried, key=lambda x: x.loss)).loss < best.loss:
+                best, damping = better, damping / 4
+                break
+            damping *= 5
+        else:
+            break
+    return Weights(*(float(f"{weight:.3g}") for weight in np.exp(best.logs)))

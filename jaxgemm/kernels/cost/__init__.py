@@ -1,5 +1,5 @@
-"""The cost model that the pipelined kinds share: workload.py counts, and pipelined.py weighs.
+"""The cost model. Each kind of kernel counts its `Demand`, and model.py turns that into time.
 
-The other kinds have short models of their own, beside their configs. slowdown.py carries them
-over from Hopper to other cards, and l2.py says what a card's L2 cannot keep.
+tiled.py lists the candidates of all kinds with a fixed tile, and counting.py counts for them from
+a table of their properties (table.py). tiling.py counts tiles, and l2.py what L2 cannot keep.
 """

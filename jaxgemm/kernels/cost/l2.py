@@ -12,7 +12,7 @@ from jaxgemm.target import Target
 _SHARE_WITHOUT_MISSES, _SHARE_WITHOUT_HITS = 0.5, 0.8
 
 
-def misses(nbytes: Any, target: Target) -> Any:
+def _misses(nbytes: Any, target: Target) -> Any:
     """Returns the share of reads that miss, if so many bytes are used in turn."""
     return np.interp(nbytes / target.l2_bytes, (_SHARE_WITHOUT_MISSES, _SHARE_WITHOUT_HITS), (0, 1))
 
@@ -30,6 +30,6 @@ def refetched_bytes(problem: Problem, target: Target, wave_elements: Any) -> Any
     columns = np.minimum(wave_elements / rows, n)
     band_bytes = rows * depth * problem.a.bits / 8
     column_bytes = problem.products * depth * problem.b.bits / 8
-    of_a = (n / columns - 1) * misses(band_bytes + columns * column_bytes, target)
-    of_b = (height / rows - 1) * misses(band_bytes + n * column_bytes, target)
+    of_a = (n / columns - 1) * _misses(band_bytes + columns * column_bytes, target)
+    of_b = (height / rows - 1) * _misses(band_bytes + n * column_bytes, target)
     return of_a * problem.a.nbytes + of_b * problem.products * problem.b.nbytes

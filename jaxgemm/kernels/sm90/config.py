@@ -1,4 +1,4 @@
-"""A tile on Hopper: the problems that it takes, its registers and shared memory, and its cost."""
+"""A tile on Hopper: the problems that it takes, its registers and shared memory, and its demand."""
 
 import enum
 import math
@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-from jaxgemm.kernels import arguments, fusion
+from jaxgemm.kernels import arguments, fusion, triangle
 from jaxgemm.kernels.arguments import Buffers
-from jaxgemm.kernels.config import PANEL, STRIP_ROWS, Estimates, Transposable
-from jaxgemm.kernels.cost import pipelined, workload
-from jaxgemm.kernels.cost.workload import Pipeline, PipelinedConfig
+from jaxgemm.kernels.config import PANEL, STRIP_ROWS, TensorConfig, Transposable
+from jaxgemm.kernels.cost import tiling
+from jaxgemm.kernels.cost.table import Pipeline
+from jaxgemm.kernels.cost.tiled import ModelledConfig
 from jaxgemm.kernels.sm90 import launch, runs
-from jaxgemm.kernels.sm90.launch import WARPGROUP_SIZE, WGMMA_ROWS
+from jaxgemm.kernels.sm90.launch import WARPGROUP_SIZE, WARPS_PER_GROUP, WGMMA_ROWS
 from jaxgemm.problem import Algorithm, Problem, Ragged, Reduction, ceil_div, round_up
 from jaxgemm.runtime.launch import Launch
 from jaxgemm.settings import Options
@@ -38,10 +39,10 @@ _PAIRED_REGISTER_BUDGET = (80, 4)
 _MOST_VALUES, _MOST_PAIRED_VALUES = 200, 48
 _MOST_MAINLOOP_VALUES = 212  # It can hold this many accumulators and values of the mainloop.
 
-_PROMOTION_US = 5e-6  # An SM takes this long to add a short sum to one accumulator.
-_PAUSE_US = 0.07  # A warpgroup waits this long for its own MMAs, or for its own fragments.
-_RUNS_SHARE = 0.6  # Weights that are read in runs take this share of the time to expand.
+_CRAMPED_STORE = 1.2  # With half the rows in flight, a clipped store takes this much longer.
 _PROMOTION_SLOWDOWN = 1.1  # The tensor cores slow down even if another warpgroup fills the pauses.
+_SHOWING_BESIDE_WIDEST = 0.3  # The widest wgmma hides all but this share of an expansion.
+_RUNS_SHARE = 0.6  # Weights that are read in runs take this share of the instructions to expand.
 # Clearing the counter and the first claim delay every call, which a shorter one would notice.
 _DYNAMIC_FROM_US = 50
 
@@ -59,11 +60,12 @@ class Memory(NamedTuple):
     stages: int
     staging_buffers: int
     nbytes: int
+    fits_strips: bool
     holds_strips: bool  # Whether the buffers hold whole strips of the result (runs.py).
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sm90Config(PipelinedConfig):
+class Sm90Config(TensorConfig, ModelledConfig):
     families = ("sm90",)
     saved_fields = (
         *("tile_m", "tile_n", "tile_k", "pingpong", "cluster_m", "cluster_n"),
@@ -101,8 +103,8 @@ class Sm90Config(PipelinedConfig):
         return problem.bits != 32 or not problem.is_ragged(Ragged.K)
 
     @classmethod
-    def estimates(cls, problem: Problem, target: Target, options: Options) -> Estimates:
-        return pipelined.estimates(cls, problem, target, options)
+    def run_length(cls, problem: Problem) -> float:
+        return problem.n if runs.suits(problem, problem.n) else math.inf
 
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
         return launch.build(self, problem, target, buffers)
@@ -177,6 +179,19 @@ class Sm90Config(PipelinedConfig):
             return "it has too few registers for these operands"
         return None
 
+    def is_candidate(self, problem: Problem, target: Target) -> bool:
+        """Leaves out what hardly ever wins, and only seems to. Tuning files may still name it."""
+        if self.uses_mma and self.cluster_k == 1 and self.tile_n == STRIP_ROWS:
+            # Weights of 8 bits are faster in the deep tile, and experts of 4 bits in the tall one.
+            is_tall, bits = self.tile_m > self.tile_k, min(problem.a.bits, problem.b.bits)
+            return not is_tall if bits == 8 else is_tall or not problem.groups
+        is_slender = (self.tile_m, self.tile_n) == (128, 48)
+        is_short_lived = not (self.persistent or self.paired)
+        return not (is_slender or is_short_lived or (self.paired and problem.has_weights))
+
+    def mirrors(self, problem: Problem) -> bool:
+        return triangle.suits(problem, self.tile_m, self.tile_n)
+
     def mirrors_results(self, problem: Problem) -> bool:
         return self.mirrors(problem) and problem.has_symmetric_results
 
@@ -213,8 +228,6 @@ class Sm90Config(PipelinedConfig):
     def mainloop_registers(self, problem: Problem) -> int:
         """Returns how many registers a thread's mainloop holds beside its accumulators."""
         block_k, strips = self.block_k(problem), self.tile_m // self.warpgroups // WGMMA_ROWS
-        scales = arguments.scale_registers(problem, 0, self.tile_m, block_k, 2 * strips)
-        scales += arguments.scale_registers(problem, 1, self.tile_n, block_k, self.tile_n // 4)
         fragments = strips * block_k * problem.bits // 64
         held = {
             _Consumer.PLAIN: 0,
@@ -222,7 +235,12 @@ class Sm90Config(PipelinedConfig):
             _Consumer.REGISTERS: 3 * fragments // 2,  # It holds all as loaded, and half finished.
             _Consumer.MMA: self.tile_n + 2 * strips * problem.a.bits,  # These are its runs.
         }
-        return held[self.consumer(problem)] + scales
+        return held[self.consumer(problem)] + self._scale_registers(problem)
+
+    def _scale_registers(self, problem: Problem) -> int:
+        block_k, strips = self.block_k(problem), self.tile_m // self.warpgroups // WGMMA_ROWS
+        for_a = arguments.scale_registers(problem, 0, self.tile_m, block_k, 2 * strips)
+        return for_a + arguments.scale_registers(problem, 1, self.tile_n, block_k, self.tile_n // 4)
 
     def column_major_panel(self, products: int = 1) -> int:
         """Returns the elements in a stored row of a column-major B's shared tile. Whole panels are
@@ -266,7 +284,7 @@ class Sm90Config(PipelinedConfig):
         if holds_strips := has_room and runs.suits(problem, columns):
             stages, buffers = min(beside_strips, most), runs.buffers(columns)
         nbytes = stages * stage_bytes + (inputs + buffers) * _BUFFER_BYTES
-        return Memory(stages, buffers, nbytes + self.dynamic * _QUEUE_BYTES, holds_strips)
+        return Memory(stages, buffers, nbytes + self.dynamic * _QUEUE_BYTES, has_room, holds_strips)
 
     def _stages_whole_tiles(self, problem: Problem) -> bool:
         """Says whether to give a stage for buffers, so that no consumer waits for its stores to
@@ -300,7 +318,7 @@ class Sm90Config(PipelinedConfig):
         if us < _DYNAMIC_FROM_US or self.cluster_k > 1:
             return self
         rows, columns = self.span(problem)
-        tiles = workload.tile_rows(problem, rows) * ceil_div(problem.n, columns) * problem.batch
+        tiles = tiling.tile_rows(problem, rows) * ceil_div(problem.n, columns) * problem.batch
         wave = target.clusters(self.cluster) * self.blocks_per_sm(target)
         if tiles * self.splits <= wave:  # There is already a cluster for each tile.
             return self
@@ -315,35 +333,42 @@ class Sm90Config(PipelinedConfig):
     def pipeline(self, problem: Problem, target: Target) -> Pipeline:
         _, chunks_per_thread = self.register_budget()
         unaligned_bytes = WARPGROUP_SIZE * chunks_per_thread * CHUNK_BYTES
+        memory = self.memory(self.oriented(self.prepared(problem)), target)
+        area, strips = self.tile_m * self.tile_n, self.tile_m // WGMMA_ROWS
+        columns = self.columns(problem)
+        promotes = problem.algorithm == Algorithm.PROMOTED
+        scales = self._scale_registers(self.oriented(problem)) * self.warpgroups * WARPGROUP_SIZE
+        from_registers = self.consumer(self.oriented(problem)) == _Consumer.REGISTERS
+        flops = 2 * area * self.tile_k  # The tensor cores take as long over a block in any type.
+        mma_us = flops / (target.mma_flops_per_us if self.uses_mma else target.sm_flops_per_us)
+        # mma.sync takes the turns of other instructions, which wgmma does not.
+        issuing = self.uses_mma * mma_us * target.cycles_per_us * target.float32_lanes
+        # A lone warpgroup expands at half the rate of two.
+        weights = problem.has_weights * self.tile_m * self.block_k(problem) * 2 / self.warpgroups
+        weights *= _SHOWING_BESIDE_WIDEST if self.tile_n == _WIDEST_WGMMA else 1
         return Pipeline(
-            stages=self.memory(self.oriented(self.prepared(problem)), target).stages,
-            mma_us=self._multiply_us(problem, target),
-            readers=(1, self.tile_m // WGMMA_ROWS),
-            unaligned_lines_per_pass=unaligned_bytes // CACHE_LINE_BYTES,
+            stages=memory.stages,
+            warps=self.warpgroups * WARPS_PER_GROUP,
+            a_readers=1,
+            b_readers=strips,
+            mma_us=mma_us * (_PROMOTION_SLOWDOWN if promotes else 1),
+            instructions=issuing + promotes * area,
+            scales=scales,
+            weights=weights * (_RUNS_SHARE if self.uses_mma else 1),
+            waits=strips // self.warpgroups if promotes else from_registers,
+            shifted_lines=unaligned_bytes // CACHE_LINE_BYTES,
+            subtiles=strips // self.warpgroups * (columns // PANEL + (columns % PANEL).bit_count()),
+            narrow_store_cost=_CRAMPED_STORE if self.is_short_of_registers else 1,
             spare_registers=self.spare_registers,
-            cluster=(self.cluster_m, self.cluster_n),
             panel=self.column_major_panel(problem.products),
             pingpong=self.pingpong,
             transposed=self.transposed,
             persistent=self.persistent,
-            cluster_k=self.cluster_k,
+            longest_run=columns * (memory.fits_strips and not self.transposed),
+            skips_half_tiles=self.skips_half_tiles(self.oriented(problem)),
+            segments=self.cluster_k,
             splits_last_wave=self.splits_last_wave,
         )
-
-    def _multiply_us(self, problem: Problem, target: Target) -> float:
-        """Returns the time for a block of K. The tensor cores take as long over one in any type."""
-        area = self.tile_m * self.tile_n
-        us = 2 * area * self.tile_k / target.sm_flops_per_us
-        if problem.algorithm == Algorithm.PROMOTED:
-            waits = self.tile_m // self.warpgroups // WGMMA_ROWS * _PAUSE_US
-            alone = (us + area * _PROMOTION_US) / self.warpgroups + waits
-            return max(us * _PROMOTION_SLOWDOWN, alone)
-        if not problem.has_weights:
-            return us
-        expanding = self.tile_m * self.block_k(problem) * pipelined.WEIGHT_US * 2 / self.warpgroups
-        if self.uses_mma:
-            return expanding * _RUNS_SHARE + 2 * area * self.tile_k / target.mma_flops_per_us
-        return math.hypot(us, expanding + _PAUSE_US)  # They partly overlap.
 
 
 def _tiles(m: int, widths: tuple[int, ...], **fields: Any) -> list[Sm90Config]:

@@ -99,17 +99,27 @@ class BoxProduct:
         )
         return values * self.sums.dtype.itemsize // WORD_BYTES
 
-    def cycles(self, steps: int, conflicts: bool = True) -> float:
-        """Returns an SM's cycles for FMAs and shared memory, in one of a sum's `steps`."""
-        a, b, sums = (
+    @property
+    def thread_instructions(self) -> float:
+        return self.thread_fmas * (1 + bool(self.carry_every) * _CARRY_INSTRUCTIONS / _CARRY_EVERY)
+
+    def wavefronts(self, conflicts: bool = True) -> list[int]:
+        """Returns a warp's passes through shared memory: for a, for b and for the sums."""
+        return [
             access.times * (self._wavefronts(box, access) if conflicts else _least(access))
             for box, access in zip((self.a, self.b, self.sums), self._accesses(), strict=True)
-        )
-        shuffles = self.thread_sums * math.log2(min(self.slices, WARP_SIZE)) * _SHUFFLE_CYCLES
-        issued = self.thread_fmas * (
-            1 + bool(self.carry_every) * _CARRY_INSTRUCTIONS / _CARRY_EVERY
-        )
-        return self.warps * (issued / ISSUED_A_CYCLE + a + b + (sums + shuffles) / steps)
+        ]
+
+    @property
+    def shuffle_cycles(self) -> float:
+        """A warp takes this long to add up its slices of the sums."""
+        return self.thread_sums * math.log2(min(self.slices, WARP_SIZE)) * _SHUFFLE_CYCLES
+
+    def cycles(self, steps: int, conflicts: bool = True) -> float:
+        """Returns an SM's cycles for FMAs and shared memory, in one of a sum's `steps`."""
+        a, b, sums = self.wavefronts(conflicts)
+        issuing = self.thread_instructions / ISSUED_A_CYCLE
+        return self.warps * (issuing + a + b + (sums + self.shuffle_cycles) / steps)
 
     def _accesses(self) -> Iterator[_Access]:
         k, slabs, columns, rows, entries = self.sharing

@@ -100,10 +100,13 @@ class Box:
         by_axis = {side.axis: side.pitch for side in (self.run, *self.others)}
         return tuple(by_axis.get(axis, 0) for axis in Axis)
 
-    def is_in_chunks(self, array: Strided) -> bool:
-        """Says whether the box's runs are whole chunks of the array, if that starts on one."""
+    def alignment(self, array: Strided) -> int:
+        """Returns the bytes to which the box's runs are aligned in the array, if its start is."""
         outer = (array.strides[x.axis] for x in self.others if x.pitch >= self.run.pitch)
-        return math.gcd(self.run_length, *outer) * self.dtype.itemsize % CHUNK_BYTES == 0
+        return math.gcd(self.run_length, *outer) * self.dtype.itemsize
+
+    def is_in_chunks(self, array: Strided) -> bool:
+        return self.alignment(array) % CHUNK_BYTES == 0
 
     def packet_size(self, axis: Axis, most: int) -> int:
         """Returns how many of `most` neighbours along an axis one access can take."""

@@ -2,16 +2,19 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
+from jaxgemm.kernels import plan
 from jaxgemm.kernels.arguments import Buffers
-from jaxgemm.kernels.config import Config, Estimates
-from jaxgemm.kernels.tiny import box_product, boxes, cost, launch
+from jaxgemm.kernels.config import Candidates, Config
+from jaxgemm.kernels.cost.demand import Demand, joined
+from jaxgemm.kernels.tiny import box_product, boxes, demand, launch
 from jaxgemm.kernels.tiny.box_product import BoxProduct
 from jaxgemm.kernels.tiny.boxes import TINY
-from jaxgemm.problem import Algorithm, Problem
+from jaxgemm.problem import Algorithm, Problem, ceil_div
 from jaxgemm.runtime.launch import Launch
 from jaxgemm.settings import Options
 from jaxgemm.target import KIB, TENSOR_FAMILIES, WORD_BYTES, Target
@@ -57,27 +60,37 @@ class TinyConfig(Config):
         return problem.a.bits == 32 and min(problem.m, problem.n) <= _NARROW
 
     @classmethod
-    def least_us(cls, problem: Problem, target: Target) -> float:
+    def least_demand(cls, problem: Problem, target: Target) -> Demand:
         """Returns a bound, which matters as these tiles take longer to design than all else."""
-        return cost.least_us(problem, target)
+        return demand.least(problem, target)
 
     @classmethod
-    def estimates(cls, problem: Problem, target: Target, options: Options) -> Estimates:
+    def candidates(cls, problem: Problem, target: Target, options: Options) -> Candidates:
         splits_k = not options.batch_invariant
         is_long = splits_k and problem.k * problem.slabs > TINY
         may_slice = is_long or box_product.carry_every(problem, sliced=splits_k)
-        allowed = [x for x in CONFIGS if may_slice or not x.sliced]
+        allowed = [
+            x for x in CONFIGS if (may_slice or not x.sliced) and x.is_candidate(problem, target)
+        ]
         configs = [x for x in allowed if not x.problem_refusal(problem)]
         if is_long:
-            filling = [cost.filling(x, problem, target) for x in configs]
+            filling = [x.filling(problem, target) for x in configs]
             configs += [x for x in filling if x.splits > 1]
-        times = np.array([cost.estimate_us(x, problem, target) for x in configs])
-        return Estimates(times, configs.__getitem__)
+        return Candidates.of(configs)
+
+    @classmethod
+    def demand(cls, problem: Problem, target: Target, candidates: Candidates) -> Demand:
+        configs: Any = map(candidates.config, range(len(candidates.numbers)))
+        return joined([demand.of(x, problem, target) for x in configs])
 
     @classmethod
     def compensates(cls, problem: Problem) -> bool:
         is_carried = box_product.carry_every(problem, sliced=True) > 0
         return is_carried and not CONFIGS[0].problem_refusal(problem)
+
+    def is_candidate(self, problem: Problem, target: Target) -> bool:
+        """A sliced sum gains nothing by the larger tile, on average."""
+        return not self.sliced or self.tile_bytes == CONFIGS[0].tile_bytes
 
     def has_short_chains(self, problem: Problem) -> bool:
         return self.sliced or not box_product.carry_every(problem, sliced=True)
@@ -114,6 +127,14 @@ class TinyConfig(Config):
         registers = product.registers + _OTHER_REGISTERS + is_fused * _FUSED_REGISTERS
         fitting = target.fitting_blocks(self.threads * registers, product.shared_bytes)
         return max(min(fitting, _SM_THREADS // self.threads), 1)
+
+    def filling(self, problem: Problem, target: Target) -> Self:
+        """Returns the config with as many splits as make one wave of blocks."""
+        tile = self.product(problem).tile
+        wave = target.sm_count * replace(self, splits=2).resident_blocks(problem, target)
+        steps = box_product.steps(problem, tile)
+        most = min(wave // boxes.tiles(problem, tile), steps, plan.most_splits(problem))
+        return replace(self, splits=ceil_div(steps, ceil_div(steps, max(most, 1))))
 
     def launch(self, problem: Problem, target: Target, buffers: Buffers) -> Launch:
         return launch.build(self, problem, target, buffers)

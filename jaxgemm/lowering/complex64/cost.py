@@ -7,7 +7,6 @@ from jax import lax
 
 from jaxgemm.dtypes import F32
 from jaxgemm.kernels.config import Config
-from jaxgemm.kernels.cost import slowdown
 from jaxgemm.lowering.complex64.forms import Form, Product, forms
 from jaxgemm.lowering.layout import Task, arrange
 from jaxgemm.primitive.arithmetic import choose_arithmetic, is_highest
@@ -88,6 +87,6 @@ def _xla_us(product: Product, target: Target) -> float:
     share = _SHARE_ON_HOPPER if target.default_family == "sm90" else _SHARE_OF_PEAK
     rate = share * target.sm_flops_per_us / 2
     if is_highest(product.precision):
-        rate = slowdown.cublas_fma_flops_per_us(target)
+        rate = target.cublas_fma_flops_per_us
     flops = 8 * product.size(tuple(product.sizes))
     return max(flops / (rate * target.sm_count), sum(product.nbytes) / target.bytes_per_us)

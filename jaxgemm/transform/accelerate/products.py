@@ -13,7 +13,6 @@ from jaxgemm.epilogue.translation import Fused
 from jaxgemm.jaxpr.dataflow import Array
 from jaxgemm.kernels import fusion, mma
 from jaxgemm.kernels.config import Config
-from jaxgemm.kernels.cost import slowdown
 from jaxgemm.kernels.tiny import TINY, is_tiny
 from jaxgemm.lowering import ragged_layout, scale_layout
 from jaxgemm.lowering.layout import Arrangement, Task, arrange
@@ -28,6 +27,7 @@ from jaxgemm.transform.accelerate.graph import nbytes
 from jaxgemm.transform.accelerate.kernel import Kernel
 
 LAUNCH_US = 1.3
+_LAUNCH_ON_CUDA_CORES_US = 1.9  # The cost model underrates the very shortest of those kernels.
 _SHARE_OF_BANDWIDTH = 0.92
 _SHARE_OF_PEAK = 0.81
 _LARGE_SIDE = 8192
@@ -47,7 +47,7 @@ _UNALIGNED_SLOWDOWN, _TRANSPOSED_SLOWDOWN = 2.5, 1.5
 # cores, and float32 on the tensor cores once every side is this long.
 _MEMORY_SLOWDOWN, _WIDE_SIDE = 1.25, 96
 # Where memory sets a kernel's time, an epilogue's instructions add to that, at their peak rate.
-_SM_INSTRUCTIONS_PER_US = 2.2e5
+_SM_INSTRUCTIONS_A_CYCLE = 111
 # The cost model underrates a K of less than a cache line, of which TMA loads only short rows.
 _SHORT_K_SLOWDOWN = 1.5
 # A roofline leaves out what any GEMM on tensor cores loses: the time to fill its pipeline, and a
@@ -119,7 +119,8 @@ def on_a_kernel(kernel: Kernel, card: Target) -> Ours | None:
     prepared = config.prepared(problem)
     copied = [x for x, y in ((problem.a, prepared.a), (problem.b, prepared.b)) if x != y]
     preparing_us = sum(LAUNCH_US + memory_us(2 * x.nbytes, card) for x in copied)
-    least_us = LAUNCH_US + preparing_us + _least_us(problem, config, card)
+    launch_us = LAUNCH_US if config.family in TENSOR_FAMILIES else _LAUNCH_ON_CUDA_CORES_US
+    least_us = launch_us + preparing_us + _least_us(problem, config, card)
     reordered = tuple([*order] != sorted(order) for order in found.axis_orders)
     return Ours(problem, config, max(us, least_us), us, preparing_us, reordered)
 
@@ -131,10 +132,12 @@ def _least_us(problem: Problem, config: Config, card: Target) -> float:
         moving_us *= _SHORT_K_SLOWDOWN
     instructions = fusion.counts(problem).instructions
     elements = problem.batch * problem.m * problem.n
-    applying_us = instructions * elements / (_SM_INSTRUCTIONS_PER_US * card.sm_count)
+    applying_us = (
+        instructions * elements / card.sm_count / _SM_INSTRUCTIONS_A_CYCLE / card.cycles_per_us
+    )
     flops = problem.flops / (2 if config.mirrors(problem) else 1)
     math_us = tensor_us(flops, problem.bits, card) / mma.speedup(problem, card)
-    return max(moving_us + applying_us * slowdown.of(card).clock, math_us)
+    return max(moving_us + applying_us, math_us)
 
 
 def on_xla(dot: Dot, problem: Problem, card: Target) -> Xla:
@@ -150,7 +153,7 @@ def on_xla(dot: Dot, problem: Problem, card: Target) -> Xla:
         moving_us *= _MEMORY_SLOWDOWN
     share = _SHARE_WHEN_FUSED_ON_MMA if card.peaks_with_mma else _SHARE_WHEN_FUSED
     if is_a_loop or is_exact:
-        rate = slowdown.cublas_fma_flops_per_us(card)
+        rate = card.cublas_fma_flops_per_us
         return Xla(flops / (rate * card.sm_count), moving_us, is_a_loop, 1 if is_a_loop else share)
     bits = 8 if is_float8_to_xla(dot, card) else 16 * _PASSES.get(problem.algorithm, 0)
     math_us = tensor_us(flops, bits or problem.bits, card) * _slowdown(dot, problem, card)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from jaxgemm.dtypes import bits_of
 from jaxgemm.jaxpr.dataflow import Array, Step, postorder
 from jaxgemm.primitive.spec import Side
+from jaxgemm.select import expansion
 from jaxgemm.settings import Options
 from jaxgemm.target import Target
 from jaxgemm.transform.accelerate import kinds, products, prologue
@@ -33,18 +34,19 @@ def priced(dot: Dot, wide: Dot, graph: Graph, card: Target, options: Options) ->
     assert dot.narrow
     if dot.sizes or options.family:  # No estimate judges these.
         return dot
-    ours, plain = (products.on_a_kernel(Kernel.plain(x), card) for x in (dot, wide))
     side = Side.LEFT if dot.lhs.aval.dtype.itemsize == 1 else Side.RIGHT
     own, weights = dot.facing(side), wide.facing(side).lhs
     packed = own.lhs.size * bits_of(own.lhs.aval.dtype) // 8
-    pass_us = LAUNCH_US + memory_us(packed + nbytes(weights), card)
     scaling_us = dot.narrow.scales_the_other * (LAUNCH_US + memory_us(2 * nbytes(own.rhs), card))
-    if ours is None or (plain and ours.us + scaling_us > plain.us + pass_us):
+    ours = products.on_a_kernel(Kernel.plain(dot), card)
+    written = products.arranged(wide, card).problem
+    if ours is None or expansion.objection(ours.problem, card, Options(), written, scaling_us):
         return "a kernel is estimated to be faster after that"
+    pass_us = expansion.widening_us(ours.problem, written, card)
     sharers = sum(map(kinds.is_dot, _users(_forms(weights, graph), graph)))
     spared_us, is_fused = pass_us / max(sharers, 1), _is_fused(own, wide.facing(side), graph)
     if is_fused:
-        xla = products.on_xla(wide, (plain or ours).problem, card)
+        xla = products.on_xla(wide, written, card)
         read = packed if prologue.is_a_sum(own) else _BYTES_A_FUSED_WEIGHT * weights.size
         fused_us = max(xla.fused_math_us, xla.memory_us + memory_us(read - nbytes(weights), card))
         spared_us = min(spared_us, fused_us - xla.busy_us)

@@ -74,7 +74,7 @@ JAXGEMM_DEVICE Pair<T> integer_pair(Weight<W> left, Weight<W> right, float zero_
   const uint32_t both = side_by_side(left, right);
   const uint32_t biased = ptx::mask_and_flip(both, kMask % kBias * kBothHalves,
                                              kBiasBits | kSign % kBias * kBothHalves);
-  Pair<T> values;
+  Pair<T> values{};
   if constexpr (kMask >= kBias) {
     // The sign does not fit. It stands for -128, so it doubles the bias that is subtracted.
     values =
