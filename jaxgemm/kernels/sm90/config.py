@@ -182,9 +182,8 @@ class Sm90Config(TensorConfig, ModelledConfig):
     def is_candidate(self, problem: Problem, target: Target) -> bool:
         """Leaves out what hardly ever wins, and only seems to. Tuning files may still name it."""
         if self.uses_mma and self.cluster_k == 1 and self.tile_n == STRIP_ROWS:
-            # Weights of 8 bits are faster in the deep tile, and experts of 4 bits in the tall one.
-            is_tall, bits = self.tile_m > self.tile_k, min(problem.a.bits, problem.b.bits)
-            return not is_tall if bits == 8 else is_tall or not problem.groups
+            # Weights of 8 bits are faster in the deep tile, and those of 4 bits in the tall one.
+            return (self.tile_m > self.tile_k) == (min(problem.a.bits, problem.b.bits) == 4)
         is_slender = (self.tile_m, self.tile_n) == (128, 48)
         is_short_lived = not (self.persistent or self.paired)
         return not (is_slender or is_short_lived or (self.paired and problem.has_weights))
