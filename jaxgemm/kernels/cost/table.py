@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgemm.kernels import fusion
 from jaxgemm.kernels.config import PANEL
-from jaxgemm.problem import Matrix, Problem, Scales, round_up
+from jaxgemm.problem import Gather, Matrix, Problem, Scales, round_up
 from jaxgemm.target import CACHE_LINE_BYTES, Target
 
 _LINE_BITS = 8 * CACHE_LINE_BYTES
@@ -104,7 +104,8 @@ def sizeless(problem: Problem) -> Problem:
     a, b, out = map(matrix, (problem.a, problem.b, problem.out))
     scales = tuple(x and unstrided(x) for x in problem.scales)
     groups = problem.groups and replace(problem.groups, count=1)
-    return Problem(a, b, out, fused, problem.algorithm, scales, groups, problem.symmetric)
+    gathers = tuple(x and Gather(1) for x in problem.gathers)
+    return Problem(a, b, out, fused, problem.algorithm, scales, groups, problem.symmetric, gathers)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -121,7 +122,7 @@ def _row(config: Any, problem: Problem, target: Target) -> tuple[float, ...]:
         **{x: slices * getattr(pipeline, x) for x in ("warps", "mma_us", "instructions")}
     )
 
-    def side(matrix: Matrix, is_m: bool, copied: bool) -> Side:
+    def side(matrix: Matrix, is_m: bool, copied: bool, gather: Gather | None) -> Side:
         column_major = matrix.column_major and not copied
         rows = config.tile_m if is_m else config.tile_n
         panel = pipeline.panel if column_major and not is_m else 1
@@ -133,13 +134,13 @@ def _row(config: Any, problem: Problem, target: Target) -> tuple[float, ...]:
             span=rows * (cluster_m if is_m else cluster_n),
             lines=lines,
             parts=max(_LINE_BITS / run_bits, 2 if panel == PANEL // 2 else 1),
-            sharers=cluster_n if is_m else cluster_m,
+            sharers=1 if gather else cluster_n if is_m else cluster_m,
             alignment=math.gcd(run_bits // 8 * column_major, CACHE_LINE_BYTES),
             copied=copied,
         )
 
     are_m = not pipeline.transposed, pipeline.transposed
-    a, b = map(side, (problem.a, problem.b), are_m, config.transposes(problem))
+    a, b = map(side, (problem.a, problem.b), are_m, config.transposes(problem), problem.gathers)
     read_rows = pipeline.a_readers * config.tile_m + pipeline.b_readers * config.tile_n
     columns, images = config.columns(problem), 1 + config.mirrors(problem)
     cluster = cluster_m * cluster_n

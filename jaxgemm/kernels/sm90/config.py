@@ -43,6 +43,7 @@ _CRAMPED_STORE = 1.2  # With half the rows in flight, a clipped store takes this
 _PROMOTION_SLOWDOWN = 1.1  # The tensor cores slow down even if another warpgroup fills the pauses.
 _SHOWING_BESIDE_WIDEST = 0.3  # The widest wgmma hides all but this share of an expansion.
 _RUNS_SHARE = 0.6  # Weights that are read in runs take this share of the instructions to expand.
+_GATHERING_CYCLES, _GATHERED_LINE_CYCLES = 60, 0.3  # These are for a block of K, and for a line.
 # Clearing the counter and the first claim delay every call, which a shorter one would notice.
 _DYNAMIC_FROM_US = 50
 
@@ -329,6 +330,12 @@ class Sm90Config(TensorConfig, ModelledConfig):
             return self
         return self.beside_collectives(problem, target, us)
 
+    def _gathering_cycles(self, problem: Problem) -> float:
+        """Returns for how long a producer that gathers delays the MMAs of a block of K."""
+        pairs = zip((self.tile_m, self.tile_n), problem.gathers, strict=True)
+        lines = sum(rows for rows, gather in pairs if gather) * self.tile_k / PANEL
+        return lines and _GATHERING_CYCLES + _GATHERED_LINE_CYCLES * lines
+
     def pipeline(self, problem: Problem, target: Target) -> Pipeline:
         _, chunks_per_thread = self.register_budget()
         unaligned_bytes = WARPGROUP_SIZE * chunks_per_thread * CHUNK_BYTES
@@ -345,12 +352,13 @@ class Sm90Config(TensorConfig, ModelledConfig):
         # A lone warpgroup expands at half the rate of two.
         weights = problem.has_weights * self.tile_m * self.block_k(problem) * 2 / self.warpgroups
         weights *= _SHOWING_BESIDE_WIDEST if self.tile_n == _WIDEST_WGMMA else 1
+        gathering_us = self._gathering_cycles(self.oriented(problem)) / target.cycles_per_us
         return Pipeline(
             stages=memory.stages,
             warps=self.warpgroups * WARPS_PER_GROUP,
             a_readers=1,
             b_readers=strips,
-            mma_us=mma_us * (_PROMOTION_SLOWDOWN if promotes else 1),
+            mma_us=mma_us * (_PROMOTION_SLOWDOWN if promotes else 1) + gathering_us,
             instructions=issuing + promotes * area,
             scales=scales,
             weights=weights * (_RUNS_SHARE if self.uses_mma else 1),
