@@ -42,7 +42,9 @@ _MOST_MAINLOOP_VALUES = 212  # It can hold this many accumulators and values of 
 _CRAMPED_STORE = 1.2  # With half the rows in flight, a clipped store takes this much longer.
 _PROMOTION_SLOWDOWN = 1.1  # The tensor cores slow down even if another warpgroup fills the pauses.
 _SHOWING_BESIDE_WIDEST = 0.3  # The widest wgmma hides all but this share of an expansion.
-_RUNS_SHARE = 0.6  # Weights that are read in runs take this share of the instructions to expand.
+# Weights that are read in runs take this share of the instructions to expand, by a warp's strips.
+# Two strips share their loads of B.
+_RUNS_SHARES = {1: 0.72, 2: 0.5}
 _GATHERING_CYCLES, _GATHERED_LINE_CYCLES = 60, 0.3  # These are for a block of K, and for a line.
 # Clearing the counter and the first claim delay every call, which a shorter one would notice.
 _DYNAMIC_FROM_US = 50
@@ -183,8 +185,9 @@ class Sm90Config(TensorConfig, ModelledConfig):
     def is_candidate(self, problem: Problem, target: Target) -> bool:
         """Leaves out what hardly ever wins, and only seems to. Tuning files may still name it."""
         if self.uses_mma and self.cluster_k == 1 and self.tile_n == STRIP_ROWS:
-            # Weights of 8 bits are faster in the deep tile, and those of 4 bits in the tall one.
-            return (self.tile_m > self.tile_k) == (min(problem.a.bits, problem.b.bits) == 4)
+            # Weights of 8 bits are faster in the deep tile, and experts of 4 bits in the tall one.
+            is_tall, bits = self.tile_m > self.tile_k, min(problem.a.bits, problem.b.bits)
+            return not is_tall if bits == 8 else is_tall or not problem.groups
         is_slender = (self.tile_m, self.tile_n) == (128, 48)
         is_short_lived = not (self.persistent or self.paired)
         return not (is_slender or is_short_lived or (self.paired and problem.has_weights))
@@ -361,7 +364,7 @@ class Sm90Config(TensorConfig, ModelledConfig):
             mma_us=mma_us * (_PROMOTION_SLOWDOWN if promotes else 1) + gathering_us,
             instructions=issuing + promotes * area,
             scales=scales,
-            weights=weights * (_RUNS_SHARE if self.uses_mma else 1),
+            weights=weights * (_RUNS_SHARES[strips // self.warpgroups] if self.uses_mma else 1),
             waits=strips // self.warpgroups if promotes else from_registers,
             shifted_lines=unaligned_bytes // CACHE_LINE_BYTES,
             subtiles=strips // self.warpgroups * (columns // PANEL + (columns % PANEL).bit_count()),
