@@ -45,6 +45,7 @@ _SHOWING_BESIDE_WIDEST = 0.3  # The widest wgmma hides all but this share of an 
 # Weights that are read in runs take this share of the instructions to expand, by a warp's strips.
 # Two strips share their loads of B.
 _RUNS_SHARES = {1: 0.72, 2: 0.5}
+_MORE_INDICES = 5  # A cluster, or a third strip of rows, takes about so many registers.
 _GATHERING_CYCLES, _GATHERED_LINE_CYCLES = 60, 0.3  # These are for a block of K, and for a line.
 # Clearing the counter and the first claim delay every call, which a shorter one would notice.
 _DYNAMIC_FROM_US = 50
@@ -356,6 +357,7 @@ class Sm90Config(TensorConfig, ModelledConfig):
         weights = problem.has_weights * self.tile_m * self.block_k(problem) * 2 / self.warpgroups
         weights *= _SHOWING_BESIDE_WIDEST if self.tile_n == _WIDEST_WGMMA else 1
         gathering_us = self._gathering_cycles(self.oriented(problem)) / target.cycles_per_us
+        has_more_indices = self.cluster > 1 or strips > 2 * self.warpgroups
         return Pipeline(
             stages=memory.stages,
             warps=self.warpgroups * WARPS_PER_GROUP,
@@ -369,7 +371,7 @@ class Sm90Config(TensorConfig, ModelledConfig):
             shifted_lines=unaligned_bytes // CACHE_LINE_BYTES,
             subtiles=strips // self.warpgroups * (columns // PANEL + (columns % PANEL).bit_count()),
             narrow_store_cost=_CRAMPED_STORE if self.is_short_of_registers else 1,
-            spare_registers=self.spare_registers,
+            spare_registers=self.spare_registers - _MORE_INDICES * has_more_indices,
             panel=self.column_major_panel(problem.products),
             pingpong=self.pingpong,
             transposed=self.transposed,
