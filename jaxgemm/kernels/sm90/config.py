@@ -185,7 +185,7 @@ class Sm90Config(TensorConfig, ModelledConfig):
 
     def is_candidate(self, problem: Problem, target: Target) -> bool:
         """Leaves out what hardly ever wins, and only seems to. Tuning files may still name it."""
-        if self.uses_mma and self.cluster_k == 1 and self.tile_n == STRIP_ROWS:
+        if self.uses_mma and self.cluster_k == 1:
             # Weights of 8 bits are faster in the deep tile, and experts of 4 bits in the tall one.
             is_tall, bits = self.tile_m > self.tile_k, min(problem.a.bits, problem.b.bits)
             return not is_tall if bits == 8 else is_tall or not problem.groups
