@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from jaxgemm.dtypes import BF16, is_float8
 from jaxgemm.epilogue.translation import Fused
 from jaxgemm.jaxpr.dataflow import Array
-from jaxgemm.kernels import fusion, mma
+from jaxgemm.kernels import fusion, mma, plan
 from jaxgemm.kernels.config import Config
 from jaxgemm.kernels.tiny import TINY, is_tiny
 from jaxgemm.lowering import ragged_layout, scale_layout
@@ -168,7 +168,8 @@ def excess_us(kernel: Kernel, ours: Ours, xla: Xla, card: Target) -> float:
     if ours.config.family not in TENSOR_FAMILIES or ours.problem.algorithm == Algorithm.PROMOTED:
         return excess
     shared = _FILLING_US + _IDLE_SHARE_OF_MATH * xla.math_us + _IDLE_SHARE_OF_MEMORY * xla.memory_us
-    shared += 2 * LAUNCH_US * (ours.config.splits > 1)
+    if (splits := ours.config.splits) > 1:  # XLA must then write and read partial sums too.
+        shared += 2 * LAUNCH_US + memory_us(2 * splits * plan.partial_bytes(ours.problem), card)
     return excess - min(shared, max(excess - ours.preparing_us, 0))
 
 
