@@ -14,6 +14,7 @@ from bench.gemm import Gemm
 from bench.storage import Operand
 
 _MAX_OFFSET = 1 << 16
+_MOST_VALUES = 2**31 - 2 * _MAX_OFFSET  # Indices have 32 bits. Operands that need more overlap.
 _IMAGINARY_SHIFT = 1_000_003  # It is a prime, and so neither within a row nor whole rows.
 
 # With these options, XLA does not search for the fastest form of a program that is never timed.
@@ -27,7 +28,7 @@ class Pool:
     generator for each shape takes longer than measuring it."""
 
     def __init__(self, gemms: Iterable[Gemm]) -> None:
-        size = _MAX_OFFSET + max(sum(map(math.prod, gemm.shapes)) for gemm in gemms)
+        size = _MAX_OFFSET + min(max(sum(map(math.prod, x.shapes)) for x in gemms), _MOST_VALUES)
 
         def generate() -> jax.Array:
             return jax.random.normal(jax.random.key(0), (size,), jnp.float32)
@@ -37,7 +38,9 @@ class Pool:
 
     def compile_draw(self, gemm: Gemm) -> Draw:
         """Each draw starts at another offset, so a stale buffer never holds the right result."""
-        starts = [0, *itertools.accumulate(map(math.prod, gemm.shapes[:-1]))]
+        sizes = [*map(math.prod, gemm.shapes)]
+        ends = (min(end, _MOST_VALUES) for end in itertools.accumulate(sizes))
+        starts = [end - size for end, size in zip(ends, sizes, strict=True)]
 
         def cut(values: jax.Array, start: jax.Array, shape: tuple[int, ...]) -> jax.Array:
             flat = lax.dynamic_slice_in_dim(values, start, math.prod(shape))

@@ -103,23 +103,34 @@ class RaggedGemm(Gemm):
         return product
 
     def reference(self) -> Product:
-        """Pads the groups to one height, which makes an ordinary batch of them. `lax.ragged_dot`
+        """Loops over the groups, with a window of rows as tall as the tallest. `lax.ragged_dot`
         would multiply every row by every expert."""
         sizes = self.sizes
-        starts = np.cumsum(sizes) - sizes
-        places = np.arange(sizes.max())
-        is_real = places < sizes[:, None]
-        sources = np.where(is_real, starts[:, None] + places, self.m)
+        starts, height = (np.cumsum(sizes) - sizes).astype(np.int32), int(sizes.max())
 
-        def pad(x: jax.Array) -> jax.Array:
-            return jnp.take(x, sources, axis=0, fill_value=0)
+        def window(x: jax.Array, start: jax.Array) -> jax.Array:
+            return jnp.take(x, start + np.arange(height, dtype=np.int32), axis=0, fill_value=0)
 
         def multiply(a: jax.Array, b: jax.Array, *_: Any, precision: None = None) -> jax.Array:
-            return (pad(a) @ b).reshape(is_real.size, -1)[np.flatnonzero(is_real)]
+            def write(out: jax.Array, group: Any) -> tuple[jax.Array, None]:
+                start, matrix = group  # The next group overwrites the rows past this one's end.
+                return lax.dynamic_update_slice_in_dim(
+                    out, window(a, start) @ matrix, start, 0
+                ), None
+
+            out = jnp.zeros((self.m + height, b.shape[2]), jnp.result_type(a, b))
+            return lax.scan(write, out, (starts, b))[0][: self.m]
 
         def gradient(a: jax.Array, b: jax.Array, dy: jax.Array, _: jax.Array) -> jax.Array:
             if self.gradient == "lhs":
                 return multiply(dy, b if self.transpose_b else b.mT)
-            return pad(dy).mT @ pad(a) if self.transpose_b else pad(a).mT @ pad(dy)
+
+            def of_group(group: Any) -> jax.Array:
+                start, size = group
+                rows = jnp.where(np.arange(height)[:, None] < size, window(a, start), 0)
+                product = rows.T @ window(dy, start)
+                return product.T if self.transpose_b else product
+
+            return lax.map(of_group, (starts, sizes))
 
         return gradient if self.gradient else self.with_jnp(multiply)

@@ -36,7 +36,7 @@ class Executable(NamedTuple):
 class Job:
     result: Result
     program: Program = field(init=False)
-    # The program's sides, the "draw" of its arguments, and the "differences" of its results.
+    # Its sides, any "reference", the "draw" of its arguments, and the "differences" of its results.
     parts: dict[str, Future[Executable]] = field(default_factory=dict)
 
 
@@ -58,6 +58,8 @@ def compile_all(names: Sequence[str], tiny: bool, progress: Callable[[str], None
             with job.result.noting_failure():
                 job.program = catalogue.build(job.result.name, tiny)
                 start(job, "plain", plain := trace(job.program, "plain"))
+                if reference := job.program.reference:
+                    start(job, "reference", jax.jit(reference).trace(*job.program.types))
                 start(job, "draw", job.program.draw.trace())
                 results = check.checked(job.program, plain.out_info)
                 start(job, "differences", check.differences.trace(results, results))

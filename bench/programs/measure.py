@@ -65,7 +65,9 @@ def _check(job: Job, draw: Any, calls: Mapping[str, Any]) -> None:
         first = program.pin_routing(first) if program.pin_routing else first
         return jax.block_until_ready(check.checked(program, call(first, *rest)))
 
-    expected = results_of(calls["plain"])
+    expected = results_of(
+        job.parts["reference"].result().call if program.reference else calls["plain"]
+    )
     for name in (x for x in calls if x not in ("plain", "balanced")):
         side, found = job.result.sides[name], differences(results_of(calls[name]), expected)
         side.worst_array, side.difference = check.worst(found)

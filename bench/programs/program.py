@@ -25,6 +25,7 @@ class Program:
     fused: Step | None = None  # That again, with the steps around the products handed to them.
     quantized: Step | None = None  # The same step on quantized weights.
     to_accelerate: Step | None = None  # What `accelerate` gets, if XLA alone cannot run it.
+    reference: Step | None = None  # The sides are checked against this, if plain is too inexact.
     # These two are peers, and are timed but not checked: the step on equal groups, and a function
     # that takes the arguments and returns a call of PyTorch.
     balanced: Step | None = None

@@ -41,6 +41,8 @@ def test_every_side_of_a_program_agrees_with_plain_jax(name):
     if program.has_state:
         assert jax.tree.map(jnp.shape, plain[0]) == jax.tree.map(jnp.shape, arguments[0])
     expected = check.checked(program, plain)
+    if program.reference:
+        others.append(jax.jit(program.reference)(*arguments))
     for other in others:
         found = check.differences(check.checked(program, other), expected)
         assert check.complaint(program, found, expected) is None
@@ -117,6 +119,12 @@ class TestTheCommand:
         builders = {"free": lambda: program, "pinned": lambda: replace(program, pin_routing=abs)}
         _, _, (free, pinned) = run(builders)
         assert free["failure"] and not pinned["failure"]
+
+    def test_a_reference_replaces_the_plain_side_in_the_check(self, run):
+        program = Program(jnp.abs, lambda draw: (draw.normal(8),), to_accelerate=jnp.positive)
+        builders = {"plain": lambda: program, "exact": lambda: replace(program, reference=jnp.copy)}
+        _, _, (plain, exact) = run(builders)
+        assert plain["failure"] and not exact["failure"]
 
     def test_it_refuses_to_run_without_a_gpu(self):
         with pytest.raises(SystemExit, match="needs an NVIDIA GPU"):

@@ -51,7 +51,8 @@ KINDS = {
     "sm80-ragged": ragged("sm80"),
     "sm80-ragged-gradient": ragged("sm80", gradient=True),
     "sm90-split": Case(test_quick.PINGPONG.but(splits=2), 40, 72, 264, epilogue="int8 affine"),
-    "sm90-cluster-split": test_cluster_split.CASES["unaligned, fused"],
+    # With unaligned rows, racecheck would not see that one lane's arrival stands for its warp's.
+    "sm90-cluster-split": test_cluster_split.CASES["staged input"],
     "sm90-last-wave": test_cluster_split.CASES["last wave"],
     "sm90-widest": Case(Kernel(hopper(128, 320, (2, 1))), 264, 328, 264),
     "sm90-fp8": Case(Kernel(Choice("sm90", 0), "NT", "e4m3", "f32"), 72, 88, 304),

@@ -105,7 +105,8 @@ def test_a_ragged_problem_is_tried_with_the_scales_of_all_groups(scale, block):
 
 def assert_saved(report, target, count):
     """The file has this many winners, and they are the configs in the report."""
-    saved = [*json.loads(tuning_file.path(target).read_bytes())["winners"].values()]
+    content = json.loads(tuning_file.path(target).read_bytes())
+    saved = [*content["winners"].values(), *content.get("later winners", {}).values()]
     used = [encode(record.config) for record in report]
     assert len(saved) == count
     assert all(x in saved for x in used)

@@ -56,7 +56,7 @@ def adding(dot: RaggedDot, top: int, weights: Any, x: jax.Array) -> jax.Array:
     token = order // top
     gate, up = jnp.split(dot(x[token], weights["gate_up"], sizes), 2, axis=-1)
     rows = dot(jax.nn.silu(gate) * up, weights["down"], sizes)
-    return jnp.zeros_like(x).at[token].add(rows * shares.ravel()[order, None])
+    return jnp.zeros_like(x).at[token].add((rows * shares.ravel()[order, None]).astype(x.dtype))
 
 
 def unsorting(dot: RaggedDot, top: int, weights: Any, x: jax.Array) -> jax.Array:
@@ -66,7 +66,7 @@ def unsorting(dot: RaggedDot, top: int, weights: Any, x: jax.Array) -> jax.Array
     gate, up = (dot(rows, weights[name], sizes) for name in ("gate", "up"))
     rows = dot(jax.nn.silu(gate) * up, weights["down"], sizes)
     by_token = jnp.take(rows, jnp.argsort(order), axis=0).reshape(*shares.shape, -1)
-    return jnp.einsum("tkd,tk->td", by_token, shares)
+    return jnp.einsum("tkd,tk->td", by_token, shares).astype(x.dtype)
 
 
 def _padded_dot(rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
@@ -76,6 +76,12 @@ def _padded_dot(rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Ar
     out = jnp.einsum("gmk,gkn->gmn", jnp.take(rows, sources, axis=0, fill_value=0), weights)
     expert = jnp.repeat(jnp.arange(experts), sizes, total_repeat_length=len(rows))
     return out.at[expert, jnp.arange(len(rows)) - starts[expert]].get(mode="fill")
+
+
+def _widened_dot(rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+    """Returns float32. Otherwise XLA may add up each share's gradient in bfloat16, term by term,
+    which errs by 5% or more."""
+    return _padded_dot(rows.astype(weights.dtype), weights, sizes).astype(jnp.float32)
 
 
 def _balanced_dot(rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
@@ -116,6 +122,7 @@ def _program(layer: Step, shape: Shape, has_gradients: bool, tiny: bool) -> Prog
         step(_padded_dot),
         arguments,
         to_accelerate=step(lax.ragged_dot),
+        reference=step(_widened_dot),
         balanced=step(_balanced_dot),
         by_pytorch=functools.partial(torch_experts.call, shape.top),
         flops=forward_flops * (3 if has_gradients else 1),

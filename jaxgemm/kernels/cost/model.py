@@ -218,7 +218,9 @@ def _step(d: Demand, w: Weights, multiplying: Any, trip: Any) -> _Step:
     busy = busy + w.weight / _LANES * d.weights
     # A warp has one of the SM's four tensor cores.
     own = np.maximum(busy, is_serial * multiplying * 4 / d.warps + w.wait * d.waits)
-    fetching = w.thread_trip * d.trips + w.shifted_line * d.shifted_lines
+    # Shifted lines are loaded only a pass ahead, so each pass waits for memory if they miss.
+    thread_trip = w.thread_trip + (trip - w.trip) * (d.shifted_lines > 0)
+    fetching = thread_trip * d.trips + w.shifted_line * d.shifted_lines
     arriving = trip / np.maximum(d.stages - 1, 1)
     # With TMA, other warps do the fetching. With a single stage, nothing overlaps.
     order = np.where(d.stages > 1, w.latency_with_threads, 1)
