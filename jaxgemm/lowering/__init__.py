@@ -8,7 +8,9 @@ asks the selector for its launches. `hlo/` reads and writes the StableHLO around
 from jax.interpreters import mlir
 
 from jaxgemm.lowering import rule
+from jaxgemm.primitive import quantizing
 from jaxgemm.primitive.core import matmul_p
 
 # JAX would lower equal calls once, out of sight of the transposes that feed them.
 mlir.register_lowering(matmul_p, rule.lower, cacheable=False)
+mlir.register_lowering(quantizing.quantize_p, mlir.lower_fun(quantizing.reference))

@@ -403,8 +403,7 @@ CONFIGS = (
     *_tiles(128, (96, 160, 192, 208, 224, 240, 256), cluster_m=2),
     *_tiles(128, (64, 128), cluster_n=2),
     *_tiles(256, (64, 128, 144, 160, 176, 192), cluster_n=2),
-    # These are wider than one wgmma. They draw the least power, since they load the least for each
-    # product.
+    # These are wider than one wgmma. They load the least for each product.
     *_tiles(128, (320, 384), cluster_m=2),
     # Clusters of four leave some SMs unused, but L2's bandwidth no longer limits medium tiles.
     *_tiles(64, (96, 144, 192), pingpong=True, cluster_m=4),

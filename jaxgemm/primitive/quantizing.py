@@ -1,0 +1,72 @@
+"""The primitive that rounds an array to a signed narrow dtype, in one or several forms.
+
+It has no derivative. Its results are the values and the scales of each form in turn.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import batching, partial_eval
+
+from jaxgemm.epilogue.forms import QUANTIZE, Form
+from jaxgemm.jax_internals import interpreters
+from jaxgemm.primitive import rounding
+from jaxgemm.settings import Options, current
+
+quantize_p = Primitive(QUANTIZE)
+quantize_p.multiple_results = True
+
+
+def bind(
+    x: jax.Array, dtype: np.dtype, forms: Sequence[Form], options: Options | None = None
+) -> list[jax.Array]:
+    return quantize_p.bind(x, dtype=dtype, forms=tuple(forms), options=options or current())
+
+
+def reference(x: jax.Array, *, dtype: np.dtype, forms: Sequence[Form], **_: Any) -> list[jax.Array]:
+    pairs = ((rounding.signed(x, dtype, form.block), form) for form in forms)
+    return [y.mT if form.transposed else y for pair, form in pairs for y in pair]
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(function: Any, **params: Any) -> Any:
+    return jax.jit(functools.partial(function, **params))
+
+
+def _abstract_eval(x: Any, **params: Any) -> list[Any]:
+    return _jitted(reference, **params).trace(x).jaxpr.out_avals
+
+
+def _run_eagerly(x: jax.Array, **params: Any) -> list[jax.Array]:
+    # To find where a NaN came from, a jit runs its function eagerly, which would lead back here.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        return _jitted(quantize_p.bind, **params)(x)
+
+
+def _batch(
+    operands: Sequence[jax.Array], axes: Sequence[int], *, forms: Sequence[Form], **params: Any
+) -> tuple[list[jax.Array], list[int]]:
+    stack = jax.numpy.moveaxis(operands[0], axes[0], 0)
+    forms = tuple(form._replace(block=(1, *form.block)) for form in forms)
+    return quantize_p.bind(stack, forms=forms, **params), [0] * 2 * len(forms)
+
+
+def _prune(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    """Drops the forms that nothing reads."""
+    kept = [i for i in range(len(used) // 2) if used[2 * i] or used[2 * i + 1]]
+    if not kept:
+        return [False], None
+    params = equation.params | {"forms": tuple(equation.params["forms"][i] for i in kept)}
+    results = [x for i in kept for x in equation.outvars[2 * i : 2 * i + 2]]
+    return [True], equation.replace(outvars=results, params=params)
+
+
+quantize_p.def_impl(_run_eagerly)
+quantize_p.def_abstract_eval(_abstract_eval)
+batching.primitive_batchers[quantize_p] = _batch
+partial_eval.dce_rules[quantize_p] = _prune
+interpreters.register(quantize_p, lambda f, **params: f(functools.partial(reference, **params)))

@@ -1,0 +1,83 @@
+"""What quantizing means, in plain JAX. Kernels compute the same steps."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgemm.dtypes import F32, INT8, holds, is_float
+from jaxgemm.primitive.quantization import spread
+from jaxgemm.problem import ceil_div
+
+Block = tuple[int | None, ...]  # It has a size for each axis, and None spans one.
+
+
+def limit_of(dtype: np.dtype) -> float:
+    return float(jnp.finfo(dtype).max if is_float(dtype) else jnp.iinfo(dtype).max)
+
+
+def scales(x: jax.Array, dtype: np.dtype, block: Block) -> jax.Array:
+    """Returns the scales that map each block's largest magnitude to a signed dtype's."""
+    reach = _largest(jnp.abs(x), block).astype(F32)
+    return _usable(reach * np.float32(1 / limit_of(dtype)), is_zero=reach == 0)
+
+
+def signed(x: jax.Array, dtype: np.dtype, block: Block) -> tuple[jax.Array, jax.Array]:
+    """Returns the values and the scales. Only a scale is divided by, once for its whole block."""
+    x, limit = x.astype(F32), limit_of(dtype)
+    scale = scales(x, dtype, block)
+    values = _nearest(x * _at_each_element(1 / scale, block, x), dtype)
+    return jnp.clip(values, -limit, limit).astype(dtype), scale
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def unsigned(x: jax.Array, dtype: np.dtype, block: Block) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the values, the scales and the zero points."""
+    x, limit = x.astype(F32), limit_of(dtype)
+    above, below = _largest(jnp.maximum(x, 0), block), _largest(jnp.maximum(-x, 0), block)
+    scale = _usable(above / limit + below / limit, is_zero=above + below == 0)
+    zero_point = jnp.round(below / scale)
+    steps = jnp.round(x / _at_each_element(scale, block, x))
+    values = jnp.clip(steps + _at_each_element(zero_point, block, x), 0, limit)
+    return values.astype(dtype), scale, zero_point.astype(INT8 if holds(INT8, dtype) else dtype)
+
+
+def _largest(magnitudes: jax.Array, block: Block) -> jax.Array:
+    for axis, size in enumerate(block):
+        magnitudes = _largest_of_each(magnitudes, axis, size)
+    return magnitudes
+
+
+def _at_each_element(entries: jax.Array, block: Block, x: jax.Array) -> jax.Array:
+    return spread(entries, tuple(size or 1 for size in block), x.shape)
+
+
+def _nearest(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Rounds to the dtype's grid. A cast would not do: on a GPU, XLA drops one to a float if a
+    wider cast follows."""
+    if not is_float(dtype):
+        return jnp.round(x)
+    info = jnp.finfo(dtype)
+    step = float(info.smallest_subnormal)
+    normal = lax.reduce_precision(x, jnp.finfo(F32).nexp, info.nmant)
+    return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / step) * step, normal)
+
+
+def _usable(scale: jax.Array, is_zero: jax.Array) -> jax.Array:
+    """XLA would flush a subnormal scale to zero."""
+    return jnp.where(is_zero, 1, jnp.maximum(scale, jnp.finfo(F32).tiny))
+
+
+def _largest_of_each(magnitudes: jax.Array, axis: int, size: int | None) -> jax.Array:
+    """Returns the maximum of each block of this size along the axis. None is the whole axis."""
+    if size is None:
+        return magnitudes.max(axis, keepdims=True, initial=0)
+    if size == 1:
+        return magnitudes
+    shape = magnitudes.shape
+    blocks = ceil_div(shape[axis], size)
+    if missing := blocks * size - shape[axis]:
+        magnitudes = jnp.pad(magnitudes, [(0, missing * (i == axis)) for i in range(len(shape))])
+    return magnitudes.reshape(*shape[:axis], blocks, size, *shape[axis + 1 :]).max(axis + 1)
