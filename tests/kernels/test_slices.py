@@ -28,6 +28,7 @@ def test_each_kind_of_kernel(backend, name, margins):
     # Neither a single column nor 4-bit data that starts within a chunk has rows to read.
     is_packed = not FOUR_BITS.isdisjoint(KINDS[name].kernel.dtypes)
     copied = name == "tiny-carried" or (is_packed and margins != "aligned")
+    copied |= "gathered" in name  # A gather's source is stored whole.
     assert backend.read_in_place == count - copied
 
 

@@ -149,7 +149,8 @@ def test_facts_hold_through_overflow_and_negative_numbers(seed):
         return found
 
     scope = Scope(jax.make_jaxpr(function)(CHOSEN), lambda _: None)
-    values = [*map(np.asarray, jax.jit(function)(CHOSEN))]
+    # XLA divides by zero on the host while it simplifies some of these programs as a whole.
+    values = [*map(np.asarray, function(jnp.asarray(CHOSEN)))]
     pairs = [(y, x) for x, y in zip(values, map(scope.fact, scope.body.outvars), strict=True) if y]
     assert len(pairs) > 20
     for fact, value in pairs:
