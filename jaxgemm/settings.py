@@ -3,11 +3,37 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxgemm import target as targets
+from jaxgemm.dtypes import E4M3, INT8
+
+NARROW_DTYPES = {"fp8": E4M3, "int8": INT8}
+
+
+class Origin(NamedTuple):
+    """A product that keeps its precision, and so do those of its derivatives."""
+
+    traceback: Any
+    axes: tuple[int, ...]  # These are the sizes of its axes.
+    reason: str
+
+
+class Narrowing(NamedTuple):
+    """What `accelerate(fn, quantize=name)` asks of one traced function."""
+
+    name: str
+    sensitive: frozenset[Origin] = frozenset()
+
+    @property
+    def dtype(self) -> np.dtype:
+        return NARROW_DTYPES[self.name]
+
+    def __repr__(self) -> str:
+        return repr(self.name)
 
 
 @dataclass(frozen=True)
@@ -18,6 +44,7 @@ class Options:
     family: str | None = None
     batch_invariant: bool = False
     fallback: str = "xla"
+    narrowing: Narrowing | None = None  # Only a call that `accelerate` has staged has this.
 
 
 # A user context is part of jit's cache key, so a change of options traces again.

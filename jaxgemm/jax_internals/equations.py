@@ -153,6 +153,16 @@ def scopes_of(equation: core.JaxprEqn) -> Any:
     return equation.source_info.name_stack
 
 
+def traceback_of(equation: core.JaxprEqn) -> Any:
+    """Returns where an equation was traced. Those that transformations make of it have the same."""
+    return equation.source_info.traceback
+
+
+def transformations_of(equation: core.JaxprEqn) -> set[str]:
+    """Returns the names of the transformations that made an equation, such as jvp and transpose."""
+    return {x.name for x in scopes_of(equation).stack if type(x).__name__ == "Transform"}
+
+
 def inside(caller: core.JaxprEqn | None, equation: core.JaxprEqn) -> core.JaxprEqn:
     """Returns an inlined equation with its caller's scopes before its own."""
     if caller is None:

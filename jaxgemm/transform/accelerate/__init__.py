@@ -10,6 +10,7 @@ repeated calls of each of its `blocks`, `holding` XLA to the roundings of the st
 and leaves `notes` for `explain`.
 `permutations` proves, before any transformation, which scatters of sorted rows can be gathers.
 `experts` then moves a router's weights into epilogues, and saves less for their backward pass.
+`narrowing` gives the large dots operands of 8 bits, if the user asks for that.
 `updates` passes on what the function did to Python objects while it was traced.
 """
 
@@ -17,18 +18,21 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import jax
 
+from jaxgemm.settings import NARROW_DTYPES
 from jaxgemm.transform.accelerate import updates
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
+def accelerate(
+    fn: Callable[P, R], *, quantize: Literal["fp8", "int8"] | None = None
+) -> Callable[P, R]:
     """Returns `fn` with its `dot_general`s and `ragged_dot`s on jaxgemm's kernels.
 
     Transposes are folded into the products, and the elementwise work that follows one is fused
@@ -44,20 +48,29 @@ def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
         other than JAX arrays are passed on as they are. It may update its arguments, as a Flax NNX
         step does, and what it closes over, except for NNX objects. The caller's objects change as
         without `accelerate`.
+      quantize: "fp8" or "int8" runs the large products on 8 bits, forward and backward, with scales
+        computed from the data. That costs each a few percent of error. Small products, those around
+        a softmax or a router, and those that ask for a precision are left as they are. "fp8" needs
+        Ada, Hopper or a later GPU.
     """
     if not callable(fn):
         raise TypeError(f"accelerate takes a function, not this {type(fn).__name__}")
+    if not (quantize is None or (isinstance(quantize, str) and quantize in NARROW_DTYPES)):
+        raise ValueError(
+            f'quantize must be "fp8" (for Ada, Hopper and later GPUs), "int8" (for Ampere too) or '
+            f"None, not {quantize!r}"
+        )
 
     if not jax.tree_util.all_leaves([fn]):
         # NNX takes an attribute for static, and refuses arrays in it, unless it knows its type.
         if register := getattr(sys.modules.get("flax.nnx"), "register_data_type", None):
             register(Accelerated)
-        return Accelerated(fn)
+        return Accelerated(fn, quantize)
 
     # A function's attributes are marks, such as `linen.compact`'s. An object's are its state.
     @functools.wraps(fn, updated=["__dict__"] if inspect.isfunction(fn) else [])
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> R:
-        return updates.call(fn, args, kwargs)
+        return updates.call(fn, quantize, args, kwargs)
 
     return accelerated
 
@@ -68,7 +81,8 @@ class Accelerated:
     """An accelerated module. It is a pytree, so that JAX can reach the module's arrays."""
 
     module: Callable[..., Any]
+    quantize: str | None = field(default=None, metadata={"static": True})
     __wrapped__ = property(lambda self: self.module)  # `nnx.Sequential` reads its signature.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return updates.call(self.module, args, kwargs)
+        return updates.call(self.module, self.quantize, args, kwargs)

@@ -6,6 +6,7 @@ custom rules, and mark what comes of that. Only lowering, or an eager call, rewr
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -20,13 +21,14 @@ from jaxgemm.jaxpr import tracing
 from jaxgemm.lowering import dry_run
 from jaxgemm.primitive import fallback
 from jaxgemm.select import margin
-from jaxgemm.settings import Options
+from jaxgemm.settings import Narrowing, Options
 from jaxgemm.transform.accelerate import kinds, rewrite
 from jaxgemm.transform.accelerate.cross_entropy import reverse
 from jaxgemm.transform.accelerate.dequantization import reverse as dequantizing
 from jaxgemm.transform.accelerate.experts import nesting
 from jaxgemm.transform.accelerate.experts import reverse as with_experts
 from jaxgemm.transform.accelerate.graph import Graph, Shapes
+from jaxgemm.transform.accelerate.narrowing import rule, sensitive
 from jaxgemm.transform.accelerate.permutations import marking
 
 call_p = calls.CallPrimitive(
@@ -36,7 +38,9 @@ call_p = calls.CallPrimitive(
 )
 
 
-def staged(fn: Callable[..., Any], options: Options) -> Callable[..., Any]:
+def staged(
+    fn: Callable[..., Any], options: Options, quantize: str | None = None
+) -> Callable[..., Any]:
     """Returns `fn` as one call. Arguments and results that are not arrays go around that."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -55,9 +59,10 @@ def staged(fn: Callable[..., Any], options: Options) -> Callable[..., Any]:
             if options.batch_invariant and kinds.holds_dot(jaxpr):
                 fallback.check_early_fallback(options, reason)
             return rebuild_results(core.jaxpr_as_fun(jaxpr)(*operands))
+        asked = _narrowing(options, quantize, jaxpr) if quantize else options
         if marking.sorts_for_experts(jaxpr) and not isinstance(_default_device(options), str):
             jaxpr = marking.marked(jaxpr, closure)
-        results = call_p.bind(*operands, call_jaxpr=jaxpr, options=options)
+        results = call_p.bind(*operands, call_jaxpr=jaxpr, options=asked)
         # JAX sees that a returned operand needs no saving only if it is the same object.
         inputs = zip(jaxpr.jaxpr.invars, operands, strict=True)
         passed: dict[Any, Any] = {x: y for x, y in inputs if isinstance(y, jax.Array)}
@@ -65,6 +70,14 @@ def staged(fn: Callable[..., Any], options: Options) -> Callable[..., Any]:
         return rebuild_results([passed.get(x, y) if type(x) is core.Var else y for x, y in pairs])
 
     return call
+
+
+def _narrowing(options: Options, name: str, jaxpr: Any) -> Options:
+    """Returns the options of a call that quantizes, before any transformation has changed it."""
+    narrowing = Narrowing(name, sensitive.find(jaxpr))
+    if not isinstance(device := _default_device(options), str):
+        rule.check(narrowing, device)
+    return replace(options, narrowing=narrowing)
 
 
 def _arrays_of(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
@@ -109,7 +122,7 @@ def _run_eagerly(
     *operands: Any, call_jaxpr: Any, options: Options, scanned: Shapes = ()
 ) -> list[Any]:
     device = _default_device(options)
-    graph = Graph(call_jaxpr, is_eager=True, scanned=scanned)
+    graph = Graph(call_jaxpr, is_eager=True, scanned=scanned, narrowing=options.narrowing)
     results = rewrite.run(graph, operands, options, device, _marked)
     # Constants become arrays. If inlining made two results one array, the second is copied,
     # because the caller may donate each.
@@ -137,7 +150,7 @@ def _lower(
         call_jaxpr = marking.marked(call_jaxpr)  # Tracing may not have known of the GPU.
 
     def rewritten(*values: Any) -> list[Any]:
-        graph = Graph(call_jaxpr, is_eager=False, scanned=scanned, devices=spread_over(ctx))
+        graph = Graph(call_jaxpr, False, scanned, spread_over(ctx), options.narrowing)
         return rewrite.run(graph, values, options, device, mark)
 
     return mlir.lower_fun(rewritten)(ctx, *operands)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from jaxgemm.primitive.spec import (
     Note,
     Operands,
     Side,
+    Slot,
     Twins,
 )
 from jaxgemm.problem import Algorithm, Role
@@ -63,6 +64,13 @@ class Dequantization:
     is_fused: bool = field(default=False, compare=False)  # Whether XLA does both in one kernel.
 
 
+class Scale(NamedTuple):
+    """The scales of an operand that `accelerate` has quantized."""
+
+    array: Array
+    block: Block
+
+
 @dataclass(frozen=True)
 class Dot:
     """A step that multiplies, with the arrays that a kernel would read and write instead."""
@@ -75,7 +83,8 @@ class Dot:
     sizes: Array | None = None  # A ragged dot has its groups' sizes here.
     folded: tuple[str, ...] = ()
     narrow: Dequantization | None = None
-    remark: str | None = None  # It says why a dequantization was not folded.
+    scales: tuple[Scale, ...] = ()  # A narrowed dot has one for lhs and one for rhs.
+    remark: str | None = None  # It says what became of a dequantization, or of `quantize=`.
     column_major: tuple[bool, ...] = (False, False, False)  # A kernel takes lhs, rhs or out so.
     twins: Twins = ()  # A symmetric dot has these.
     # It says whether a later array has equal bits across the diagonal, if `out` has.
@@ -95,7 +104,7 @@ class Dot:
 
     @property
     def operands(self) -> list[Array]:
-        scales = (x for _, x in (self.narrow.arrays if self.narrow else ()))
+        scales = [x for _, x in self.narrow.arrays] if self.narrow else [x for x, _ in self.scales]
         return [self.lhs, self.rhs, *([self.sizes] if self.sizes else []), *scales]
 
     @property
@@ -152,6 +161,8 @@ class Dot:
 
     def arithmetic(self, card: Target, dtype: Any = None) -> Arithmetic | str:
         """Returns how a kernel would compute the dot, or why none can. `dtype` is the result's."""
+        if self.scales:
+            return Arithmetic((self.lhs.aval.dtype, self.rhs.aval.dtype), Algorithm.PROMOTED)
         dtypes = self.lhs.aval.dtype, self.rhs.aval.dtype, dtype or self.out.aval.dtype
         return _choose_arithmetic(*dtypes, self.precision, self.k, card)
 
@@ -166,7 +177,7 @@ class Dot:
     def _swapped(self) -> "Dot":
         lhs, rhs, out = self.contraction.arrays
         sides = replace(self, lhs=self.rhs, rhs=self.lhs, twins=tuple(x[::-1] for x in self.twins))
-        return replace(sides, contraction=Contraction(rhs, lhs, out))
+        return replace(sides, contraction=Contraction(rhs, lhs, out), scales=self.scales[::-1])
 
     @property
     def scales_terms(self) -> bool:
@@ -175,11 +186,27 @@ class Dot:
 
     def factors(self, values: Mapping[Array, Any]) -> list[Any]:
         """Returns lhs and rhs as the operations pass them, from the operands' values or types."""
+        if self.scales:
+            sides = zip((self.lhs, self.rhs), self.scales, strict=True)
+            return [Scaled(values[x], {Role.SCALE: values[y]}, block) for x, (y, block) in sides]
         if not (self.narrow and self.narrow.arrays):
             return [values[self.lhs], values[self.rhs]]
         by_block, block = {role: values[x] for role, x in self.narrow.arrays}, self.narrow.block
         pair = values[self.lhs], values[self.rhs]
         return [Scaled(x, by_block, block) if x.dtype.itemsize == 1 else x for x in pair]
+
+    @property
+    def stored(self) -> Operands[Stored] | None:
+        """The factors with the scales that the main loop reads, if it reads any."""
+        if not self.scales:
+            return self.narrow and self.narrow.stored
+        found: dict[Slot, Any] = {}
+        for side, (scale, block) in zip(Side, self.scales, strict=True):
+            slot = Slot(Role.FACTOR, side, labels=self.contraction.arrays[side])
+            found[slot] = self.operands[side].aval
+            if max(block) > 1:
+                found[replace(slot, role=Role.SCALE, block=block)] = scale.aval
+        return Operands((slot, Stored(x, range(x.ndim))) for slot, x in found.items())
 
     def product(
         self, values: dict[Array, Any], options: Options, note: Note, keeps_symmetry: bool

@@ -40,6 +40,8 @@ def objection(kernel: Kernel, program: Program, card: Target, times: Times) -> l
     first = kernel.dots[0]
     if first.sizes:  # XLA multiplies all rows by every group's matrix.
         return None
+    if first.scales:  # Its values must not depend on an estimate.
+        return None
     if (ours := _time(kernel, card, times)) is None:
         return [Cost(math.inf, "no kernel covers its shape")]
     xla = products.on_xla(first, ours.problem, card)

@@ -13,6 +13,7 @@ from jax.extend import core
 from jaxgemm.jax_internals import equations
 from jaxgemm.jaxpr import dataflow
 from jaxgemm.jaxpr.dataflow import Array, Step, postorder
+from jaxgemm.settings import Narrowing
 from jaxgemm.transform.accelerate import kinds
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -27,14 +28,23 @@ class JitCall:
 
 
 class Graph:
-    def __init__(self, jaxpr: Any, is_eager: bool, scanned: Shapes, devices: int = 1) -> None:
+    def __init__(
+        self,
+        jaxpr: Any,
+        is_eager: bool,
+        scanned: Shapes,
+        devices: int = 1,
+        narrowing: Narrowing | None = None,
+    ) -> None:
         """In an eager call, a jit that holds a dot stays a step, and so runs compiled.
 
         Nor are duplicates merged, because an inner jit may be donated one of them. `scanned` is
         empty unless the jaxpr is the body of a loop or a branch. It then has the shapes of the
         counter or the condition, and of the arguments that a scan slices from stacks. XLA may
-        shard the arrays over so many `devices`.
+        shard the arrays over so many `devices`. An inner `accelerate` with a `narrowing` of its own
+        stays a step.
         """
+        self.narrowing = narrowing
         self.is_eager, self.devices, self.is_spread = is_eager, devices, devices > 1
         self._known: dict[Hashable, Any] = {}
         self._calls: tuple[JitCall, ...] = ()  # These are being inlined, the outermost first.
@@ -147,7 +157,7 @@ class Graph:
         is_compiled = self.is_eager and equation.primitive.name == "jit"
         if is_compiled and kinds.holds_dot(equations.callee_of(equation)):
             return False
-        return equations.can_inline(equation)
+        return narrowing_of(equation) in (None, self.narrowing) and equations.can_inline(equation)
 
     def _literal(self, atom: Any) -> Array:
         key = (atom.aval, np.asarray(atom.val).tobytes()) if atom.aval.ndim == 0 else id(atom.val)
@@ -173,6 +183,11 @@ class Graph:
         if not is_pure or self.is_eager or equations.is_annotated(step.equation):
             return None
         return step.name, *step.params.items(), *step.inputs
+
+
+def narrowing_of(equation: core.JaxprEqn) -> Narrowing | None:
+    is_ours = equation.primitive.name == equations.ACCELERATE
+    return equation.params["options"].narrowing if is_ours else None
 
 
 def nbytes(array: Array) -> int:

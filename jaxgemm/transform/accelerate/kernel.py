@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgemm.dtypes import F32
 from jaxgemm.epilogue.function import Epilogue
 from jaxgemm.epilogue.translation import Fused, Unfused, attempt
 from jaxgemm.epilogue.views import spread_over
@@ -87,7 +88,8 @@ class Kernel:
 
     @property
     def accumulator(self) -> np.dtype:
-        return _accumulator_dtype(self.dots[0].lhs.aval.dtype, self.dots[0].rhs.aval.dtype)
+        dot = self.dots[0]
+        return F32 if dot.scales else _accumulator_dtype(dot.lhs.aval.dtype, dot.rhs.aval.dtype)
 
     @property
     def note(self) -> Note:

@@ -105,8 +105,7 @@ def arranged(
     task = Task(dot.contraction, dot.extents, row_major, arithmetic, dot.out.aval.dtype, fused)
     task = replace(task, twins=dot.twins, keeps_symmetry=keeps_symmetry)
     found = ragged_layout.arrange(task) if dot.sizes else arrange(task)
-    stored = dot.narrow and dot.narrow.stored
-    return (stored and scale_layout.add(found, stored)) or found
+    return ((stored := dot.stored) and scale_layout.add(found, stored)) or found
 
 
 def on_a_kernel(kernel: Kernel, card: Target) -> Ours | None:

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jaxgemm.jax_internals import equations
 from jaxgemm.jaxpr.dataflow import Array, Step, postorder
 from jaxgemm.lowering import dry_run
 from jaxgemm.select import margin
-from jaxgemm.settings import Options
+from jaxgemm.settings import Narrowing, Options
 from jaxgemm.target import Target
 from jaxgemm.transform.accelerate import (
     algebra,
@@ -22,6 +22,7 @@ from jaxgemm.transform.accelerate import (
     cross_entropy,
     experts,
     kinds,
+    narrowing,
     notes,
     permutations,
     planning,
@@ -31,7 +32,7 @@ from jaxgemm.transform.accelerate import (
 from jaxgemm.transform.accelerate.blocks import SharedCall, Task
 from jaxgemm.transform.accelerate.dots import Dot
 from jaxgemm.transform.accelerate.estimate import Cost
-from jaxgemm.transform.accelerate.graph import Graph, Shapes
+from jaxgemm.transform.accelerate.graph import Graph, Shapes, narrowing_of
 from jaxgemm.transform.accelerate.holding import Held
 from jaxgemm.transform.accelerate.kernel import Kernel
 from jaxgemm.transform.accelerate.planning import Choices
@@ -44,6 +45,7 @@ def run(
     graph: Graph, operands: Sequence[Any], options: Options, device: Target | str, mark: Mark
 ) -> list[Any]:
     """Returns the graph's results. `device` is the GPU, or the reason why there is none."""
+    options = replace(options, narrowing=None)  # The graph has it, and no product needs it.
     keeps_form = graph.is_eager or options.batch_invariant
     permutations.rewrite(graph, keeps_form)
     # These rewrites pay only if kernels take the dense products.
@@ -55,7 +57,10 @@ def run(
     plan = Choices()
     if not isinstance(device, str):
         dots = [x for x in routes.values() if not isinstance(x, str)]
-        plan = planning.plan(graph, symmetry.noted(dots, graph, device), device, options)
+        dots = symmetry.noted(dots, graph, device)
+        if graph.narrowing:
+            dots = narrowing.rewrite(dots, graph, graph.narrowing, device, options)
+        plan = planning.plan(graph, dots, device, options)
     for dot in plan.declined:
         dot.uninstall()
     tasks = _schedule(graph, plan.kernels)
@@ -66,7 +71,8 @@ def run(
     reasons = {step: x for step, x in routes.items() if isinstance(x, str)}
     reasons |= {dot.step: _reason(dot, x) for dot, x in plan.declined.items()}
     arguments = dict(zip(graph.arguments, operands, strict=True))
-    return _Runner(reasons, held, options, mark).run(items, arguments, graph.results)
+    runner = _Runner(reasons, held, options, graph.narrowing, mark)
+    return runner.run(items, arguments, graph.results)
 
 
 def _reason(dot: Dot, costs: Sequence[Cost]) -> str:
@@ -78,6 +84,7 @@ class _Runner:
     reasons: dict[Step, str]  # It says why each of these dots is left to XLA.
     held: Held
     options: Options
+    narrowing: Narrowing | None
     mark: Mark
     functions: dict[SharedCall, Callable[..., Any]] = field(default_factory=dict)
 
@@ -124,10 +131,12 @@ class _Runner:
         """Applies an equation as it is, except that its inner jaxprs are marked."""
 
         def marked(jaxpr: Any) -> Any:
+            options = replace(self.options, narrowing=self.narrowing)
             is_needed = kinds.holds_dot(jaxpr)
-            return self.mark(jaxpr, self.options, _scanned(equation)) if is_needed else jaxpr
+            return self.mark(jaxpr, options, _scanned(equation)) if is_needed else jaxpr
 
-        changes = equations.with_callees(equation, marked) if equations.nests(equation) else {}
+        is_unmarked = equations.nests(equation) and not narrowing_of(equation)
+        changes = equations.with_callees(equation, marked) if is_unmarked else {}
         return equations.bind(equation, inputs, **changes)
 
     def _function(self, block: SharedCall) -> Callable[..., Any]:

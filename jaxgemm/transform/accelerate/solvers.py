@@ -15,7 +15,7 @@ from jaxgemm.transform.accelerate.graph import Graph
 def oriented(dot: Dot, matrices: set[Array]) -> Dot:
     """Returns the dot, told which of its arrays are among the column-major `matrices`."""
     flags = tuple(x in matrices for x in (dot.lhs, dot.rhs, dot.out))
-    if dot.sizes or dot.narrow or not any(flags):
+    if dot.sizes or dot.narrow or dot.scales or not any(flags):
         return dot
     return replace(dot, column_major=flags, folded=(*dot.folded, "a solver's layout"))
 

@@ -22,7 +22,7 @@ from jaxgemm.transform.accelerate.templates import Cutter, Filler
 _DATA_SET_LENGTH = 10_000
 
 
-def call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call(fn: Callable[..., Any], quantize: str | None, args: Any, kwargs: Any) -> Any:
     """Traces `fn` into one call. If that raises, no object is left with a tracer."""
     given = fn, args, kwargs
     own = Snapshot(objects.module_of(fn))
@@ -53,7 +53,7 @@ def call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             updates.extend(watch.take_updates())
         return watch.cutter.arrays
 
-    filler = Filler(staged(flat, settings.current())(*arguments.arrays))
+    filler = Filler(staged(flat, settings.current(), quantize)(*arguments.arrays))
     for update in updates:
         update.apply(filler, own.module)
     return filler.build(result)

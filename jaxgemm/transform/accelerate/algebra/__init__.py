@@ -27,5 +27,6 @@ def rewrite(graph: Graph, card: Target) -> None:
         gates.split_weights(graph)
         projections.split_weights(graph)
         cotangents.stack_halves(graph)
-        sums.join_products(graph, card)
+        if not graph.narrowing:  # A small term would share its scales with a large one.
+            sums.join_products(graph, card)
     sums.put_shallow_first(graph)

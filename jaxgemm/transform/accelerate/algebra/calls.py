@@ -43,7 +43,9 @@ class Call:
 
     def __init__(self, step: Step, outer: Graph) -> None:
         self.step, self.outer = step, outer
-        self.body = Graph(equations.callee_of(step.equation), False, (), outer.devices)
+        self.body = Graph(
+            equations.callee_of(step.equation), False, (), outer.devices, outer.narrowing
+        )
         self.operands = dict(zip(self.body.arguments, step.inputs, strict=True))
 
     def needed(self, given: Mapping[Array, Any], results: Sequence[Array]) -> list[Array]:

@@ -1,0 +1,133 @@
+"""Finds the products that keep their precision at any size, by what the function does with them.
+
+A derivative's products no longer show that. But JAX gives each the traceback of the product that it
+comes from, and the same axes, to which `vmap` may add more. Those two make a product's `Origin`.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from jax.extend import core
+
+from jaxgemm.jax_internals import equations
+from jaxgemm.jaxpr.dataflow import Array, Step, postorder
+from jaxgemm.settings import Narrowing, Origin
+from jaxgemm.transform.accelerate import dots, kinds
+from jaxgemm.transform.accelerate.dots import Dot
+from jaxgemm.transform.accelerate.graph import Graph
+
+_CHOICES = frozenset({"approx_top_k", "argmax", "argmin", "sort", "top_k"})
+_SOFTMAX = "a softmax reads its result"
+_PROBABILITIES = "it multiplies a softmax's result"
+_CHOICE = "its result is ranked, as a router's is"
+_OPTIMIZER = "it follows the backward pass, as an optimizer's products do"
+
+Found = Iterator[tuple[Step, str]]
+
+
+def find(jaxpr: Any) -> frozenset[Origin]:
+    """Returns the origins of the sensitive products that are nested anywhere in a jaxpr."""
+    found: dict[tuple[Any, ...], Origin] = {}
+    for step, reason in _sensitive(jaxpr):
+        if isinstance(dot := dots.describe(step), Dot):
+            origin = Origin(equations.traceback_of(step.equation), _axes(dot), reason)
+            found.setdefault(origin[:2], origin)
+    return frozenset(found.values())
+
+
+def reason(dot: Dot, narrowing: Narrowing) -> str | None:
+    """Returns why a dot is sensitive, if it comes from a product that is."""
+    traceback, axes = equations.traceback_of(dot.step.equation), Counter(_axes(dot))
+    origins = (x for x in narrowing.sensitive if x.traceback == traceback)
+    return min((x.reason for x in origins if Counter(x.axes) <= axes), default=None)
+
+
+def _axes(dot: Dot) -> tuple[int, ...]:
+    """Returns the sizes of the dot's axes. One that is symbolic has none."""
+    return tuple(sorted(x for x in dot.extents.values() if isinstance(x, int) and x > 1))
+
+
+def _sensitive(jaxpr: Any) -> Found:
+    graph = Graph(_closed(jaxpr), is_eager=False, scanned=())
+    powers = [x.outputs[0] for x in graph.steps if x.name == "exp"]
+    powers = [x for x in powers if _is_summed(x, graph)]
+    ranked = [x.inputs[0] for x in graph.steps if x.name in _CHOICES]
+    for roots, why in ((powers, _SOFTMAX), (ranked, _CHOICE)):
+        makers = (x.step for x in postorder(roots, _sources) if x.step)
+        yield from ((x, why) for x in makers if kinds.is_dot(x))
+    users = (step for x in _after(powers, graph, kinds.is_lazy) for step in graph.users[x])
+    yield from ((x, _PROBABILITIES) for x in users if kinds.is_dot(x))
+    for step in _after_the_backward_pass(graph):
+        yield from ((x, _OPTIMIZER) for x in _dots_in(step))
+    for callee in (x for step in graph.steps for x in _callees(step)):
+        yield from _sensitive(callee)
+
+
+def _sources(array: Array) -> list[Array]:
+    """Returns the arrays that an array is made from element by element, and not by repeating."""
+    is_lazy = kinds.is_lazy(array.step) or _constrains(array.step)
+    return [x for x in array.sources if is_lazy and not _is_repeated(x, array)]
+
+
+def _after(roots: Iterable[Array], graph: Graph, passes: Callable[[Step], bool]) -> list[Array]:
+    """Returns the arrays that the steps which `passes` accepts make of these, with no repeating."""
+
+    def results(array: Array) -> list[Array]:
+        steps = (x for x in graph.users[array] if passes(x) or _constrains(x))
+        return [x for step in steps for x in step.outputs if not _is_repeated(array, x)]
+
+    return postorder([*roots], results)
+
+
+def _constrains(step: Step | None) -> bool:
+    return step is not None and step.name in ("reshard", "sharding_constraint")
+
+
+def _is_repeated(source: Array, result: Array) -> bool:
+    sizes = [getattr(x.aval, "size", 1) for x in (source, result)]
+    return all(isinstance(x, int) for x in sizes) and sizes[0] < sizes[1]
+
+
+def _is_summed(power: Array, graph: Graph) -> bool:
+    """Says whether exponentials are summed as a softmax's are, perhaps after a cast or a mask."""
+
+    def keeps(step: Step) -> bool:
+        return kinds.only_moves(step) or step.name in ("convert_element_type", "select_n")
+
+    users = (step for x in _after([power], graph, keeps) for step in graph.users[x])
+    return any(step.name == "reduce_sum" for step in users)
+
+
+def _after_the_backward_pass(graph: Graph) -> Iterator[Step]:
+    """Yields the steps that depend on a gradient, and are no part of any derivative themselves."""
+    later: set[Array] = set()
+    for step in graph.steps:
+        transformations = _transformations(step.equation)
+        if "transpose" in transformations:
+            later.update(step.outputs)
+        elif not later.isdisjoint(step.inputs):
+            later.update(step.outputs)
+            yield from [] if "jvp" in transformations else [step]
+
+
+def _transformations(equation: core.JaxprEqn) -> set[str]:
+    """Returns those that made an equation, or any that it holds."""
+    inner = (x for callee in equations.callees(equation) for x in callee.eqns)
+    return equations.transformations_of(equation).union(*map(_transformations, inner))
+
+
+def _dots_in(step: Step) -> Iterator[Step]:
+    yield from filter(kinds.is_dot, [step])
+    for callee in _callees(step):
+        for inner in Graph(_closed(callee), is_eager=False, scanned=()).steps:
+            yield from _dots_in(inner)
+
+
+def _callees(step: Step) -> list[Any]:
+    callees = equations.callees(step.equation) if equations.nests(step.equation) else []
+    return [*filter(kinds.holds_dot, callees)]
+
+
+def _closed(jaxpr: Any) -> Any:
+    return jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, ())
