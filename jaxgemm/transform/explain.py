@@ -33,6 +33,7 @@ class Record:
     rewritten: str | None = None  # It says what `accelerate` folded and fused into the kernel.
     _dot: str | None = field(default=None, repr=False)  # The table names the dot so.
     _is_transposed: bool = field(default=False, repr=False)  # Whether XLA transposes the result.
+    flops: int | None = None  # It is twice the multiplications of the kernel's products.
 
     def __str__(self) -> str:
         details = self._details or (f"XLA, because {self.reason}",)
@@ -144,6 +145,7 @@ def _record(lowered: dry_run.Lowered) -> Record:
         rewritten=rewritten,
         _dot=dot,
         _is_transposed=is_transposed,
+        flops=use.problem.flops,
     )
 
 

@@ -27,7 +27,7 @@ def h100():
 def test_a_record_of_a_kernel(h100, monkeypatch):
     monkeypatch.delattr(cache, "cubin")  # Nothing is compiled.
     (record,) = report = jg.explain(jg.matmul, A, B)
-    assert record.reason is None
+    assert record.reason is None and record.flops == 2 * 256 * 512 * 128
     assert f"{record.kernel}(" in record.source
     assert str(report) == repr(report) == str(record)
     assert str(record).startswith("bfloat16[256, 128] @ bfloat16[128, 512] -> bfloat16[256, 512]\n")
@@ -37,7 +37,7 @@ def test_a_record_of_a_kernel(h100, monkeypatch):
 
 def test_a_record_of_a_fallback():
     (record,) = jg.explain(jg.matmul, A, B)
-    assert (record.kernel, record.config, record.source) == (None, None, None)
+    assert (record.kernel, record.config, record.source, record.flops) == (None,) * 4
     assert str(record).endswith("XLA, because the platform is cpu, not CUDA")
 
 
