@@ -199,7 +199,7 @@ class Dot:
     def stored(self) -> Operands[Stored] | None:
         """The factors with the scales that the main loop reads, if it reads any."""
         if not self.scales:
-            return self.narrow and self.narrow.stored
+            return self.narrow.stored if self.narrow else None
         found: dict[Slot, Any] = {}
         for side, (scale, block) in zip(Side, self.scales, strict=True):
             slot = Slot(Role.FACTOR, side, labels=self.contraction.arrays[side])

@@ -32,7 +32,7 @@ class Copies:
     """Ask for every copy before taking the first."""
 
     def __init__(self, graph: Graph, dtype: np.dtype, options: Options) -> None:
-        self.graph, self._dtype, self._options = graph, dtype, options
+        self.graph, self.dtype, self._options = graph, dtype, options
         self._users: dict[_Source, dict[Form, Step]] = defaultdict(dict)
         self._made: dict[_Source, list[Array]] = {}
 
@@ -53,7 +53,7 @@ class Copies:
         forms = sorted(users, key=lambda x: (x.transposed, None in x.block))
 
         def quantized(x: jax.Array) -> list[jax.Array]:
-            return quantizing.bind(x.reshape(source.shape), self._dtype, forms, self._options)
+            return quantizing.bind(x.reshape(source.shape), self.dtype, forms, self._options)
 
         if source not in self._made:
             self._made[source] = self.graph.trace(quantized, [source.array], users[forms[0]])

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import jax
 
+from jaxgemm.dtypes import INT8
 from jaxgemm.epilogue.forms import BLOCK, Form
 from jaxgemm.jax_internals.tracers import ShardingTypeError
 from jaxgemm.jaxpr.dataflow import Array
@@ -47,8 +48,10 @@ def prepare(dot: Dot, copies: Copies, options: Options) -> Narrowed | str:
         operands = [_as_matrices(x, summed, copies) for x in sides]
     except ShardingTypeError:
         return "its axes cannot be merged as they are sharded"
-    # Which operand is larger depends on M.
-    blocks = [BLOCK if x is larger or options.batch_invariant else None for x in sides]
+    # A weight's gradient sums over tokens, which int8 has too little range to scale all alike.
+    is_fine = copies.dtype == INT8 and all(x.is_transposed for x in operands)
+    is_fine |= options.batch_invariant  # Which operand is larger depends on M.
+    blocks = [BLOCK if x is larger or is_fine else None for x in sides]
     pairs = zip(operands, blocks, strict=True)
     tickets = [copies.ask(x.array, x.shape, x.form(block), dot.step) for x, block in pairs]
 
