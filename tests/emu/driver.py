@@ -106,8 +106,9 @@ def upload(array: np.ndarray, offset: int = 0) -> np.ndarray:
 
 def run(launch: Launch, buffers: Sequence[np.ndarray], schedule: Schedule) -> None:
     description = describe(launch, cubin=b"")
-    widens = "f8e4m3" in launch.source and launch.arch not in ("sm_80", "sm_86", "sm_87")
-    source = "#define JAXGEMM_WIDENS_E4M3\n" * widens + launch.source
+    converts = "f8e" in launch.source and launch.arch not in ("sm_80", "sm_86", "sm_87")
+    macros = "#define JAXGEMM_WIDENS_E4M3\n#define JAXGEMM_PACKS_FLOAT8\n"
+    source = macros * converts + launch.source
     kernel = build.kernel(source, description["entry"])
     shape = [int(description[key]) for key in _SHAPE]
     _check_shape(launch.arch, *shape)

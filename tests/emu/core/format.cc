@@ -48,6 +48,14 @@ std::vector<float> tabulate(Format format) {
   return values;
 }
 
+// The bits of the nearest magnitude, as if the exponent had no upper bound.
+int nearest_bits(const Fields& fields, double value) {
+  const int exponent = value == 0 ? 1 - fields.bias : std::max(std::ilogb(value), 1 - fields.bias);
+  const int significand = std::lrint(std::ldexp(std::fabs(value), fields.fraction_bits - exponent));
+  // The leading one adds itself to the exponent, and so does a carry out of the rounding.
+  return ((exponent + fields.bias - 1) << fields.fraction_bits) + significand;
+}
+
 }  // namespace
 
 uint16_t narrow(Format format, double value) {
@@ -55,11 +63,13 @@ uint16_t narrow(Format format, double value) {
   const Fields fields = fields_of(format);
   const int sign = std::signbit(value) ? kSignBit : 0;
   if (std::isinf(value)) return sign | fields.infinity();
-  const int exponent = value == 0 ? 1 - fields.bias : std::max(std::ilogb(value), 1 - fields.bias);
-  const int significand = std::lrint(std::ldexp(std::fabs(value), fields.fraction_bits - exponent));
-  // The leading one adds itself to the exponent, and so does a carry out of the rounding.
-  const int bits = ((exponent + fields.bias - 1) << fields.fraction_bits) + significand;
-  return sign | std::min(bits, fields.infinity());
+  return sign | std::min(nearest_bits(fields, value), fields.infinity());
+}
+
+uint8_t saturate_to_8(Format format, float value) {
+  if (std::isnan(value)) return kCanonicalNan >> 8;
+  const float magnitude = std::min(std::fabs(value), format == Format::kE4m3 ? 448.0f : 57344.0f);
+  return (std::signbit(value) ? kSignBit >> 8 : 0) | nearest_bits(fields_of(format), magnitude);
 }
 
 uint32_t round_to_tf32(uint32_t bits, bool to_even) {

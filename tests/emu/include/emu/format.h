@@ -34,6 +34,9 @@ constexpr int bytes_of(Format format) {
 // Rounds to the nearest value of a 16-bit format, ties to even.
 uint16_t narrow(Format format, double value);
 
+// Rounds to the nearest finite value of an 8-bit float format, ties to even. NaN stays NaN.
+uint8_t saturate_to_8(Format format, float value);
+
 // Rounds to TF32. Ties go to even, or else away from zero.
 uint32_t round_to_tf32(uint32_t bits, bool to_even);
 

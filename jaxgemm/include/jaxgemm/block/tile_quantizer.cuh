@@ -1,0 +1,92 @@
+// Quantizes a tile that lies in shared memory, with a scale for each line of 128 elements. In the
+// result each line is contiguous, so lines down the tile's columns are stored transposed.
+#pragma once
+
+#include "jaxgemm/tile/global_tensor.cuh"
+#include "jaxgemm/tile/quantizing/share.cuh"
+
+namespace jaxgemm {
+
+// Gives each line the scale of its own largest magnitude, and stores that.
+struct OwnScales {
+  float* first;    // The scale of the tile's first line goes here.
+  int64_t stride;  // This is the distance from one line's scale to the next one's.
+
+  // The whole warp calls this. It `stores` in one lane of each line that is within the matrix.
+  template <class Q, class Share>
+  JAXGEMM_DEVICE float of(const Share& share, int line, int lane, bool stores) const {
+    const float scale = scale_for<Q>(share.largest(lane));
+    ptx::store_global_if(stores, first + line * stride, ptx::float_to_bits(scale));
+    return scale;
+  }
+};
+
+// kWarps share the first kLines of the tile, eight at a time. They only read it and never wait for
+// each other, so the caller synchronises before and after. kUnroll such rounds may overlap.
+template <class Tile, Along kAlong, int kWarps, int kUnroll = 1,
+          int kLines = kAlong == Along::kRows ? Tile::kOuter : Tile::kInner>
+class TileQuantizer {
+  using Share = LineShare<Tile, kAlong>;
+  static constexpr int kLinesPerRound = kWarps * kLinesPerWarp;
+  static_assert(kLines % kLinesPerRound == 0);
+
+ public:
+  // The stored rows of `values` are the lines. What lies past its edges may be anything in the
+  // tile: it reaches no scale, and is not stored. `thread` counts within the warps.
+  template <class Q, class Scales>
+  static JAXGEMM_DEVICE void run(SharedAddress tile, int thread, const Window<Q>& values,
+                                 const Scales& scales) {
+    const bool is_aligned = (bytes_past_chunk(values.origin) | values.stride % kChunkBytes) == 0;
+    if (is_aligned && values.inner_left >= kLineLength && values.outer_left >= kLines) {
+#pragma unroll kUnroll
+      for (int line = 0; line < kLines; line += kLinesPerRound) {
+        round<true>(tile, line, thread, values, scales);
+      }
+    } else if (values.inner_left > 0) {
+#pragma unroll 1
+      for (int line = 0; line < min_of(kLines, values.outer_left); line += kLinesPerRound) {
+        round<false>(tile, line, thread, values, scales);
+      }
+    }
+  }
+
+ private:
+  template <bool kIsWhole, class Q, class Scales>
+  static JAXGEMM_DEVICE void round(SharedAddress tile, int first, uint32_t thread,
+                                   const Window<Q>& values, const Scales& scales) {
+    const int lane = thread % kWarpSize, place = thread % kLanesPerLine;
+    const int line = first + thread / kLanesPerLine;
+    const bool is_inside = kIsWhole || line < values.outer_left;
+
+    Share share(tile, first + thread / kWarpSize * kLinesPerWarp, lane);
+    if (!kIsWhole && values.inner_left < kLineLength) share.cut(values.inner_left);
+    const Rounding<Q> rounding(scales.template of<Q>(share, line, lane, is_inside && place == 0));
+#pragma unroll
+    for (int run = 0; run < Share::kRuns; ++run) {
+      const Window<Q> to = values.moved(line, place * Share::kRunLength + run * Share::kRunPitch);
+      const Chunk bytes = share.rounded(run, rounding);
+      if constexpr (kIsWhole) {
+        ptx::store_global(to.origin, bytes);
+      } else if (is_inside) {
+        store_clipped(to, bytes);
+      }
+    }
+  }
+
+  template <class Q>
+  static JAXGEMM_DEVICE void store_clipped(const Window<Q>& to, Chunk bytes) {
+    if (to.inner_left >= kChunkBytes && bytes_past_chunk(to.origin) == 0) {
+      return ptx::store_global(to.origin, bytes);
+    }
+#pragma unroll 1
+    for (int i = 0; i < min_of(to.inner_left, kChunkBytes); ++i) {
+      ptx::store_global(to.origin + i, static_cast<uint8_t>(bytes.word[0]));
+#pragma unroll
+      for (int w = 0; w < 4; ++w) {
+        bytes.word[w] = ptx::funnel_shift_right(bytes.word[w], bytes.word[min_of(w + 1, 3)], 8);
+      }
+    }
+  }
+};
+
+}  // namespace jaxgemm
