@@ -265,6 +265,9 @@ class Scales:
         return math.gcd(self.block_k, block_k) if self.k_stride else block_k
 
 
+GROUP_BLOCK = 128  # No kernel's block of K is longer, in operands of 8 bits.
+
+
 class Ragged(enum.StrEnum):
     """The axis that is cut into groups."""
 
@@ -279,12 +282,15 @@ class Groups:
 
     A negative size counts as 0, and the groups end where the axis does. Whatever has one matrix for
     each group has them along its first batch axis, and nothing has another batch axis or slabs.
-    The ragged axis is the strided one, in all matrices that have it.
+    The ragged axis is the strided one, in all matrices that have it, unless `in_blocks`.
     """
 
     count: int
     along: Ragged
     has_start: bool = False  # Whether another buffer says where the first group starts.
+    # Whether the groups are of K, and start and end on multiples of `GROUP_BLOCK`. Then K is
+    # contiguous, as operands of 8 bits need.
+    in_blocks: bool = False
 
     def transposed(self) -> "Groups":
         other = {Ragged.ROWS: Ragged.COLUMNS, Ragged.COLUMNS: Ragged.ROWS}
@@ -497,6 +503,11 @@ class Problem:
 
     def is_ragged(self, *along: Ragged) -> bool:
         return self.groups is not None and self.groups.along in along
+
+    @property
+    def cuts_blocks_of_k(self) -> bool:
+        """Whether a group may start and end within a block of K."""
+        return self.groups is not None and self.is_ragged(Ragged.K) and not self.groups.in_blocks
 
     def has_uniform_scales(self, side: int, rows: int) -> bool:
         """Says whether all rows of any tile this tall share their scale. A ragged group's tiles

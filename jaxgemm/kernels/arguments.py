@@ -89,7 +89,7 @@ def operand_tiles(
             kind = f"Reordered<{kind}, {slabs:#b}>"
         if side:
             kind = for_each_product(kind, problem)
-        if problem.is_ragged((Ragged.ROWS, Ragged.COLUMNS)[side], Ragged.K):
+        if problem.is_ragged((Ragged.ROWS, Ragged.COLUMNS)[side]) or problem.cuts_blocks_of_k:
             kind = f"Ragged<{kind}>"
         if gather := problem.gathers[side]:
             kind = f"Gathered<{kind}, {cuda_bool(gather.has_fill)}>"

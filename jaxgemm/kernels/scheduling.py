@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from jaxgemm.kernels import triangle
-from jaxgemm.kernels.arguments import WARP_SIZE, Buffers, cuda_bool, divisor
+from jaxgemm.kernels.arguments import WARP_SIZE, Buffers, cuda_bool, divisor, template
 from jaxgemm.kernels.config import TiledConfig
 from jaxgemm.problem import Problem, Ragged, Role, ceil_div
 from jaxgemm.runtime.launch import Argument, Integer, Launch, Pointer
@@ -66,7 +66,9 @@ def all_tiles(
     tiles, bands = _bands(problem, target, *span, block_k, concurrent, size > 1)
     kind = f"BandScheduler<{parameters}>"
     if problem.groups:
-        return Schedule(tiles, f"RaggedKScheduler<{kind}, {block_k}>", [bands, *table])
+        in_blocks = "true" if problem.groups.in_blocks else None
+        ragged = template("RaggedKScheduler", kind, block_k, in_blocks)
+        return Schedule(tiles, ragged, [bands, *table])
     return Schedule(tiles, kind, bands)
 
 

@@ -17,6 +17,7 @@ from jaxgemm.dtypes import BF16, F32, HALVES, at_least_float32
 from jaxgemm.epilogue import views
 from jaxgemm.epilogue.function import Epilogue
 from jaxgemm.jaxpr import tracing
+from jaxgemm.lowering import ragged_layout
 from jaxgemm.primitive import groups
 from jaxgemm.primitive.arithmetic import (
     Arithmetic,
@@ -188,8 +189,10 @@ def _choices(side: Side, spec: Spec, types: Operands[Aval]) -> list[tuple[_Scali
     """Returns each scaling for a factor, with the dtype that the factor then has."""
     own, scales = types.factor(side).dtype, types.on(side).having(Role.SCALE)
     wide = dequantized_dtype(types.lhs.dtype, types.rhs.dtype, spec.precision)
-    if GROUP in spec.product:  # A ragged sum takes neither scales nor narrow factors.
-        return [(_Scaling.DEQUANTIZE if scales else _Scaling.NONE, wide)]
+    if GROUP in spec.product:  # A ragged sum takes narrow factors only in whole blocks.
+        widened = (_Scaling.DEQUANTIZE if scales else _Scaling.NONE, wide)
+        is_whole = len(types.on(side)) == 2 and ragged_layout.sums_whole_blocks(spec, types)
+        return [(_Scaling.KERNEL, own), widened] if is_whole else [widened]
     dtypes = [own, wide] if own.itemsize == 1 else [own]
     if not scales:
         return [(_Scaling.NONE, dtype) for dtype in dtypes]
@@ -216,6 +219,8 @@ def _is_possible(rewrite: _Rewrite, side: Side) -> bool:
         return rewrite.scalings[side] != _Scaling.ONTO_OTHER or is_expanded
     if not is_expanded and (not is_narrow or types.on(side).having(Role.ZERO_POINT)):
         return False
+    if GROUP in rewrite.spec.product:
+        return is_narrow
     slot = types.slot(Role.SCALE, side)
     step = _BLOCK_K_OF_8_BITS if is_narrow else _BLOCK_K_OF_WEIGHTS
     summed = [i for i, x in enumerate(slot.labels) if x not in (*rewrite.spec.product, GROUP)]

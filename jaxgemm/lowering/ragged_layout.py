@@ -3,6 +3,9 @@
 One array is a stack of matrices. The other two each have one of its axes, and share the rest: the
 ragged axis, and any that `vmap` has added. Those merge into rows, with the ragged axis slowest, so
 that a group stays in one piece.
+
+A ragged sum of 8-bit operands is the exception, since the tensor cores read those only along K. Its
+operands are stored with the merged axis last. That takes groups of whole blocks of K.
 """
 
 import math
@@ -20,12 +23,13 @@ from jaxgemm.primitive.spec import (
     GROUP_SIZES,
     GROUP_START,
     RAGGED,
+    Aval,
     Contraction,
     Labels,
     Operands,
     Spec,
 )
-from jaxgemm.problem import Groups, Input, Matrix, Problem, Ragged
+from jaxgemm.problem import GROUP_BLOCK, Groups, Input, Matrix, Problem, Ragged, Role
 
 
 def arrange(task: Task) -> Arrangement:
@@ -43,9 +47,13 @@ def arrange(task: Task) -> Arrangement:
     ]
     matrices = [_row_major(task.dtypes[i], orders[i], sizes) for i in MATRICES]
 
+    in_blocks = stack == OUT and task.dtypes[LHS].itemsize == 1
     if stack == OUT:
         swapped = sides[0] in contraction.rhs
         a, b = (matrices[i].transposed() for i in ((RHS, LHS) if swapped else (LHS, RHS)))
+        if in_blocks:
+            a, b = (replace(x, column_major=False, stride=x.columns) for x in (a, b))
+            orders[:OUT] = [(x[-1], *rows) for x in orders[:OUT]]
     else:
         swapped = stack == LHS
         a, b = (matrices[i] for i in ((RHS, LHS) if swapped else (LHS, RHS)))
@@ -55,7 +63,8 @@ def arrange(task: Task) -> Arrangement:
     fusion, reduced_axes = task.fusion(inputs, (*out_rows,), (out_columns,))
     if fusion and _writes_halves(task, matrices[OUT]):
         fusion = replace(fusion, has_halves=True)
-    groups = Groups(sizes[GROUP], Ragged.K if stack == OUT else Ragged.ROWS, task.has_group_start)
+    along = Ragged.K if stack == OUT else Ragged.ROWS
+    groups = Groups(sizes[GROUP], along, task.has_group_start, in_blocks)
     problem = Problem(a, b, matrices[OUT], fusion, task.algorithm, groups=groups)
     by_axis = tuple(tuple(map(arrays[i].index, orders[i])) for i in MATRICES)
     return Arrangement(problem, swapped, by_axis, shapes, reduced_axes=reduced_axes)
@@ -68,6 +77,15 @@ def with_sizes_in_rows(spec: Spec, operands: Operands[jax.Array]) -> Operands[ja
         return operands
     counts = operands.where(lambda slot: slot in (GROUP_SIZES, GROUP_START))
     return operands.updated(counts.map(lambda x: x.clip(0, length) * math.prod(merged)))
+
+
+def sums_whole_blocks(spec: Spec, types: Operands[Aval]) -> bool:
+    """Says whether each step of a ragged sum is a block of K, in which no scale changes."""
+    _, *merged = _row_labels(spec.contraction)
+    scales = types.having(Role.SCALE).items()
+    extents = [x.shape[slot.labels.index(label)] for slot, x in scales for label in merged]
+    length = math.prod(map(spec.extents(types).__getitem__, merged))
+    return length % GROUP_BLOCK == 0 and all(size == 1 for size in extents)
 
 
 def _writes_halves(task: Task, out: Matrix) -> bool:

@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxgemm.dtypes import E8M0, WEIGHTS, bits_of, is_float
 from jaxgemm.kernels.config import Config
-from jaxgemm.problem import Algorithm, Buffer, Matrix, Problem, Ragged, Role
+from jaxgemm.problem import GROUP_BLOCK, Algorithm, Buffer, Matrix, Problem, Ragged, Role
 from jaxgemm.runtime import direct, timing
 from jaxgemm.select.choose import build
 from jaxgemm.target import CACHE_LINE_BYTES, Target
@@ -128,7 +128,8 @@ def _random(problem: Problem, draw: Callable[[jax.Array, Any], jax.Array]) -> li
         extent = problem.k if problem.is_ragged(Ragged.K) else problem.m
         rng = np.random.default_rng(0)
         shares = rng.dirichlet(np.full(x.shape, _EVENNESS))
-        return jnp.asarray(rng.multinomial(extent, shares), x.dtype)
+        step = GROUP_BLOCK if problem.groups and problem.groups.in_blocks else 1
+        return jnp.asarray(step * rng.multinomial(extent // step, shares), x.dtype)
 
     operands = _operands(problem)
     a, b, *others = map(data, jax.random.split(jax.random.key(0), len(operands)), operands)

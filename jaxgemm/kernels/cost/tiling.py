@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxgemm.kernels import triangle
 from jaxgemm.kernels.cost.table import Table
-from jaxgemm.problem import Problem, Ragged
+from jaxgemm.problem import GROUP_BLOCK, Problem, Ragged
 
 _SKIPPED = 0.4  # Skipping half of a tile saves this share of that half's time.
 
@@ -48,7 +48,10 @@ def _k_blocks(problem: Problem, block_k: Any) -> Any:
     """Returns how many blocks of this length one tile sums."""
     if problem.groups is None or not problem.is_ragged(Ragged.K):
         return problem.slabs * np.ceil(problem.k / block_k)
-    return _covering(problem.k / problem.groups.count, block_k)
+    mean = problem.k / problem.groups.count
+    if problem.groups.in_blocks:  # About half of what K has for padding stays unused.
+        return np.maximum(mean - GROUP_BLOCK / 2, GROUP_BLOCK) / block_k
+    return _covering(mean, block_k)
 
 
 def _covering(mean: float, step: Any) -> Any:

@@ -166,7 +166,7 @@ class Sm90Config(TensorConfig, ModelledConfig):
     def _operand_refusal(self, problem: Problem) -> str | None:
         if problem.b.bits < problem.a.bits:
             return "it has the weights on the side that wgmma cannot take from registers"
-        if problem.is_ragged(Ragged.K) and problem.bits != 16:
+        if problem.cuts_blocks_of_k and problem.bits != 16:
             return "wgmma cannot read these operands along ragged K"
         if any(problem.gathers) and problem.bits == 32:
             return "TMA must round its operands to TF32, and cannot gather"

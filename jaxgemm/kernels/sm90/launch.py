@@ -8,7 +8,7 @@ from jaxgemm.kernels import arguments, fusion, reductions, scheduling, triangle
 from jaxgemm.kernels.arguments import WARP_SIZE, Buffers, cuda_bool, cuda_type, template
 from jaxgemm.kernels.config import SHORTEST_ROW_BYTES
 from jaxgemm.kernels.sm90 import hints, runs, waves
-from jaxgemm.problem import Input, Matrix, Problem, Ragged, Reduction
+from jaxgemm.problem import Input, Matrix, Problem, Reduction
 from jaxgemm.runtime.launch import Argument, Integer, Launch, TensorMap
 from jaxgemm.target import CACHE_LINE_BYTES, CHUNK_BYTES, Target
 
@@ -203,7 +203,7 @@ def _operand_views(
 ) -> dict[str, Argument]:
     """Returns the producer's `TmaView`s."""
     a, b = problem.a, problem.b
-    if problem.is_ragged(Ragged.K):
+    if problem.cuts_blocks_of_k:
         a, b = _sliding(a, block_k), _sliding(b, block_k)
     a_gather, b_gather = problem.gathers
     return {

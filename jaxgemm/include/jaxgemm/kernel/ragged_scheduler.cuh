@@ -45,7 +45,10 @@ struct RaggedRowScheduler {
 };
 
 // Schedules ragged K. Each group has a whole result of its own, and split-K divides its K evenly.
-template <class Bands, int kK>
+//
+// With kInBlocks, every group is made of whole blocks of K. A work is then a range of those, and
+// the operands are read as a dense product's are, in any layout and with any scales.
+template <class Bands, int kK, bool kInBlocks = false>
 struct RaggedKScheduler : Bands {
   const GroupEntry* table;
 
@@ -59,10 +62,14 @@ struct RaggedKScheduler : Bands {
     const int blocks = ceil_div(group.end - group.begin, kK);
     const int per_split = this->splits.divide(blocks + this->splits.value - 1).quotient;
     const int skipped = min_of(work.split * per_split, blocks);
-    work.k_origin = min_of(group.begin + skipped * kK, group.end);
-    work.k_limit = group.end;
-    work.k_begin = 0;
-    work.k_end = max_of(min_of(per_split, blocks - skipped), 1);
+    if constexpr (kInBlocks) {
+      work.k_begin = skipped < blocks ? group.begin / kK + skipped : this->k_blocks;
+    } else {
+      work.k_origin = min_of(group.begin + skipped * kK, group.end);
+      work.k_limit = group.end;
+      work.k_begin = 0;
+    }
+    work.k_end = work.k_begin + max_of(min_of(per_split, blocks - skipped), 1);
     return work;
   }
 };
