@@ -23,10 +23,10 @@ struct OwnScales {
 
 // kWarps share the first kLines of the tile, eight at a time. They only read it and never wait for
 // each other, so the caller synchronises before and after. kUnroll such rounds may overlap.
-template <class Tile, Along kAlong, int kWarps, int kUnroll = 1,
-          int kLines = kAlong == Along::kRows ? Tile::kOuter : Tile::kInner>
+template <class Tile, Lines kWay, int kWarps, int kUnroll = 1,
+          int kLines = kWay == Lines::kRows ? Tile::kOuter : Tile::kInner>
 class TileQuantizer {
-  using Share = LineShare<Tile, kAlong>;
+  using Share = LineShare<Tile, kWay>;
   static constexpr int kLinesPerRound = kWarps * kLinesPerWarp;
   static_assert(kLines % kLinesPerRound == 0);
 

@@ -13,20 +13,20 @@
 
 namespace jaxgemm {
 
-enum class Along { kRows, kColumns };
+enum class Lines { kRows, kColumns };
 
 constexpr int kLineLength = 128;
 constexpr int kLanesPerLine = 4;
 constexpr int kLinesPerWarp = kWarpSize / kLanesPerLine;
 
-template <class Tile, Along kAlong>
+template <class Tile, Lines kWay>
 class LineShare {
   using T = typename Tile::Element;
   static constexpr int kPerWord = kWordBytes / sizeof(T);
   static constexpr int kRunWords = kChunkBytes / kPerWord;
   static_assert(kIsHalf<T> || kIsSame<T, float>);
   static_assert(Tile::kRowBytes == kBankRowBytes);
-  static_assert((kAlong == Along::kRows ? Tile::kInner : Tile::kOuter) >= kLineLength);
+  static_assert((kWay == Lines::kRows ? Tile::kInner : Tile::kOuter) >= kLineLength);
 
  public:
   static constexpr int kRuns = 2;
@@ -36,7 +36,7 @@ class LineShare {
   // Reads the eight lines from `first` on, which is a multiple of 8. The whole warp calls this.
   JAXGEMM_DEVICE LineShare(SharedAddress tile, uint32_t first, uint32_t lane)
       : place_(lane % kLanesPerLine) {
-    if constexpr (kAlong == Along::kRows) {
+    if constexpr (kWay == Lines::kRows) {
       read_row(tile + first * Tile::kRowBytes, lane / kLanesPerLine);
     } else if constexpr (kIsHalf<T>) {
       read_transposed(tile, first, lane);
@@ -76,7 +76,7 @@ class LineShare {
     for (int i = 0; i < kRunLength; i += 4) {
       bytes.word[i / 4] = rounding(at(i), at(i + 1), at(i + 2), at(i + 3));
     }
-    if constexpr (kAlong == Along::kRows) return bytes;
+    if constexpr (kWay == Lines::kRows) return bytes;
     const uint32_t order = 0x2222 * place_;
     const uint32_t* word = bytes.word;
     return {ptx::permute_bytes(word[0], word[1], 0x3210 ^ order),
@@ -89,7 +89,7 @@ class LineShare {
   // Where in the line a lane's first run has its element `i`. Down a column, the four lanes' rows
   // are 16 apart and so in the same banks. Hence each lane takes its pairs in an order of its own.
   static JAXGEMM_DEVICE int position(uint32_t place, uint32_t i) {
-    return place * kRunLength + (kAlong == Along::kRows ? i : i ^ 2 * place);
+    return place * kRunLength + (kWay == Lines::kRows ? i : i ^ 2 * place);
   }
 
   JAXGEMM_DEVICE void read_row(SharedAddress rows, uint32_t row) {
