@@ -39,6 +39,8 @@ _QUANTIZED = {
     "mxfp4-decode": 2.3,
     **{name: 0.95 for name in catalogue.GROUPS["quantized"] if name.endswith("prefill")},
 }
+# The least ratio of a program's fp8 side. No side on 8 bits may need more memory than plain.
+_FP8 = {"swiglu-1024": 1.35, "swiglu-2048": 1.42, "swiglu-4096": 1.58, "llama-1b-fp8": 1.28}
 _LAYER_US, _LAYER_SCRATCH_BYTES = 6800, 3 * 2**29  # These are for `experts-*`, on an H200.
 # SonicMoE's published TFLOP/s, forward and backward, and the share of them to reach.
 _SONIC = {
@@ -52,9 +54,13 @@ _SONIC_SHARE = 0.95
 
 def program_misses(results: Sequence[Result]) -> Iterator[str]:
     for result in results:
-        ratio, bar = result.ratio("quantized"), _QUANTIZED.get(result.name, 0)
-        if ratio and ratio < bar:
-            yield f"MISSED {result.name}: {ratio:.3f}, for a bar of {bar}"
+        for side, bars in (("quantized", _QUANTIZED), ("fp8", _FP8)):
+            ratio, bar = result.ratio(side), bars.get(result.name, 0)
+            if ratio and ratio < bar:
+                yield f"MISSED {result.name}: {ratio:.3f}, for a bar of {bar}"
+        for side in filter(result.sides.__contains__, ("fp8", "int8")):
+            if (share := result.sides[side].peak_bytes / result.sides["plain"].peak_bytes) > 1:
+                yield f"MISSED {result.name}: {side} needs {share:.3f} of plain's memory"
         if result.name.startswith("experts-") and (us := result.us("accelerated")):
             if us > _LAYER_US:
                 yield f"MISSED {result.name}: {us:.0f} µs, for a bar of {_LAYER_US}"

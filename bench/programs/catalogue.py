@@ -33,6 +33,11 @@ GROUPS = {
         for phase in ("decode", "prefill")
         for weights in ("int4", "int4-scan", "fp8", "int8", "nvfp4", "mxfp4")
     },
+    "8-bit": {
+        **{f"swiglu-{width}": f"eight_bits:swiglu_{width}" for width in (1024, 2048, 4096)},
+        "llama-1b-fp8": "eight_bits:llama_1b",
+        "moe-fp8": "eight_bits:mixture",
+    },
     "experts": {
         "experts-added": "experts:added",
         "experts-unsorted": "experts:unsorted",

@@ -1,4 +1,4 @@
-"""Compares a side's results with plain JAX's."""
+"""Compares a side's results with plain JAX's, or with those of the program's reference."""
 
 import math
 import re
@@ -39,13 +39,11 @@ def differences(actual: Named, expected: Named) -> Named:
     return jax.tree.map(difference, actual, expected)
 
 
-def complaint(program: Program, found: Named, expected: Named) -> str | None:
+def complaint(program: Program, side: str, found: Named, expected: Named) -> str | None:
     for name, difference in jax.device_get(found).items():
-        tolerance = program.tolerance if expected[name].ndim else program.loss_tolerance
+        tolerance = program.tolerance_of(side) if expected[name].ndim else program.loss_tolerance
         if not difference <= tolerance:
-            return (
-                f"differs from plain by {difference:.1e} in {name}, where {tolerance:g} is allowed"
-            )
+            return f"differs by {difference:.1e} in {name}, where {tolerance:g} is allowed"
     return None
 
 

@@ -32,6 +32,8 @@ def main(argv: Sequence[str]) -> int:
         if args.json:
             output.save(args.json, facts, [result.as_json() for result in done])
     output.show(results.table(done))
+    if (eight_bits := results.eight_bit_table(done)).rows:
+        output.show(eight_bits)
     if results.throughputs(done):
         output.show(results.throughput_table(done))
     misses = list(bars.program_misses(done)) if args.check else []

@@ -58,11 +58,12 @@ def compile_all(names: Sequence[str], tiny: bool, progress: Callable[[str], None
             with job.result.noting_failure():
                 job.program = catalogue.build(job.result.name, tiny)
                 start(job, "plain", plain := trace(job.program, "plain"))
+                judge = plain
                 if reference := job.program.reference:
-                    start(job, "reference", jax.jit(reference).trace(*job.program.types))
+                    start(job, "reference", judge := jax.jit(reference).trace(*job.program.types))
                 start(job, "draw", job.program.draw.trace())
-                results = check.checked(job.program, plain.out_info)
-                start(job, "differences", check.differences.trace(results, results))
+                results = (check.checked(job.program, x.out_info) for x in (plain, judge))
+                start(job, "differences", check.differences.trace(*results))
         for job in jobs:
             for side in () if job.result.failure else list(job.program.sides)[1:]:
                 with job.result.noting_failure():

@@ -68,10 +68,11 @@ def _check(job: Job, draw: Any, calls: Mapping[str, Any]) -> None:
     expected = results_of(
         job.parts["reference"].result().call if program.reference else calls["plain"]
     )
-    for name in (x for x in calls if x not in ("plain", "balanced")):
+    skipped = ("balanced",) if program.reference else ("plain", "balanced")
+    for name in (x for x in calls if x not in skipped):
         side, found = job.result.sides[name], differences(results_of(calls[name]), expected)
         side.worst_array, side.difference = check.worst(found)
-        if complaint := check.complaint(program, found, expected):
+        if name != "plain" and (complaint := check.complaint(program, name, found, expected)):
             job.result.fail(f"{name} {complaint}")
 
 

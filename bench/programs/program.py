@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import jax
@@ -11,8 +11,11 @@ import optax
 
 import jaxgemm
 from bench.programs.draw import Draw, shaped
+from jaxgemm import target
 
 Step = Callable[..., Any]
+
+_FLAX_TOLERANCE = 0.15  # Its cotangents are e5m2, which has one bit less than e4m3.
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,9 @@ class Program:
     by_matmul: Step | None = None  # The same step, with jaxgemm's functions for its products.
     fused: Step | None = None  # That again, with the steps around the products handed to them.
     quantized: Step | None = None  # The same step on quantized weights.
+    # Each of these values of `accelerate`'s argument is a side, whose results may differ so much.
+    quantize: Mapping[Any, float] = field(default_factory=dict)
+    by_flax: Step | None = None  # The same step with Flax's fp8 products.
     to_accelerate: Step | None = None  # What `accelerate` gets, if XLA alone cannot run it.
     reference: Step | None = None  # The sides are checked against this, if plain is too inexact.
     # These two are peers, and are timed but not checked: the step on equal groups, and a function
@@ -49,9 +55,14 @@ class Program:
             "matmul": self.by_matmul,
             "fused": self.fused,
             "quantized": self.quantized,
+            **{x: jaxgemm.accelerate(self.step, quantize=x) for x in self.quantize if _runs(x)},
+            "flax-fp8": self.by_flax if _runs("fp8") else None,
             "balanced": self.balanced,
         }
         return {name: self.as_function(step) for name, step in steps.items() if step}
+
+    def tolerance_of(self, side: str) -> float:
+        return {**self.quantize, "flax-fp8": _FLAX_TOLERANCE}.get(side, self.tolerance)
 
     @functools.cached_property
     def draw(self) -> Any:
@@ -65,6 +76,11 @@ class Program:
     @property
     def donated(self) -> tuple[int, ...]:
         return (0,) if self.has_state else ()
+
+
+def _runs(quantize: str) -> bool:
+    card = target.known(None, jax.devices()[0].client)
+    return quantize != "fp8" or card is None or card.multiplies_float8
 
 
 def training(

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from bench import output
 
-_COMPARED = "accelerated", "matmul", "fused", "quantized", "balanced", "pytorch"
+_ON_8_BITS = "fp8", "int8", "flax-fp8"
+_COMPARED = "accelerated", "matmul", "fused", "quantized", *_ON_8_BITS, "balanced", "pytorch"
 # A program that takes this long in plain JAX is compared by wall time, and others by their kernels.
 LONG_US = 2000
 _PROFILE_ROWS = 25
@@ -28,7 +29,7 @@ class Side:
     our_calls: int  # The calls of jaxgemm's kernels. One may do several dots.
     peak_bytes: int  # The size of the arguments, the results and the temporaries.
     scratch_bytes: int = 0  # The size of the temporaries.
-    difference: float | None = None  # The largest of any array's differences from the plain side.
+    difference: float | None = None  # The largest of any array's differences in the check.
     worst_array: str | None = None
     wall_us: float | None = None
     wall_spread: float | None = None  # The range of the rounds, as a share of their median.
@@ -119,6 +120,25 @@ def table(results: Sequence[Result]) -> output.Table:
         rows.append((result.name, us, _method(result), *ratios, memory, dots, outcome))
     header = ("program", "plain µs", "by", *compared, "peak MiB", "XLA's dots", "")
     return output.Table("The plain side's time over each other side's", header, rows)
+
+
+def eight_bit_table(results: Sequence[Result]) -> output.Table:
+    """Has a row for each side of the programs that train on 8 bits."""
+    rows = [
+        (
+            result.name,
+            name,
+            _number(result.us(name), ",.1f"),
+            _number(result.ratio(name), ".3f"),
+            f"{side.peak_bytes / 2**20:.0f}",
+            _number(side.difference, ".2%"),
+        )
+        for result in results
+        if result.sides.keys() & _ON_8_BITS
+        for name, side in result.sides.items()
+    ]
+    title = "Training on 8 bits. The error is against float32, or against plain if that has none"
+    return output.Table(title, ("program", "side", "µs", "ratio", "peak MiB", "worst error"), rows)
 
 
 def throughputs(results: Sequence[Result]) -> dict[str, tuple[float, float]]:

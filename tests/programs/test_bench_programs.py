@@ -37,15 +37,16 @@ def test_every_side_of_a_program_agrees_with_plain_jax(name):
         raise
     arguments = program.draw()
     results = {name: jax.jit(side)(*arguments) for name, side in program.sides.items()}
-    plain, *others = (x for name, x in results.items() if name != "balanced")
+    plain = results.pop("plain")
+    results.pop("balanced", None)
     if program.has_state:
         assert jax.tree.map(jnp.shape, plain[0]) == jax.tree.map(jnp.shape, arguments[0])
     expected = check.checked(program, plain)
     if program.reference:
-        others.append(jax.jit(program.reference)(*arguments))
-    for other in others:
+        results["reference"] = jax.jit(program.reference)(*arguments)
+    for side, other in results.items():
         found = check.differences(check.checked(program, other), expected)
-        assert check.complaint(program, found, expected) is None
+        assert check.complaint(program, side, found, expected) is None
 
 
 def test_draws_are_normal_and_independent():
@@ -125,6 +126,16 @@ class TestTheCommand:
         builders = {"plain": lambda: program, "exact": lambda: replace(program, reference=jnp.copy)}
         _, _, (plain, exact) = run(builders)
         assert plain["failure"] and not exact["failure"]
+        assert plain["sides"]["plain"]["difference"] is None
+        assert exact["sides"]["plain"]["difference"] > 0.5
+
+    @pytest.mark.slow
+    def test_a_block_on_8_bits_has_every_sides_error(self, run):
+        program = catalogue.build("swiglu-1024", tiny=True)
+        status, output, (saved,) = run({"block": lambda: program})
+        assert status == 0 and "Training on 8 bits" in output
+        assert [*saved["sides"]] == ["plain", "accelerated", "fp8", "int8", "flax-fp8"]
+        assert all(0 < side["difference"] < 0.15 for side in saved["sides"].values())
 
     def test_it_refuses_to_run_without_a_gpu(self):
         with pytest.raises(SystemExit, match="needs an NVIDIA GPU"):
