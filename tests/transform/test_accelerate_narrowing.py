@@ -1,0 +1,338 @@
+"""`accelerate(fn, quantize=...)`: which products run on 8 bits, and how exact they are."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxgemm as jg
+from tests import sharded
+from tests.support import spec
+
+BF16, F32 = jnp.bfloat16, jnp.float32
+# These are the errors of one product of normal operands, with a margin.
+TOLERANCE = {"fp8": 0.045, "int8": 0.015}
+NAMES = pytest.mark.parametrize("name", TOLERANCE)
+
+
+def small_products_too():
+    return jg.options(target="h100", family="sm90")
+
+
+def normal(*shape, dtype=BF16, seed=0, scale=1.0):
+    return jnp.asarray(np.random.default_rng([seed, *shape]).normal(0, scale, shape), dtype)
+
+
+def error(actual, expected, axis=None):
+    actual, expected = (np.asarray(x, np.float64) for x in (actual, expected))
+    return np.max(
+        np.linalg.norm(actual - expected, axis=axis) / np.linalg.norm(expected, axis=axis)
+    )
+
+
+def in_float32(fn, *args):
+    return jax.jit(fn)(*jax.tree.map(lambda x: x.astype(F32), args))
+
+
+def report(fn, *args, target="h100"):
+    with jg.options(target=target):
+        return jg.explain(fn, *args)
+
+
+def is_narrow(record):
+    has_8_bits = record.signature.startswith(("(float8_e4m3fn[", "(int8["))
+    return has_8_bits and record.kernel is not None and record.prepared is None
+
+
+def count_narrow(records):
+    return sum(map(is_narrow, records)), len(records)
+
+
+def linear(x, w, cotangent):
+    y, pull_back = jax.vjp(jnp.matmul, x, w)
+    return y, *pull_back(cotangent)
+
+
+def narrow_linear(name, *args):
+    with small_products_too():
+        return jax.jit(jg.accelerate(linear, quantize=name))(*args)
+
+
+def block(weights, x):
+    gate, up, down = weights
+    wide = x.astype(F32)
+    h = (wide * lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-6)).astype(x.dtype)
+    return x + (jax.nn.silu(h @ gate) * (h @ up)) @ down
+
+
+def squared(fn):
+    return lambda *args: jnp.mean(fn(*args).astype(F32) ** 2)
+
+
+def block_arguments(make, tokens, hidden, width, *layers):
+    shapes = [(width, hidden), (width, hidden), (hidden, width)]
+    return [make(*layers, *x) for x in shapes], make(2, tokens // 2, width)
+
+
+def small_block(*layers):
+    weights, x = block_arguments(normal, 256, 384, 128, *layers)
+    return [normal(*w.shape, seed=i, scale=0.08) for i, w in enumerate(weights)], x
+
+
+@NAMES
+@pytest.mark.parametrize("dtype", [BF16, jnp.float16, F32])
+def test_all_three_products_have_the_error_of_8_bits(name, dtype):
+    args = [normal(*x, dtype=dtype) for x in [(3, 70, 200), (200, 130), (3, 70, 130)]]
+    for actual, expected in zip(narrow_linear(name, *args), in_float32(linear, *args), strict=True):
+        assert actual.dtype == dtype
+        assert TOLERANCE[name] / 3 < error(actual, expected) < TOLERANCE[name]
+
+
+@NAMES
+@pytest.mark.parametrize("tokens", [128, 512])
+def test_rows_and_columns_keep_their_accuracy_at_any_magnitude(name, tokens):
+    x, w, cotangent = normal(tokens, 256), normal(256, 384), normal(tokens, 384, seed=1)
+    rows, columns = (10.0 ** normal(n, 1, scale=4).astype(F32) for n in (tokens, 384))
+
+    def scaled(array, factors):
+        return (array * factors).astype(BF16)
+
+    args = scaled(x, rows), w, scaled(cotangent, rows[::-1])
+    ours, exact = narrow_linear(name, *args), in_float32(linear, *args)
+    assert max(error(ours[i], exact[i], axis=1) for i in (0, 1)) < 1.4 * TOLERANCE[name]
+    args = x, scaled(w, columns.T), scaled(cotangent, columns[::-1].T)
+    ours, exact = narrow_linear(name, *args), in_float32(linear, *args)
+    assert max(error(ours[i], exact[i], axis=0) for i in (0, 2)) < 1.4 * TOLERANCE[name]
+
+
+@NAMES
+def test_tiny_cotangents_and_blocks_of_zeros(name):
+    x = normal(384, 256).at[:128].set(0).at[:, 128:].set(0)
+    args = x, normal(256, 256), normal(384, 256, seed=1, scale=1e-12).at[256:].set(0)
+    for actual, expected in zip(narrow_linear(name, *args), in_float32(linear, *args), strict=True):
+        assert error(actual, expected) < TOLERANCE[name]
+        np.testing.assert_array_equal(actual[expected == 0], 0)
+
+
+@NAMES
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("operand", range(3))
+def test_nan_and_infinity_reach_the_results_that_they_should(name, value, operand):
+    args = [normal(*x) for x in [(256, 384), (384, 128), (256, 128)]]
+    args[operand] = args[operand].at[130, 5].set(value)
+    for actual, expected in zip(narrow_linear(name, *args), in_float32(linear, *args), strict=True):
+        np.testing.assert_array_equal(jnp.isfinite(actual), jnp.isfinite(expected))
+
+
+@pytest.mark.parametrize(
+    "equation",
+    ["btd,dhe->bthe", "btd,hde->bthe", "bhte,hed->btd", "bthe,dhe->dbt", "gtd,gdf->gtf"],
+)
+def test_any_layout_of_the_axes(equation):
+    sizes = {"b": 2, "t": 128, "d": 160, "h": 3, "e": 64, "g": 2, "f": 136}
+    args = [normal(*map(sizes.get, x)) for x in equation.split("->")[0].split(",")]
+    step = sharded.with_gradients(lambda *xs: jnp.einsum(equation, *xs))
+    with small_products_too():
+        narrow = jg.accelerate(step, quantize="int8")
+        assert count_narrow(jg.explain(narrow, *args)) == (3, 3)
+        results = jax.jit(narrow)(*args)
+    errors = jax.tree.map(error, results, in_float32(step, *args))
+    assert max(jax.tree.leaves(errors)) < 0.025
+
+
+def scanned(body):
+    return lambda weights, x: lax.scan(lambda x, w: (body(w, x), None), x, weights)[0]
+
+
+MODELS = {
+    "plain": (block, ()),
+    "jit": (jax.jit(block), ()),
+    "remat": (jax.checkpoint(block), ()),
+    "scan": (scanned(block), (2,)),
+    "scan of remat": (scanned(jax.checkpoint(block)), (2,)),
+    "vmap": (jax.vmap(block, (None, 0)), ()),
+    "ensemble": (jax.vmap(block, (0, None)), (2,)),
+}
+PLACES = {
+    "around grad": lambda loss, name: jg.accelerate(jax.grad(loss, (0, 1)), quantize=name),
+    "inside grad": lambda loss, name: jax.grad(jg.accelerate(loss, quantize=name), (0, 1)),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("model", MODELS)
+def test_every_product_of_a_block_is_narrowed(model, place):
+    fn, layers = MODELS[model]
+    args = block_arguments(spec, 4096, 4096, 1024, *layers)
+    narrow, total = count_narrow(report(PLACES[place](squared(fn), "fp8"), *args))
+    assert narrow == total >= 9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("model", MODELS)
+def test_the_gradients_of_a_block(model, place):
+    fn, layers = MODELS[model]
+    args, loss = small_block(*layers), squared(fn)
+    with small_products_too():
+        gradients = jax.jit(PLACES[place](loss, "int8"))(*args)
+    errors = jax.tree.map(error, gradients, in_float32(jax.grad(loss, (0, 1)), *args))
+    assert 0.008 < max(jax.tree.leaves(errors)) < 0.04
+
+
+def test_an_eager_call_has_the_values_of_a_jitted_one():
+    args = [normal(*x) for x in [(128, 256), (256, 128), (128, 128)]]
+    with small_products_too():
+        results = jg.accelerate(linear, quantize="fp8")(*args)
+    jax.tree.map(np.testing.assert_array_equal, results, narrow_linear("fp8", *args))
+
+
+def test_vmap_around_it_makes_one_large_product():
+    fn = jax.vmap(jg.accelerate(lambda w, x: w @ x, quantize="fp8"), (None, 0))
+    assert count_narrow(report(fn, spec(2048, 2048), spec(4096, 2048))) == (1, 1)
+
+
+def test_only_the_function_that_asks_is_narrowed():
+    def layers(inner, outer):
+        return jg.accelerate(
+            lambda x: jg.accelerate(jnp.dot, quantize=inner)(x, x + 1) @ x, **outer
+        )
+
+    x = spec(2048, 2048)
+    assert count_narrow(report(layers("fp8", {}), x)) == (1, 2)
+    assert count_narrow(report(layers(None, {"quantize": "fp8"}), x)) == (2, 2)
+    first, second = report(layers("int8", {"quantize": "fp8"}), x)
+    assert "to int8" in first.rewritten and "to fp8" in second.rewritten
+
+
+def attention(x, w):
+    return jax.nn.softmax((x @ w) @ x.T) @ x
+
+
+def router(x, w):
+    return lax.top_k(jax.nn.sigmoid(x @ w), 2)[0]
+
+
+def why(record):
+    return record.rewritten or record.reason
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(
+    ("fn", "reason", "kept"),
+    [
+        (attention, "softmax", 6),
+        (router, "router", 3),
+        (lambda x, w: jnp.dot(x, w, precision="highest"), "precision", 3),
+        (lambda x, w: x @ w[:, :64], "too small", 3),
+        (lambda x, w: x @ (w.astype(jnp.int8).astype(BF16) * 2), "already", 2),
+    ],
+    ids=["attention", "router", "highest", "small", "quantized"],
+)
+def test_sensitive_products_keep_their_precision_in_both_passes(fn, reason, kept, place):
+    loss = squared(lambda x, w: lax.map(jax.jit(lambda x: fn(x, w)), x))
+    records = report(PLACES[place](loss, "fp8"), spec(2, 4096, 2048), spec(2048, 2048))
+    wide = [x for x in records if not is_narrow(x)]
+    assert len(wide) == kept and all(reason in why(x) for x in wide)
+
+
+def test_layers_of_a_loop_are_told_from_the_logits_by_their_sizes():
+    def loss(weights, x):
+        for w in weights:
+            x = jnp.tanh(x) @ w
+        return jax.nn.logsumexp(x, -1).sum()
+
+    weights, x = [spec(2048, 2048), spec(2048, 3000)], spec(4096, 2048)
+    assert count_narrow(report(PLACES["around grad"](loss, "fp8"), weights, x)) == (3, 6)
+
+
+def test_an_optimizer_keeps_its_precision():
+    def step(w, x):
+        gradient = jax.grad(squared(lambda w: x @ w))(w)
+        return w - lax.fori_loop(0, 2, lambda _, g: g @ w, gradient)
+
+    records = report(jg.accelerate(step, quantize="fp8"), spec(2048, 2048), spec(4096, 2048))
+    assert count_narrow(records) == (2, 3) and "optimizer" in why(records[-1])
+
+
+@NAMES
+def test_under_batch_invariant_a_row_does_not_depend_on_the_others(name):
+    x, w = normal(600, 256), normal(256, 192)
+    with jg.options(target="h100", batch_invariant=True):
+        fn = jax.jit(jg.accelerate(jnp.dot, quantize=name))
+        assert count_narrow(jg.explain(fn, x[:3], w)) == (1, 1)
+        assert error(fn(x[:3], w), fn(x, w)[:3]) < 1e-3  # The CPU's own sums vary with M.
+
+
+@pytest.mark.parametrize("target", ["a100", "rtx3090", "l40", "rtx4090", "rtx5090", "h200"])
+def test_every_card_with_8_bit_tensor_cores(target):
+    name = "int8" if target in ("a100", "rtx3090") else "fp8"
+    args = block_arguments(spec, 4096, 4096, 1024)
+    step = PLACES["around grad"](squared(block), name)
+    assert count_narrow(report(step, *args, target=target)) == (9, 9)
+
+
+def test_nothing_is_narrowed_where_no_kernel_would_gain():
+    fn, x, w = jg.accelerate(jnp.dot, quantize="fp8"), normal(128, 128), normal(128, 128, seed=1)
+    np.testing.assert_array_equal(fn(x, w), x @ w)
+    (record,) = report(fn, spec(8192, 8192), spec(8192, 8192), target="b200")
+    assert "faster tensor cores" in record.reason
+
+
+def test_errors_say_what_to_use():
+    for name in ("fp4", "FP8", jnp.float8_e4m3fn, True):
+        with pytest.raises(ValueError, match=r'"fp8".*"int8"'):
+            jg.accelerate(jnp.dot, quantize=name)
+    with pytest.raises(ValueError, match=r'a100.*Use quantize="int8"'):
+        report(jg.accelerate(jnp.dot, quantize="fp8"), spec(8, 8), spec(8, 8), target="a100")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("layout", ["data", "tensor"])
+def test_on_a_mesh(layout, kind, place):
+    mesh = jax.make_mesh((2,), ("x",), (getattr(jax.sharding.AxisType, kind),))
+    weights, x = small_block()
+    weights = [w[:256] if w.shape[0] == 384 else w[:, :256] for w in weights]
+    specs = {
+        "data": ([jax.P()] * 3, jax.P("x")),
+        "tensor": ([jax.P(None, "x"), jax.P(None, "x"), jax.P("x")], jax.P()),
+    }[layout]
+
+    def loss(weights, x):
+        h = jax.nn.silu(x @ weights[0]) * (x @ weights[1])
+        y = jnp.matmul(h, weights[2], out_sharding=sharded.explicit(specs[1]))
+        return jnp.mean(y.astype(F32) ** 2)
+
+    step = PLACES[place](loss, "int8")
+    with small_products_too():
+        expected = jax.jit(step)(weights, x)
+        with jax.set_mesh(mesh), sharded.partitioned_as_on_cuda() as shards:
+            args = jax.device_put((weights, x), specs)
+            program = sharded.compiled(step, *args)
+            gradients = program(*args)
+    assert len(shards) >= 4 and "all-gather" not in sharded.collectives(program.as_text())
+    assert max(jax.tree.leaves(jax.tree.map(error, gradients, expected))) < 0.012
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", PLACES)
+def test_inside_shard_map(place):
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    spread = jax.shard_map(block, mesh=mesh, in_specs=(jax.P(), jax.P("x")), out_specs=jax.P("x"))
+    args, step = small_block(), PLACES[place](squared(spread), "int8")
+    with small_products_too():
+        assert count_narrow(jg.explain(step, *args)) == (9, 9)
+        gradients = jax.jit(step)(*args)
+    errors = jax.tree.map(error, gradients, in_float32(jax.grad(squared(block), (0, 1)), *args))
+    assert max(jax.tree.leaves(errors)) < 0.04
+
+
+def test_an_exported_function_keeps_its_8_bits():
+    args = [normal(*x) for x in [(128, 256), (256, 128), (128, 128)]]
+    with small_products_too():
+        exported = jax.export.export(jax.jit(jg.accelerate(linear, quantize="fp8")))(*args)
+    results = jax.export.deserialize(exported.serialize()).call(*args)
+    jax.tree.map(np.testing.assert_array_equal, results, narrow_linear("fp8", *args))
