@@ -17,8 +17,7 @@ NARROW_DTYPES = {"fp8": E4M3, "int8": INT8}
 class Origin(NamedTuple):
     """A product that keeps its precision, and so do those of its derivatives."""
 
-    traceback: Any
-    axes: tuple[int, ...]  # These are the sizes of its axes.
+    traceback: Any  # They all have this very object.
     reason: str
 
 
@@ -26,7 +25,7 @@ class Narrowing(NamedTuple):
     """What `accelerate(fn, quantize=name)` asks of one traced function."""
 
     name: str
-    sensitive: frozenset[Origin] = frozenset()
+    sensitive: tuple[Origin, ...] = ()
 
     @property
     def dtype(self) -> np.dtype:

@@ -171,6 +171,11 @@ def inside(caller: core.JaxprEqn | None, equation: core.JaxprEqn) -> core.JaxprE
     return equation.replace(source_info=equation.source_info.replace(name_stack=scopes))
 
 
+def line_of(equation: core.JaxprEqn) -> Any:
+    """Returns a context manager that gives what is bound inside an equation's traceback."""
+    return source_info_util.user_context(traceback_of(equation))
+
+
 @contextmanager
 def source_of(equation: core.JaxprEqn, skipped: int) -> Iterator[None]:
     """Gives what is bound inside an equation's source line, and all but its first few scopes."""

@@ -45,9 +45,12 @@ def unsigned(x: jax.Array, dtype: np.dtype, block: Block) -> tuple[jax.Array, ja
 
 
 def _largest(magnitudes: jax.Array, block: Block) -> jax.Array:
+    """Returns each block's maximum, by the order of the bits. XLA's CPU maximum can drop a NaN."""
+    integer = np.dtype(f"int{8 * magnitudes.dtype.itemsize}")
+    bits = lax.bitcast_convert_type(magnitudes, integer) & jnp.iinfo(integer).max
     for axis, size in enumerate(block):
-        magnitudes = _largest_of_each(magnitudes, axis, size)
-    return magnitudes
+        bits = _largest_of_each(bits, axis, size)
+    return lax.bitcast_convert_type(bits, magnitudes.dtype)
 
 
 def _at_each_element(entries: jax.Array, block: Block, x: jax.Array) -> jax.Array:

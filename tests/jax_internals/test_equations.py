@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import jaxpr_as_fun
 
 from jaxgemm.jax_internals import equations
 from jaxgemm.jaxpr import tracing
@@ -133,3 +134,20 @@ def test_a_scan_takes_its_constants_then_its_carry_then_its_stacks():
     (scan,) = jax.make_jaxpr(loop)(X, X, X, jnp.ones((3, 2))).eqns
     assert equations.scan_counts(scan) == (2, 1)
     assert [x.aval.shape for x in scan.invars] == [(2,), (2,), (2,), (3, 2)]
+
+
+def test_a_derivative_has_the_traceback_and_the_transformations_of_its_origin():
+    def function(x):
+        return jnp.sum(lax.dot(lax.dot(x, x), x))
+
+    def dots(jaxpr):
+        return [x for x in jaxpr.eqns if x.primitive.name == "dot_general"]
+
+    jaxpr = jax.make_jaxpr(function)(jnp.eye(2))
+    first, second = map(equations.traceback_of, dots(jaxpr))
+    derived = dots(jax.make_jaxpr(jax.grad(lambda x: jaxpr_as_fun(jaxpr)(x)[0]))(jnp.eye(2)))
+    origins = [first, *[second] * 3, first, first]
+    assert first is not second and len(derived) == len(origins)
+    assert all(equations.traceback_of(x) is y for x, y in zip(derived, origins, strict=True))
+    found = [*map(equations.transformations_of, derived)]
+    assert found == [{"jvp"}] * 2 + [{"jvp", "transpose"}] * 4

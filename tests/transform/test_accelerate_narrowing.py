@@ -226,25 +226,58 @@ def why(record):
         (router, "router", 3),
         (lambda x, w: jnp.dot(x, w, precision="highest"), "precision", 3),
         (lambda x, w: x @ w[:, :64], "too small", 3),
-        (lambda x, w: x @ (w.astype(jnp.int8).astype(BF16) * 2), "already", 2),
     ],
-    ids=["attention", "router", "highest", "small", "quantized"],
+    ids=["attention", "router", "highest", "small"],
 )
 def test_sensitive_products_keep_their_precision_in_both_passes(fn, reason, kept, place):
-    loss = squared(lambda x, w: lax.map(jax.jit(lambda x: fn(x, w)), x))
-    records = report(PLACES[place](loss, "fp8"), spec(2, 4096, 2048), spec(2048, 2048))
+    loss = squared(lambda x, w: lax.map(jax.jit(lambda pair: fn(*pair)), (x, w)))
+    records = report(PLACES[place](loss, "fp8"), spec(2, 4096, 2048), spec(2, 2048, 2048))
     wide = [x for x in records if not is_narrow(x)]
     assert len(wide) == kept and all(reason in why(x) for x in wide)
 
 
-def test_layers_of_a_loop_are_told_from_the_logits_by_their_sizes():
+def test_weights_that_are_quantized_already_stay_as_they_are():
+    fn = jg.accelerate(lambda x, w, scale: x @ (w.astype(BF16) * scale), quantize="fp8")
+    (record,) = report(fn, spec(4096, 2048), spec(2048, 2048, dtype=jnp.int8), spec(2048))
+    assert not is_narrow(record) and "already has 8 bits" in why(record)
+
+
+@pytest.mark.parametrize("shape", [(128, 1024), (128, 2, 512)])
+def test_the_halves_of_a_joint_gate_have_their_own_products(shape):
+    def loss(weights, x):
+        gate, up = jnp.split(jnp.tensordot(x, weights[0], 1), 2, axis=1)
+        return jnp.mean(((jax.nn.silu(gate) * up).reshape(-1, 512) @ weights[1]).astype(F32) ** 2)
+
+    args = [normal(*shape, scale=0.08), normal(512, 128, scale=0.05)], normal(1024, 128)
+    with small_products_too():
+        step = PLACES["around grad"](loss, "int8")
+        assert count_narrow(jg.explain(step, *args)) == (9, 9)
+        gradients = jax.jit(step)(*args)
+    errors = jax.tree.map(error, gradients, in_float32(jax.grad(loss, (0, 1)), *args))
+    assert max(jax.tree.leaves(errors)) < 0.04
+
+
+def test_layers_of_a_loop_are_told_from_the_logits_though_they_share_a_line():
     def loss(weights, x):
         for w in weights:
             x = jnp.tanh(x) @ w
         return jax.nn.logsumexp(x, -1).sum()
 
-    weights, x = [spec(2048, 2048), spec(2048, 3000)], spec(4096, 2048)
+    weights, x = [spec(2048, 2048), spec(2048, 2048)], spec(4096, 2048)
     assert count_narrow(report(PLACES["around grad"](loss, "fp8"), weights, x)) == (3, 6)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_recognised_loss_head_keeps_its_precision(place):
+    def loss(weights, x, labels):
+        logits = (jnp.tanh(x @ weights[0]) @ weights[1]).astype(F32)
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels, -1).mean()
+
+    weights, labels = [spec(1024, 1024), spec(1024, 32768)], spec(4, 2048, 1, dtype=jnp.int32)
+    with jax.set_mesh(jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))):
+        records = report(PLACES[place](loss, "fp8"), weights, spec(4, 2048, 1024), labels)
+    assert any("cross-entropy" in why(x) for x in records)
+    assert all(is_narrow(x) == ("32768" not in x.signature) for x in records)
 
 
 def test_an_optimizer_keeps_its_precision():

@@ -76,7 +76,7 @@ class Graph:
 
         They become part of the graph once `replace` gives them a user.
         """
-        with equations.context_of(at.equation):
+        with equations.context_of(at.equation), equations.line_of(at.equation):
             jaxpr = jax.make_jaxpr(lambda *xs: function(*xs))(*(x.aval for x in inputs))
         self._calls = self._calls_around[at]
         return self._inline(jaxpr, inputs, at.equation)

@@ -3,6 +3,7 @@
 One kernel computes both, and can write one after the other. Each dot that read the concatenation
 gets one more axis of size 2, which it sums over or passes on. A ragged dot has no room for that
 axis, so a ragged product's kernel writes the concatenation itself, half a row at a time.
+Where operands are quantized, the kernel writes each half's copies, and each half has its own dots.
 """
 
 import itertools
@@ -87,8 +88,12 @@ def _without_the_whole(found: Halves, graph: Graph) -> dict[Array, Array]:
         if dot := patterns.dot_of(step):
             dot = dots.fold_result(dot if dot.lhs is form else dot.swapped(), graph)
             stored = patterns.before_rearranging(form)
-            lhs = graph.trace(jax.vmap(partial(half_of, form, stored)), stack_of(stored), step)
-            product = partial(_product, dot, dot.contraction.lhs[cuts[form].axis])
+            half, label = partial(half_of, form, stored), dot.contraction.lhs[cuts[form].axis]
+            if graph.narrowing:
+                lhs = [graph.trace(half, [x], step)[0] for x in parts_of(stored)]
+            else:
+                lhs = graph.trace(jax.vmap(half), stack_of(stored), step)
+            product = partial(_two_products if graph.narrowing else _product, dot, label)
             (changes[dot.out],) = graph.trace(product, [*lhs, dot.rhs], step)
         else:
             sums = partial(_sums, step, cuts[form].axis)
@@ -134,6 +139,22 @@ def _product(dot: Dot, label: int, stack: jax.Array, rhs: jax.Array) -> jax.Arra
     rhs = rhs.reshape([sizes[x] for x in contraction.rhs])
     out = lax.dot_general(stack, rhs, numbers, dot.precision, dot.out.aval.dtype)
     return lax.transpose(out, order).reshape(dot.out.aval.shape)
+
+
+def _two_products(
+    dot: Dot, label: int, first: jax.Array, second: jax.Array, rhs: jax.Array
+) -> jax.Array:
+    """Returns a dot's result, from a product for each half of its lhs along a label."""
+    _, rhs_labels, out_labels = dot.contraction.arrays
+    numbers, order = dot.contraction.as_dot_general()
+    others = jnp.split(rhs, 2, rhs_labels.index(label)) if label in rhs_labels else [rhs, rhs]
+    one, other = (
+        lax.transpose(lax.dot_general(*pair, numbers, dot.precision, dot.out.aval.dtype), order)
+        for pair in zip((first, second), others, strict=True)
+    )
+    if label in out_labels:
+        return jnp.concatenate([one, other], out_labels.index(label))
+    return one + other
 
 
 def _sums(step: Step, axis: int, *parts: jax.Array) -> jax.Array:

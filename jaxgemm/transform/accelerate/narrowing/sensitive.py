@@ -1,10 +1,9 @@
 """Finds the products that keep their precision at any size, by what the function does with them.
 
 A derivative's products no longer show that. But JAX gives each the traceback of the product that it
-comes from, and the same axes, to which `vmap` may add more. Those two make a product's `Origin`.
+comes from, which is therefore its `Origin`.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -13,7 +12,7 @@ from jax.extend import core
 from jaxgemm.jax_internals import equations
 from jaxgemm.jaxpr.dataflow import Array, Step, postorder
 from jaxgemm.settings import Narrowing, Origin
-from jaxgemm.transform.accelerate import dots, kinds
+from jaxgemm.transform.accelerate import kinds
 from jaxgemm.transform.accelerate.dots import Dot
 from jaxgemm.transform.accelerate.graph import Graph
 
@@ -26,26 +25,15 @@ _OPTIMIZER = "it follows the backward pass, as an optimizer's products do"
 Found = Iterator[tuple[Step, str]]
 
 
-def find(jaxpr: Any) -> frozenset[Origin]:
+def find(jaxpr: Any) -> tuple[Origin, ...]:
     """Returns the origins of the sensitive products that are nested anywhere in a jaxpr."""
-    found: dict[tuple[Any, ...], Origin] = {}
-    for step, reason in _sensitive(jaxpr):
-        if isinstance(dot := dots.describe(step), Dot):
-            origin = Origin(equations.traceback_of(step.equation), _axes(dot), reason)
-            found.setdefault(origin[:2], origin)
-    return frozenset(found.values())
+    return tuple(Origin(equations.traceback_of(x.equation), why) for x, why in _sensitive(jaxpr))
 
 
 def reason(dot: Dot, narrowing: Narrowing) -> str | None:
     """Returns why a dot is sensitive, if it comes from a product that is."""
-    traceback, axes = equations.traceback_of(dot.step.equation), Counter(_axes(dot))
-    origins = (x for x in narrowing.sensitive if x.traceback == traceback)
-    return min((x.reason for x in origins if Counter(x.axes) <= axes), default=None)
-
-
-def _axes(dot: Dot) -> tuple[int, ...]:
-    """Returns the sizes of the dot's axes. One that is symbolic has none."""
-    return tuple(sorted(x for x in dot.extents.values() if isinstance(x, int) and x > 1))
+    traceback = equations.traceback_of(dot.step.equation)
+    return next((x.reason for x in narrowing.sensitive if x.traceback is traceback), None)
 
 
 def _sensitive(jaxpr: Any) -> Found:
