@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgemm.dtypes import INT32, bits_of
+from jaxgemm.dtypes import F32, INT32, bits_of
 from jaxgemm.target import CACHE_LINE_BYTES, CHUNK_BYTES
+
+QUANTIZED_BLOCK = 128  # Kernels compute a scale for so many neighbours.
 
 
 class Algorithm(enum.StrEnum):
@@ -42,6 +44,7 @@ class Role(enum.IntEnum):
     SOURCE = enum.auto()  # A factor was quantized from it. Only derivatives see it.
     RESULT = enum.auto()
     REDUCED = enum.auto()  # It holds one word of a reduction's state, for each row or column.
+    QUANTIZED = enum.auto()  # It holds the values or the scales of a quantized copy of a result.
 
     @property
     def is_written(self) -> bool:
@@ -224,13 +227,32 @@ class Reduction:
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """A functor's result that is stored as narrow values, with a scale for each block."""
+
+    dtype: np.dtype  # The functor gives it in this one.
+    narrow: np.dtype
+    # It has a copy for each of these. If set, a block lies within a column, and else within a row.
+    over_rows: tuple[bool, ...]
+
+    def transposed(self) -> "Quantization":
+        return replace(self, over_rows=tuple(not x for x in self.over_rows))
+
+    def __str__(self) -> str:
+        axes = " and ".join("M" if x else "N" for x in self.over_rows)
+        return f"{self.dtype} as {self.narrow} along {axes}"
+
+
+Sink = np.dtype | Reduction | Quantization  # A dtype says that a result is stored in it.
+
+
+@dataclass(frozen=True)
 class Fusion:
-    """What becomes of the product before it is stored or reduced."""
+    """What becomes of the product before it is stored, reduced or quantized."""
 
     functor: Functor
     inputs: tuple[Input, ...]
-    # Each result has a sink: a reduction, or the dtype in which it is stored, laid out as `out`.
-    sinks: tuple[np.dtype | Reduction, ...]
+    sinks: tuple[Sink, ...]  # Each result has one. What is stored is laid out as `out`.
     products: int = 1  # With two, `a` meets two matrices that are both laid out as `b`.
     has_roots: bool = False  # Whether the first two inputs scale the sums (float16_parts.py).
     keeps_symmetry: bool = False  # Whether all results are symmetric, if the product is.
@@ -238,7 +260,9 @@ class Fusion:
 
     def transposed(self) -> "Fusion":
         assert self.products == 1, "only `b` can come in pairs"
-        sinks = tuple(x.transposed() if isinstance(x, Reduction) else x for x in self.sinks)
+        sinks = tuple(
+            x.transposed() if isinstance(x, Reduction | Quantization) else x for x in self.sinks
+        )
         return replace(self, inputs=tuple(x.transposed() for x in self.inputs), sinks=sinks)
 
 
@@ -338,7 +362,7 @@ class Problem:
     scales: tuple[Scales | None, ...] = (None, None)  # The first are a's, and the second b's.
     groups: Groups | None = None
     # Whether each matrix of sums equals its transpose, so that a kernel may compute one triangle.
-    # The problem then has one product, and no groups, scales or reductions. Its inputs are free.
+    # The problem then has one product, and no groups or scales, and only stores. Inputs are free.
     symmetric: bool = False
     gathers: tuple[Gather | None, ...] = (None, None)  # The first is a's, and the second b's.
 
@@ -357,13 +381,15 @@ class Problem:
         return self.fusion.inputs if self.fusion else ()
 
     @property
-    def sinks(self) -> tuple[Matrix | Reduction, ...]:
+    def sinks(self) -> tuple[Matrix | Reduction | Quantization, ...]:
         """What each of the functor's results goes into."""
         if self.fusion is None:
             return (self.out,)
         half, halves = replace(self.out, stride=2 * self.out.stride), 2 * self.fusion.has_halves
         return tuple(
-            x if isinstance(x, Reduction) else replace(half if i < halves else self.out, dtype=x)
+            x
+            if isinstance(x, Reduction | Quantization)
+            else replace(half if i < halves else self.out, dtype=x)
             for i, x in enumerate(self.fusion.sinks)
         )
 
@@ -394,6 +420,38 @@ class Problem:
         return replace(placed, dtype=reduction.dtype)
 
     @property
+    def quantizations(self) -> tuple[Quantization, ...]:
+        sinks = self.fusion.sinks if self.fusion else ()
+        return tuple(x for x in sinks if isinstance(x, Quantization))
+
+    def quantized(self, quantization: Quantization) -> list[Matrix]:
+        """Returns where the values and the scales of each copy go, in turn.
+
+        Their stored rows run along the blocks. Other axes are in `out`'s order, without gaps.
+        """
+
+        def placed(out: Matrix, dtype: np.dtype, length: int) -> Matrix:
+            axes = [*zip(out.shape, out.strides, strict=True)][:-1]
+            *stack, row = (
+                length * math.prod(size for size, step in axes if step < stride) * (extent > 1)
+                for extent, stride in axes
+            )
+            return Matrix(dtype, out.rows, length, False, row or length, out.stack, (*stack,))
+
+        found = []
+        for over_rows in quantization.over_rows:
+            out = self.out.transposed() if over_rows else self.out
+            values = placed(out, quantization.narrow, out.columns)
+            scales = placed(out, F32, ceil_div(out.columns, QUANTIZED_BLOCK))
+            found += [x.transposed() if over_rows else x for x in (values, scales)]
+        return found
+
+    @property
+    def copies(self) -> list[Matrix]:
+        """The values and the scales of all quantizations."""
+        return [x for quantization in self.quantizations for x in self.quantized(quantization)]
+
+    @property
     def buffers(self) -> list[Buffer]:
         """The call's arrays, in the order of `Role`, and then a's before b's."""
 
@@ -422,6 +480,7 @@ class Problem:
         for reduction in self.reductions:
             word = matrix(Role.REDUCED, None, self.reduced(reduction))
             found += [word._replace(dtype=dtype) for dtype in reduction.dtypes]
+        found += [matrix(Role.QUANTIZED, None, x) for x in self.copies]
         return sorted(found, key=lambda x: x.role)
 
     @property
@@ -441,7 +500,7 @@ class Problem:
     @property
     def written_bytes(self) -> int:
         states = (self.reduced(x).nbytes * len(x.dtypes) for x in self.reductions)
-        return sum(result.nbytes for result in self.results) + sum(states)
+        return sum(x.nbytes for x in (*self.results, *self.copies)) + sum(states)
 
     @property
     def m(self) -> int:
@@ -538,5 +597,6 @@ class Problem:
         manner = "" if self.algorithm == Algorithm.FASTEST else f" ({self.algorithm})"
         if gathered := [name for name, x in zip("ab", self.gathers, strict=True) if x]:
             manner += f", {' and '.join(gathered)} gathered"
-        results = [*(x.dtype.name for x in self.results[:1]), *map(str, self.reductions)]
+        others = map(str, (*self.quantizations, *self.reductions))
+        results = [*(x.dtype.name for x in self.results[:1]), *others]
         return f"{batch}{self.m}x{self.n}x{k} {layout} {dtypes}{manner} -> {', '.join(results)}"

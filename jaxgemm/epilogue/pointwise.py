@@ -26,17 +26,22 @@ from jaxgemm.jaxpr.dataflow import Step
 class Pointwise:
     """A jaxpr of some products and further operands, read element by element.
 
-    It gives the elementwise results and then the values of each of its `reductions`, all shaped as
-    the products. Raises `Unfusable` if the jaxpr has no such form.
+    It gives the elementwise results, then the array of each of its `quantizations`, and then the
+    values of each of its `reductions`, all shaped as the products. Unless it `quantizes`, `finish`
+    does. Raises `Unfusable` if the jaxpr has no such form.
     """
 
-    def __init__(self, jaxpr: ClosedJaxpr, products: int) -> None:
+    def __init__(self, jaxpr: ClosedJaxpr, products: int, quantizes: bool = True) -> None:
         arguments, results = inline(jaxpr, products)
-        self._cut = cut = Cut(results, arguments[0])
+        self._cut = cut = Cut(results, arguments[0], quantizes)
         self.reductions = tuple(x.how for x in cut.reduced)
-        self.walk = Elementwise([*cut.elementwise, *(x.values for x in cut.reduced)], arguments[0])
+        self.quantizations = tuple(how for _, how in cut.quantized)
+        self.unquantized, self.is_cut = cut.unquantized, cut.is_made
+        unstored = [*(x.array for x, _ in cut.quantized), *(x.values for x in cut.reduced)]
+        self.walk = Elementwise([*cut.elementwise, *unstored], arguments[0])
         self.stored = len(cut.elementwise)
         self.dtypes = tuple(x.aval.dtype for x in cut.elementwise)
+        self.dtypes += tuple(x.dtype for x, _ in cut.quantized)
         self.dtypes += tuple(x.dtype for x in self.reductions)
         self.primitives = tuple(sorted({*self.walk.primitives, *cut.primitives}))
         self.shape = arguments[0].aval.shape
@@ -68,14 +73,24 @@ class Pointwise:
         return [x if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs]
 
     def finish(
-        self, stored: Sequence[jax.Array], states: Sequence[State], operands: Sequence[jax.Array]
+        self,
+        stored: Sequence[jax.Array],
+        states: Sequence[State],
+        copies: Sequence[jax.Array],
+        operands: Sequence[jax.Array],
     ) -> list[jax.Array]:
-        """Returns the jaxpr's results, once the whole product has been reduced to these states."""
-        given, tree = jax.tree.flatten((stored, states, operands))
+        """Returns the jaxpr's results, once the whole product has been reduced to these states.
+
+        `copies` has the values and the scales of each `Copy` in turn.
+        """
+        # `as_written` would have XLA pass over each array that it reshapes on the way.
+        forms = self._cut.all_forms(stored, copies)
+        given, tree = jax.tree.flatten((stored, states, [*operands, *forms]))
+        arrays = [*self.operands, *self._cut.forms]
 
         def finishing(*flat: jax.Array) -> list[jax.Array]:
-            stored, states, operands = jax.tree.unflatten(tree, flat)
-            return self._cut.finish(stored, states, dict(zip(self.operands, operands, strict=True)))
+            stored, states, known = jax.tree.unflatten(tree, flat)
+            return self._cut.finish(stored, states, dict(zip(arrays, known, strict=True)))
 
         return as_written(finishing, *given)
 

@@ -1,7 +1,6 @@
-"""Finds the reductions in an epilogue, and cuts it there.
+"""Finds the reductions in an epilogue and the steps that quantize, and cuts it there.
 
-What comes before them is elementwise, and runs in the kernel. What comes after them works on small
-arrays, and is left to XLA.
+What comes before them is elementwise, and runs in the kernel. What comes after is left to XLA.
 """
 
 import itertools
@@ -14,8 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxgemm.dtypes import BOOL, F32, INT32, holds, is_float
-from jaxgemm.epilogue import views
+from jaxgemm.epilogue import quantizing, views
 from jaxgemm.epilogue.elementwise import Unfusable
+from jaxgemm.epilogue.forms import QUANTIZE, AxisQuantization
 from jaxgemm.epilogue.reduction import Axes, AxisReduction, State
 from jaxgemm.epilogue.views import View, long_sizes, look_through, only_rearranges
 from jaxgemm.jaxpr import dataflow
@@ -49,34 +49,64 @@ class _Use(NamedTuple):
 
 
 class Cut:
-    """An epilogue's results, as elementwise ones and functions of reductions.
+    """An epilogue's results, as elementwise ones and functions of reductions and quantized arrays.
 
-    Raises `Unfusable` if a reduction is of a kind that no kernel makes.
+    An array that the kernel cannot quantize, or any unless it `quantizes`, is one more elementwise
+    result. Raises `Unfusable` if a reduction is of a kind that no kernel makes.
     """
 
-    def __init__(self, results: Sequence[Array], product: Array) -> None:
+    def __init__(self, results: Sequence[Array], product: Array, quantizes: bool = True) -> None:
         self._results, self._product = results, product
         self._uses: dict[Array, _Use] = {}
-        self._small: set[Array] = set()  # These depend on the product only through reductions.
-        for array in dataflow.ancestors(results):
+        self._quantizing: dict[Step, None] = {}
+        self._after: set[Array] = set()  # These depend on the product only through the cut.
+        for array in (needed := dataflow.ancestors(results)):
             if array.from_product and (step := array.step):
                 self._classify(array, step)
         self._uses = {x: self._shared(use) for x, use in self._uses.items()}
         self.elementwise = [x for x in results if not self._is_left_to_xla(x)]
         self.reduced = [*dict.fromkeys(use.reduced for use in self._uses.values())]
+        self._sources = quantizing.sources([*self._quantizing], {*needed}, product)
+        ways = [(x, x.how) for x in self._sources]
+        self.quantized = [(x, y) for x, y in ways if quantizes and isinstance(y, AxisQuantization)]
+        self.unquantized = next((y for _, y in ways if isinstance(y, str)), None)
+        for x, how in ways:
+            if (x, how) not in self.quantized and x.array not in self.elementwise:
+                self.elementwise.append(x.array)
+
+    @property
+    def is_made(self) -> bool:
+        """Whether anything follows the elementwise steps."""
+        return bool(self._uses or self._sources)
+
+    @property
+    def forms(self) -> list[Array]:
+        """The values and the scales of all forms, whoever makes them."""
+        return [x for source in self._sources for x in source.outputs]
 
     @property
     def primitives(self) -> set[str]:
         return {x.step.name for x in self._uses if x.step}
 
+    def all_forms(
+        self, stored: Sequence[jax.Array], copies: Sequence[jax.Array]
+    ) -> list[jax.Array]:
+        """Returns the `forms`, from the `elementwise` results and the copies of the `quantized`."""
+        arrays = [*self.elementwise, *(x for source, _ in self.quantized for x in source.outputs)]
+        pairs = zip(arrays, [*stored, *copies], strict=True)
+        return dataflow.evaluate(self.forms, {x: _as_type(y, x) for x, y in pairs})
+
     def finish(
         self,
         stored: Sequence[jax.Array],
         states: Sequence[State],
-        operands: Mapping[Array, jax.Array],
+        known: Mapping[Array, jax.Array],
     ) -> list[jax.Array]:
-        """Returns the epilogue's results, from the `elementwise` ones and the `reduced` states."""
-        values = dict(operands) | {
+        """Returns the epilogue's results, from the `elementwise` ones and the `reduced` states.
+
+        `known` has the operands and the `forms`.
+        """
+        values = dict(known) | {
             x: _as_type(y, x) for x, y in zip(self.elementwise, stored, strict=True)
         }
         for array, (reduced, word, shift) in self._uses.items():
@@ -90,16 +120,19 @@ class Cut:
         return dataflow.evaluate(self._results, values)
 
     def _is_left_to_xla(self, result: Array) -> bool:
-        if result.from_product or not self._uses:
-            return result in self._small
-        return long_sizes(result) != long_sizes(self._product)
+        if result.from_product or not (self._uses or self._quantizing):
+            return result in self._after
+        return bool(self._quantizing) or long_sizes(result) != long_sizes(self._product)
 
     def _classify(self, array: Array, step: Step) -> None:
-        if all(x in self._small or not x.from_product for x in step.inputs):
-            self._small.add(array)
+        if all(x in self._after or not x.from_product for x in step.inputs):
+            self._after.add(array)
         elif step.name in REDUCERS and not only_rearranges(step):
             self._uses[array] = self._use(step)
-            self._small.add(array)
+            self._after.add(array)
+        elif step.name == QUANTIZE and quantizing.has_a_source(step, self._product):
+            self._quantizing[step] = None
+            self._after.add(array)
 
     def _use(self, step: Step) -> _Use:
         reducer, values = REDUCERS[step.name], _unmerged(*step.inputs)
@@ -131,7 +164,7 @@ class Cut:
         if not (difference.step and difference.step.name == "sub"):
             return None
         values, shift = difference.step.inputs
-        if shift not in self._small or values in self._small:
+        if shift not in self._after or values in self._after:
             return None
         whole = View.reshaped(difference, View.aligned(self._product).long_axes)
         view = View.of(shift, whole.axes)

@@ -14,12 +14,13 @@ from jaxgemm.dtypes import ELEMENT_TYPES
 from jaxgemm.epilogue import primitives, source, views
 from jaxgemm.epilogue.elementwise import Unfusable, leaf_of
 from jaxgemm.epilogue.expression import Element, Node
+from jaxgemm.epilogue.forms import AxisQuantization
 from jaxgemm.epilogue.function import Epilogue
 from jaxgemm.epilogue.pointwise import Pointwise
 from jaxgemm.epilogue.reduction import AxisReduction
 from jaxgemm.epilogue.views import View
 from jaxgemm.jaxpr import dataflow
-from jaxgemm.problem import Functor, Fusion, Input, Reduction
+from jaxgemm.problem import Functor, Fusion, Input, Sink
 
 # A kernel has at most 256 arguments, of 4 KiB in all. An input takes up to 9 arguments, and a
 # result 10, one of which is a tensor map of 128 bytes. The rest of the kernel takes about 65.
@@ -41,15 +42,17 @@ class Fused:
     by_group: tuple[int, ...] = ()  # These inputs' ragged axis has an entry for each group.
     operands_of: tuple[frozenset[int], ...] = ()  # Each input is computed from these operands.
     reductions: tuple[AxisReduction, ...] = ()  # These take the functor's last results.
-    finish: Callable[..., list[jax.Array]] | None = None  # It is `Pointwise.finish`.
+    finish: Callable[..., list[jax.Array]] | None = None  # If it is cut, `Pointwise.finish`.
+    quantizations: tuple[AxisQuantization, ...] = ()  # These take the results after the stored.
+    unquantized: str | None = None  # It says why some array is stored, and quantized afterwards.
 
     @property
     def stored(self) -> int:
         """The number of elementwise results."""
-        return len(self.dtypes) - len(self.reductions)
+        return len(self.dtypes) - len(self.quantizations) - len(self.reductions)
 
-    def reading(self, inputs: tuple[Input, ...], sinks: Sequence[np.dtype | Reduction]) -> Fusion:
-        """Returns a problem's fusion, given the inputs' strides and the reductions' sinks."""
+    def reading(self, inputs: tuple[Input, ...], sinks: Sequence[Sink]) -> Fusion:
+        """Returns a problem's fusion, given the inputs' strides and the other results' sinks."""
         return Fusion(self.functor, inputs, (*self.dtypes[: self.stored], *sinks), self.products)
 
 
@@ -62,23 +65,31 @@ class Unfused:
 
 
 def attempt(
-    epilogue: Epilogue, accumulator: np.dtype, batch_invariant: bool = False
+    epilogue: Epilogue,
+    accumulator: np.dtype,
+    batch_invariant: bool = False,
+    unquantized: str | None = None,
 ) -> Fused | Unfused:
-    """Fuses an epilogue, if it can, into a kernel that has the products in this dtype."""
+    """Fuses an epilogue, if it can, into a kernel that has the products in this dtype.
+
+    `unquantized` is any reason why that kernel must store the arrays that the epilogue quantizes.
+    """
     if accumulator.name not in ELEMENT_TYPES:
         return Unfused(f"a kernel that sums in {accumulator} applies none")
     if epilogue.broadcasts_the_product:
         reason = "its operands broadcast the product, which is computed only once"
         return Unfused(reason, is_best=True)
     try:
-        fused = translate(epilogue.for_accumulator(accumulator).jaxpr, epilogue.products)
+        jaxpr = epilogue.for_accumulator(accumulator).jaxpr
+        fused = translate(jaxpr, epilogue.products, unquantized)
     except Unfusable as error:
         return Unfused(str(error))
     if batch_invariant and any(x.depends_on_order for x in fused.reductions):
         return Unfused("the order of a kernel's sum depends on its tile, and so on M", is_best=True)
+    second_copies = sum(len(x.copies) - 1 for x in fused.quantizations)
     for count, most, what in (
         (len(fused.inputs), MOST_INPUTS, "arrays to read"),
-        (len(fused.dtypes), MOST_RESULTS, "results"),
+        (len(fused.dtypes) + second_copies, MOST_RESULTS, "results"),
         (fused.functor.instructions, MOST_INSTRUCTIONS, "instructions an element"),
     ):
         if count > most:
@@ -86,13 +97,13 @@ def attempt(
     return fused
 
 
-def translate(jaxpr: ClosedJaxpr, products: int) -> Fused:
+def translate(jaxpr: ClosedJaxpr, products: int, unquantized: str | None = None) -> Fused:
     """Translates a jaxpr whose first inputs are products, of float32 or int32.
 
     The functor's expression knows its inputs only by number, so it is the same for every shape,
     sharding and closure, and `source` writes it once. Raises `Unfusable`.
     """
-    function = Pointwise(jaxpr, products)
+    function = Pointwise(jaxpr, products, quantizes=unquantized is None)
     numbers = {leaf_of(x): i for i, x in enumerate(function.products)}
     numbered: dict[Hashable, View] = {}
 
@@ -123,7 +134,9 @@ def translate(jaxpr: ClosedJaxpr, products: int) -> Fused:
             for arrays in ancestors
         ),
         reductions=function.reductions,
-        finish=function.finish,
+        finish=function.finish if function.is_cut else None,
+        quantizations=function.quantizations,
+        unquantized=unquantized or function.unquantized,
     )
 
 

@@ -33,6 +33,11 @@ def of_current_trace() -> Callable[[object], bool]:
     return test
 
 
+def is_transforming() -> bool:
+    """Says whether any transformation is running."""
+    return type(core.find_top_trace(())).__name__ != "EvalTrace"
+
+
 def tracing_for() -> str | None:
     """Returns the name of the innermost transformation that is making a jaxpr."""
     trace: Any = core.find_top_trace(())

@@ -13,7 +13,7 @@ refusals, launch and demand. registry.py lists the kinds:
 
 builder.py makes the `Plan` of plan.py: a config's GEMM, between the kernels of passes.py and
 reductions.py that it needs. in_parts.py adds those of float32_parts.py and float16_launches.py.
-arguments.py, scheduling.py and fusion.py write what launches share. cost/ turns any demand into
-time, and has `ModelledConfig`, which counts it for the four tiled kinds. docs/source.md is the
-guide to the CUDA.
+arguments.py, scheduling.py, fusion.py and quantizing.py write what launches share. cost/ turns any
+demand into time, and has `ModelledConfig`, which counts it for the four tiled kinds. docs/source.md
+is the guide to the CUDA.
 """

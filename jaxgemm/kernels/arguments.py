@@ -1,12 +1,13 @@
 """The C++ types and arguments that several kernels share. Keys are the CUDA structs' members."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jaxgemm.dtypes import ELEMENT_TYPES
-from jaxgemm.problem import Input, Matrix, Problem, Ragged, Reduction, Role, ceil_div
+from jaxgemm.problem import Input, Matrix, Problem, Quantization, Ragged, Reduction, Role, ceil_div
 from jaxgemm.runtime.launch import Argument, Integer, Pointer
 from jaxgemm.target import CHUNK_BYTES
 
@@ -60,7 +61,7 @@ class Buffers:
         return replace(self, numbers={(r, other[side]): x for (r, side), x in self.numbers.items()})
 
 
-def cuda_type(array: Matrix | Input | Reduction) -> str:
+def cuda_type(array: Matrix | Input | Reduction | Quantization) -> str:
     return _CUDA_TYPES[array.dtype.name]
 
 
@@ -190,11 +191,19 @@ def results(problem: Problem, buffers: Buffers) -> list[Argument]:
 
 def sinks(
     problem: Problem, buffers: Buffers
-) -> Iterator[tuple[Matrix | Reduction, tuple[int, ...]]]:
-    """Yields each of the functor's sinks, with its buffers: a result's, or one for each word."""
-    results, words = iter(buffers.results), iter(buffers.of(Role.REDUCED))
+) -> Iterator[tuple[Matrix | Reduction | Quantization, tuple[int, ...]]]:
+    """Yields each of the functor's sinks, with its buffers: a result's, one for each word of a
+    state, or two for each quantized copy."""
+    results, words, copies = (
+        iter(buffers.of(x)) for x in (Role.RESULT, Role.REDUCED, Role.QUANTIZED)
+    )
     for x in problem.sinks:
-        yield x, (next(results),) if isinstance(x, Matrix) else tuple(next(words) for _ in x.dtypes)
+        if isinstance(x, Quantization):
+            yield x, tuple(itertools.islice(copies, 2 * len(x.over_rows)))
+        elif isinstance(x, Reduction):
+            yield x, tuple(itertools.islice(words, len(x.dtypes)))
+        else:
+            yield x, (next(results),)
 
 
 def chunk_grid(matrix: Matrix, length: int) -> tuple[int, Argument]:

@@ -62,6 +62,7 @@ class Config(ABC):
     rivals_tensor_cores: ClassVar[bool] = False
     uses_tma: ClassVar[bool] = False
     can_gather: ClassVar[bool] = False  # Whether it can gather an operand's rows as it loads them.
+    can_quantize: ClassVar[bool] = False  # Whether it has a sink that quantizes a result.
     # Whether a block lives so briefly that reading its sizes slows even a long call.
     has_brief_blocks: ClassVar[bool] = False
 
@@ -125,6 +126,10 @@ class Config(ABC):
     def problem_refusal(self, problem: Problem) -> str | None:
         """Returns why it cannot read these operands, multiply them so, or store these results."""
         return None
+
+    def quantizing_refusal(self, problem: Problem, target: Target) -> str | None:
+        """Returns why it cannot quantize this problem's results, for a problem that asks for it."""
+        return "it has no sink that quantizes"
 
     def is_candidate(self, problem: Problem, target: Target) -> bool:
         """Says whether the model may choose the config for a problem and a GPU that it fits."""

@@ -27,6 +27,7 @@ _REDUCING |= {Reducer.ARGMAX: 6, Reducer.ARGMIN: 6}
 # Over rows, each word adds shuffles and the traffic of its partial states, worth this many.
 _ACROSS_LANES = 12
 _ROWS_OF_A_STATE = 16  # That is for a state of so many values.
+_QUANTIZING = 6  # A quantized copy takes about this many instructions for an element.
 
 
 class Instance(NamedTuple):
@@ -70,7 +71,7 @@ def stageable(problem: Problem) -> list[int]:
 
 def subtile_width(problem: Problem) -> int:
     """Returns the columns in a subtile. Its widest dtype fills a shared row of 128 bytes."""
-    dtypes = [x.dtype for x in problem.results] + [
+    dtypes = [x.dtype for x in (*problem.results, *problem.quantizations)] + [
         problem.inputs[i].dtype for i in stageable(problem)
     ]
     return min([_WIDEST_SUBTILE, *(CACHE_LINE_BYTES // x.itemsize for x in dtypes)])
@@ -124,8 +125,9 @@ def counts(problem: Problem, stages_inputs: bool = False) -> Counts:
         _REDUCING[x.reducer] + x.over_rows * len(x.dtypes) * _ACROSS_LANES
         for x in problem.reductions
     )
+    quantizing = _QUANTIZING * sum(len(x.over_rows) for x in problem.quantizations)
     return Counts(
-        instructions=problem.fusion.functor.instructions + reducing,
+        instructions=problem.fusion.functor.instructions + reducing + quantizing,
         row_loads=sum(x.column_stride > 0 and x.row_stride == 0 for x in others),
         staged_lines=sum(problem.inputs[i].dtype.itemsize for i in staged) / CACHE_LINE_BYTES,
         scattered_loads=sum(x.column_stride > 0 and x.row_stride > 0 for x in others),

@@ -4,13 +4,13 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 
 from jaxgemm.dtypes import INT8, is_float8
-from jaxgemm.kernels import arguments, fusion, reductions, triangle
+from jaxgemm.kernels import arguments, fusion, quantizing, reductions, triangle
 from jaxgemm.kernels.arguments import Buffers, cuda_bool, cuda_type, template
 from jaxgemm.kernels.config import SHORTEST_ROW_BYTES, STRIP_ROWS, TensorConfig, WarpsConfig
 from jaxgemm.kernels.cost.table import Pipeline
 from jaxgemm.kernels.cost.tiled import ModelledConfig
 from jaxgemm.kernels.scheduling import Schedule
-from jaxgemm.problem import Algorithm, Matrix, Problem, Reduction
+from jaxgemm.problem import Algorithm, Matrix, Problem, Quantization, Reduction
 from jaxgemm.runtime.launch import Argument, Launch
 from jaxgemm.target import KIB, Target
 
@@ -90,6 +90,14 @@ class MmaConfig(WarpsConfig, TensorConfig, ModelledConfig):
             return "it has no registers for these scales"
         return super().problem_refusal(problem)
 
+    def team(self, problem: Problem) -> quantizing.Team:
+        """Returns the warps that quantize together, which are all."""
+        return quantizing.Team(self.tile_m, self.columns(problem), self.warps, 1, first_barrier=1)
+
+    def _ending_bytes(self, problem: Problem) -> int:
+        """Returns the shared memory of the epilogue, which takes the place of the stages."""
+        return self._subtiles_bytes * bool(problem.results) + self.team(problem).nbytes(problem)
+
     def reduction_span(self, problem: Problem, reduction: Reduction) -> int:
         return STRIP_ROWS if reduction.over_rows else self.columns(problem) // self.warps_n
 
@@ -153,22 +161,28 @@ class MmaConfig(WarpsConfig, TensorConfig, ModelledConfig):
         fused = fusion.fused(problem, buffers)
         epilogue: dict[str, Argument] = {"fusion": fused.argument}
         if staged:
-            sinks = [self._sink(problem, *x, edges) for x in arguments.sinks(problem, buffers)]
+            numbered = enumerate(arguments.sinks(problem, buffers))
+            sinks = [self._sink(problem, i, *x, edges) for i, x in numbered]
             types, epilogue["sinks"] = [kind for kind, _ in sinks], [x for _, x in sinks]
         else:
             types = list(map(cuda_type, problem.results))
             epilogue["tensors"] = arguments.results(problem, buffers)
         sums, block_k = _SUMS.get(problem.algorithm, "PlainSums"), self.block_k(problem)
         stage_bytes = (self.tile_m * problem.a.bits + self.tile_n * problem.b.bits) * block_k // 8
-        subtiles_bytes = self._subtiles_bytes if problem.results else 0
-        ending = template("Epilogue" if staged else "DirectEpilogue", "Fused", *types)
+        shared_bytes = self._shared_bytes(stage_bytes, self._ending_bytes(problem))
+        argument: Argument = epilogue
+        if staged:
+            team = self.team(problem)
+            ending, argument = quantizing.epilogue(problem, team, ("Fused", *types), epilogue)
+        else:
+            ending = template("DirectEpilogue", "Fused", *types)
         if self.mirrors(problem):
             image = fusion.fused(triangle.image(problem), buffers)
             name += "_symmetric"
             ending = template("Mirrored", ending, template("Epilogue", image.type, *types))
-            epilogue = {"direct": epilogue, "mirror": epilogue | {"fusion": image.argument}}
+            argument = {"direct": epilogue, "mirror": epilogue | {"fusion": image.argument}}
         definitions = f"""\
-{fused.definitions}\
+{quantizing.include(problem)}{fused.definitions}\
 {arguments.operand_tiles(problem, (*self.span(problem), block_k))}\
 using Mma = WarpMma<A, B, {self.warps_m}, {self.warps_n}, {sums}>;
 using Mainloop = {mainloop};
@@ -185,19 +199,27 @@ using Kernel = Sm80Gemm<
             arguments={
                 "scheduler": schedule.argument,
                 "mainloop": {"operands": arguments.operands(problem, buffers, block_k, has_slabs)},
-                "epilogue": epilogue,
+                "epilogue": argument,
             },
             blocks=schedule.tiles,
             threads=self.threads,
-            shared_bytes=self._shared_bytes(stage_bytes, subtiles_bytes),
+            shared_bytes=shared_bytes,
             blocks_per_sm=self.blocks_per_sm(target),
         )
 
     def _sink(
-        self, problem: Problem, sink: Matrix | Reduction, buffers: tuple[int, ...], edges: bool
+        self,
+        problem: Problem,
+        number: int,
+        sink: Matrix | Reduction | Quantization,
+        buffers: tuple[int, ...],
+        edges: bool,
     ) -> tuple[str, Argument]:
         """Returns a sink's C++ type and its argument."""
         width = fusion.subtile_width(problem)
+        if isinstance(sink, Quantization):
+            team, shape = self.team(problem), f"SubtileShape<{width}>"
+            return quantizing.sink(problem, number, buffers, team, shape, has_stmatrix=False)
         if isinstance(sink, Reduction):
             span = self.reduction_span(problem, sink)
             kind, argument = reductions.partials(problem, sink, span, buffers)

@@ -47,7 +47,7 @@ def too_large(problem: Problem) -> str | None:
     for name, count in counts.items():
         if count > _MAX_COUNT:
             return f"{name} exceeds 2^30"
-    largest = max(x.span_bytes for x in (*problem.sources, *problem.results))
+    largest = max(x.span_bytes for x in (*problem.sources, *problem.results, *problem.copies))
     return "an array takes 1 TiB or more" if largest >= _MAX_BYTES else None
 
 
@@ -67,6 +67,8 @@ def refusal(problem: Problem, config: Config, target: Target, options: Options) 
         return "it cannot multiply ragged groups in parts"
     if problem.is_ragged(Ragged.ROWS) and config.splits > 1:
         return "it cannot split K for ragged rows"
+    if problem.quantizations and (reason := config.quantizing_refusal(problem, target)):
+        return reason
     if config.uses_parts(problem):
         if options.batch_invariant:
             return "one extreme row changes how it sums all rows, which `batch_invariant` forbids"
@@ -107,7 +109,7 @@ def build(
 
 
 def most_splits(problem: Problem) -> int:
-    if problem.is_ragged(Ragged.ROWS):
+    if problem.is_ragged(Ragged.ROWS) or problem.quantizations:
         return 1
     room = MAX_PARTIAL_BYTES - (MIB if problem.groups else 0)  # The groups' table needs some too.
     return max(room // partial_bytes(problem), 1)

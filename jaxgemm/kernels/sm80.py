@@ -25,6 +25,7 @@ _MOST_PROMOTED = 64 * 32
 class Sm80Config(MmaConfig):
     saved_fields = ("tile_m", "tile_n", "tile_k", "warps_m", "warps_n", "stages")
     can_gather = True
+    can_quantize = True
 
     stages: int
 
@@ -45,6 +46,13 @@ class Sm80Config(MmaConfig):
 
     def mirrors(self, problem: Problem) -> bool:
         return triangle.suits(problem, self.tile_m, self.tile_n)
+
+    def quantizing_refusal(self, problem: Problem, target: Target) -> str | None:
+        if self.splits > 1 or self.uses_parts(problem):
+            return "it cannot quantize a sum that it makes in parts"
+        if self._ending_bytes(problem) > target.shared_bytes:
+            return "it has too little shared memory to hold what it quantizes"
+        return self.team(problem).refusal(problem)
 
     def is_candidate(self, problem: Problem, target: Target) -> bool:
         """Hopper chooses among the configs timed on it, and others among those without spills."""

@@ -28,7 +28,7 @@ from jaxgemm.lowering.quantized import Candidate
 from jaxgemm.primitive.arithmetic import choose_arithmetic
 from jaxgemm.primitive.spec import GROUP, RAGGED, Aval, Operands, Side, Slot, Spec
 from jaxgemm.problem import Algorithm, Problem, Role
-from jaxgemm.select import exactness, expansion, margin, symmetry
+from jaxgemm.select import exactness, expansion, margin, quantizing, symmetry
 from jaxgemm.select.choose import plan_for
 from jaxgemm.settings import Options
 from jaxgemm.target import TENSOR_FAMILIES, Target
@@ -142,12 +142,19 @@ def _without_scales(
 
 
 def _attempt(
-    candidate: Candidate, stored: Operands[Stored], target: Target, has_peers: bool
+    candidate: Candidate,
+    stored: Operands[Stored],
+    target: Target,
+    has_peers: bool,
+    unquantized: str | None = None,
 ) -> UseKernel | UseXla | str:
-    """Plans the kernels for one candidate, or says why there are none. `UseXla` is final."""
+    """Plans the kernels for one candidate, or says why there are none. `UseXla` is final.
+
+    `unquantized` is any reason why the kernel must store the arrays that its epilogue quantizes.
+    """
     spec, epilogue = candidate.spec, candidate.spec.epilogue
     accumulator, is_invariant = candidate.arithmetic.accumulator, spec.options.batch_invariant
-    translated = translation.attempt(epilogue, accumulator, is_invariant) if epilogue else None
+    translated = epilogue and translation.attempt(epilogue, accumulator, is_invariant, unquantized)
     fused = translated if isinstance(translated, Fused) else None
     if epilogue and candidate.input_by_group is not None:
         if fused is None:
@@ -187,6 +194,10 @@ def _attempt(
         return UseXla(reason)
     if not spec.config and (why := expansion.objection(arrangement.problem, target, spec.options)):
         return why
+    if fused and fused.quantizations:
+        count, problem = len(fused.quantizations), arrangement.problem
+        if why := quantizing.objection(problem, count, target, spec.options, spec.config):
+            return _attempt(candidate, stored, target, has_peers, why)
     problem = symmetry.settled(arrangement.problem, target, spec.options)
     arrangement = replace(arrangement, problem=problem)
     arrangement, ungathered = gathered_layout.arrange(arrangement, candidate, stored, target)
@@ -224,7 +235,10 @@ def _buffers(spec: Spec, stored: Operands[Stored], arrangement: Arrangement) -> 
     inputs = [Binding(x.dtype, out_order) for x in problem.inputs]
     buffers = buffers.with_inputs(inputs, like=spec.lined_up_input)
     for number, x in enumerate(x for x in problem.buffers if x.role.is_written):
-        buffers[Slot(x.role, number=number, labels=spec.product)] = Binding(x.dtype, out_order)
+        if x.role == Role.QUANTIZED:  # Its axes are not the product's. It is row-major in its own.
+            buffers[Slot(x.role, number=number)] = Binding(x.dtype, ())
+        else:
+            buffers[Slot(x.role, number=number, labels=spec.product)] = Binding(x.dtype, out_order)
 
     def place(slot: Slot) -> Slot:
         """The problem's `a` comes first, and with swapped sides that is the right factor."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgemm.epilogue.forms import BLOCK, Copy
 from jaxgemm.epilogue.reduction import Axes
 from jaxgemm.epilogue.translation import Fused
 from jaxgemm.kernels import float32_parts, tiny
@@ -19,8 +20,28 @@ from jaxgemm.lowering import modes
 from jaxgemm.lowering.modes import BATCH, LHS, MATRICES, OUT, K, Kind, M, N, kind_of
 from jaxgemm.lowering.slices import Slice
 from jaxgemm.primitive.arithmetic import Arithmetic
-from jaxgemm.primitive.spec import GROUP_START, Aval, Contraction, Labels, Operands, Spec, Twins
-from jaxgemm.problem import Algorithm, Fusion, Gather, Input, Matrix, Problem, Reduction, round_up
+from jaxgemm.primitive.spec import (
+    GROUP_START,
+    RAGGED,
+    Aval,
+    Contraction,
+    Labels,
+    Operands,
+    Spec,
+    Twins,
+)
+from jaxgemm.problem import (
+    Algorithm,
+    Fusion,
+    Gather,
+    Input,
+    Matrix,
+    Problem,
+    Quantization,
+    Reduction,
+    Sink,
+    round_up,
+)
 from jaxgemm.settings import Options
 
 Order = Sequence[int]  # An array's axes as they are stored, slowest first.
@@ -99,7 +120,8 @@ class Task:
 
         The mirror image of a row lies in all other rows, which rules out `batch_invariant`.
         """
-        if self.options.batch_invariant or problem.reductions or problem.products > 1:
+        only_stores = not (problem.reductions or problem.quantizations)
+        if self.options.batch_invariant or not only_stores or problem.products > 1:
             return False
         is_paired = len(rows) == len(columns) and {*zip(rows, columns, strict=True)} == {
             *self.twins
@@ -116,8 +138,9 @@ class Task:
         """
         if self.fused is None:
             return None, ()
-        out, sinks, reduced = self.contraction.out, [], []
+        out, reduced = self.contraction.out, []
         axes = [tuple(out.index(x) for x in y if self.sizes[x] > 1) for y in (columns, rows)]
+        sinks = [*self._quantizing(self.fused, axes, column_major)]
         for x in self.fused.reductions:
             choices = (i for i in (column_major, not column_major) if x.can_start_with(axes[i]))
             over_rows = next(choices, None)
@@ -125,6 +148,35 @@ class Task:
             reduced.append(() if over_rows is None else axes[over_rows])
         fusion = replace(self.fused.reading(inputs, sinks), keeps_symmetry=self.keeps_symmetry)
         return fusion, tuple(reduced)
+
+    def _quantizing(self, fused: Fused, axes: Sequence[Axes], column_major: bool) -> Iterator[Sink]:
+        """Yields each quantization's sink, given the axes of N and of M. If its blocks do not lie
+        as those of the kernel's tiles do, that is only a dtype."""
+
+        def lies_along(copy: Copy, over_rows: bool) -> bool:
+            own, labels = axes[over_rows], [self.contraction.out[x] for x in copy.run]
+            if self.contraction.is_ragged and RAGGED in labels:  # Its tiles start anywhere.
+                return False
+            if own == copy.run:
+                return True
+            is_whole = math.prod(self.sizes[x] for x in labels) % BLOCK == 0
+            return over_rows == column_major and is_whole and own[-len(copy.run) :] == copy.run
+
+        for x, dtype in zip(fused.quantizations, fused.dtypes[fused.stored :], strict=False):
+            ways = tuple(i for copy in x.copies for i in (False, True) if lies_along(copy, i))
+            is_placed = len({*ways}) == len(x.copies)
+            yield Quantization(dtype, x.narrow, ways) if is_placed else dtype
+
+    def runs(self, order: Labels) -> list[set[int]]:
+        """Returns the labels of each run of quantized blocks that must merge with no others, if
+        out is stored in this order."""
+        found = []
+        for x in self.fused.quantizations if self.fused else ():
+            for labels in (tuple(self.contraction.out[i] for i in y.run) for y in x.copies):
+                is_whole = math.prod(self.sizes[x] for x in labels) % BLOCK == 0
+                if not (is_whole and order[-len(labels) :] == labels):
+                    found.append({*labels})
+        return found
 
 
 @dataclass(frozen=True)
@@ -219,7 +271,7 @@ def _cheapest(task: Task, orders: Sequence[Labels], allows_tiny: bool) -> Arrang
     """Chooses between reading a fusion's inputs as they are, and having XLA broadcast them.
 
     An input that has only some of the axes of M, say, keeps those axes from merging. So does a
-    reduction over only some of them, whose values must otherwise be stored.
+    reduction or a quantization along only some of them, whose values must otherwise be stored.
     """
     out = task.contraction.out
     as_given = [
@@ -229,10 +281,11 @@ def _cheapest(task: Task, orders: Sequence[Labels], allows_tiny: bool) -> Arrang
     kinds = [{kind_of(label, orders) for label in labels} for labels in as_given]
     broadcast = [{label for label in out if kind_of(label, orders) in own} for own in kinds]
     reduced = [{out[i] for i in x.axes} for x in (task.fused.reductions if task.fused else ())]
+    apart = [*reduced, *task.runs(orders[OUT])]
     merged = _in_orders(task, orders, broadcast, allows_tiny)
-    if merged is None or not (as_given or reduced):
+    if merged is None or not (as_given or apart):
         return merged
-    strided = _in_orders(task, orders, as_given, allows_tiny, reduced)
+    strided = _in_orders(task, orders, as_given, allows_tiny, apart)
     return strided if strided and _work(strided) <= _work(merged) + modes.WORTH_A_COPY else merged
 
 

@@ -90,8 +90,8 @@ class Partitioned:
         else:
             metadata = users_metadata(self.ctx)
             results = automatic.call(whole, self._reader, self._name, metadata, *stored)
-        if function and function.reductions:
-            return function.finish(*whole.grouped(results), given)
+        if function and function.is_cut:
+            return function.finish(*whole.grouped(results), [], given)
         return [*map(views.as_type, results, self._results)]
 
     @cached_property
@@ -100,7 +100,7 @@ class Partitioned:
         epilogue = self.spec.epilogue
         if epilogue is None or not isinstance(self.use.fusion, Fused):
             return None
-        return Pointwise(epilogue.jaxpr, epilogue.products)
+        return Pointwise(epilogue.jaxpr, epilogue.products, quantizes=False)
 
     @property
     def _results(self) -> Sequence[Aval]:
@@ -122,13 +122,15 @@ class Partitioned:
             stored.map(lambda x: x.order),
             function,
             function.dtypes if function else [x.dtype for x in self._results],
-            self.in_place and function is not None and not function.reductions,
+            self.in_place and function is not None and not function.is_cut,
         )
 
     @cached_property
     def _explicit_shard(self) -> Shard:
         product, epilogue = self._results[0], self.spec.epilogue
-        if epilogue and (product.shape != self._whole.shape or self._whole.reductions):
+        if epilogue and (
+            product.shape != self._whole.shape or (self._function and self._function.is_cut)
+        ):
             product = epilogue.product
         return explicit.shard_of(self._whole, _mesh(self.ctx), product)
 

@@ -11,8 +11,10 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxgemm.dtypes import BF16, INT8, holds
-from jaxgemm.ops.operands import Scaled, as_array, as_operand
+from jaxgemm.jax_internals.tracers import is_transforming
+from jaxgemm.ops.operands import Encoded, Scaled, as_array, as_operand
 from jaxgemm.ops.product import Keywords, Product
+from jaxgemm.ops.quantized.returned import Returned
 from jaxgemm.primitive.core import bind_fused
 from jaxgemm.primitive.spec import Side
 from jaxgemm.problem import Role
@@ -55,23 +57,29 @@ def fuse(
     """Computes `epilogue(*accumulators, *args)`, of products that differ only on the right.
 
     `dtypes` has a dtype or None for each result. Without a dtype, a result that has the
-    accumulator's is cast to the products' own, and any other result is kept.
+    accumulator's is cast to the products' own, and any other result is kept. A `Quantized` is one
+    result, and keeps its dtypes.
     """
     spec = products[0].spec
     accumulator = accumulator_of(products[0])
     leaves, args_tree = jax.tree.flatten(args)
     arrays = [as_array(x, "epilogue_args") for x in leaves]
     results_tree: Any = None
+    may_be_differentiated = is_transforming()
+
+    def packed(x: Any, dtype: DTypeLike | None) -> Any:
+        if isinstance(x, Encoded):
+            return Returned.of(x, dtype, may_be_differentiated)
+        return _cast(as_array(x, "an epilogue's result"), dtype, accumulator, spec.dtype)
 
     def flat(*inputs: jax.Array) -> list[jax.Array]:
         nonlocal results_tree
         count = len(products)
         returned = epilogue(*inputs[:count], *jax.tree.unflatten(args_tree, inputs[count:]))
-        results, results_tree = jax.tree.flatten(returned)
-        return [
-            _cast(as_array(x, "an epilogue's result"), dtype, accumulator, spec.dtype)
-            for x, dtype in zip(results, _one_each(dtypes, results), strict=True)
-        ]
+        results, tree = jax.tree.flatten(returned, lambda x: isinstance(x, Encoded))
+        results = [*map(packed, results, _one_each(dtypes, results))]
+        results, results_tree = jax.tree.flatten(jax.tree.unflatten(tree, results))
+        return results
 
     right = {
         replace(x.operands.slot(Role.FACTOR, Side.RIGHT), number=number): x.operands.rhs
@@ -80,7 +88,7 @@ def fuse(
     operands = products[0].operands.updated(right).with_inputs(arrays)
     unrounded = replace(spec, dtype=accumulator, weak_type=False)
     results = bind_fused(unrounded, operands, flat, in_place=in_place, stacked=stacked)
-    return jax.tree.unflatten(results_tree, results)
+    return Returned.unpacked(jax.tree.unflatten(results_tree, results))
 
 
 def accumulator_of(product: Product) -> np.dtype:

@@ -113,11 +113,11 @@ def ranked(
     """
     found, times = _estimates(problem, target, options, only_best)
     starts = np.cumsum([0, *(len(x.numbers) for x in found)])
-    yielded = set()
+    yielded, may_be_refused = set(), any(problem.gathers) or problem.quantizations
     for index in np.argsort(times, kind="stable"):
         kind = np.searchsorted(starts, index, side="right") - 1
         config = found[kind].config(int(index - starts[kind]))
-        if any(problem.gathers) and plan.refusal(problem, config, target, options):
+        if may_be_refused and plan.refusal(problem, config, target, options):
             continue
         if config not in yielded and not exactness.refusal(problem, config, target, options):
             yielded.add(config)
@@ -131,7 +131,8 @@ def _estimates(
 
     def offered(family: str, is_wanted: Callable[[type[Config]], bool]) -> list[Candidates]:
         own = replace(options, family=family)
-        kinds = (x for x in KINDS if family in x.families and x.applies(problem, own))
+        able = (x for x in KINDS if x.can_quantize or not problem.quantizations)
+        kinds = (x for x in able if family in x.families and x.applies(problem, own))
         return [
             y for x in kinds if is_wanted(x) and (y := x.candidates(problem, target, own)).configs
         ]

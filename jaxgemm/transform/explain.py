@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxgemm import settings
-from jaxgemm.epilogue.translation import Unfused
+from jaxgemm.epilogue.translation import Fused, Unfused
 from jaxgemm.lowering import dry_run
 from jaxgemm.lowering.decision import UseKernel
 from jaxgemm.primitive.spec import GROUP_SIZES, Aval, Operands, Side
@@ -33,6 +33,8 @@ class Record:
     rewritten: str | None = None  # It says what `accelerate` folded and fused into the kernel.
     _dot: str | None = field(default=None, repr=False)  # The table names the dot so.
     _is_transposed: bool = field(default=False, repr=False)  # Whether XLA transposes the result.
+    # It says why the kernel stores an array that its epilogue quantizes, for a pass to do that.
+    unquantized: str | None = None
     flops: int | None = None  # It is twice the multiplications of the kernel's products.
 
     def __str__(self) -> str:
@@ -58,8 +60,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
       A printable tuple of records, one for each matmul in the lowered program. A record has
       `kernel` (its name in a profile), `config` (for `matmul`'s argument) and `source` (CUDA), or
       else the `reason` why no kernel runs. If a kernel runs but leaves an epilogue to XLA,
-      `unfused` says why. If XLA first converts or dequantizes an operand, or copies a slice,
-      `prepared` says so. A matmul whose result is unused has no record. One in a loop has a single
+      `unfused` says why, and `unquantized` if it leaves only the quantizing to a later pass.
+      If XLA first converts or dequantizes an operand, or copies a slice, `prepared` says so.
+      A matmul whose result is unused has no record. One in a loop has a single
       one, and so has one in equal calls of a `jit` or `checkpoint`, unless `grad` inlines those.
 
       Under `accelerate`, each of JAX's dots has a record too, and these print as a table. Such a
@@ -128,6 +131,11 @@ def _record(lowered: dry_run.Lowered) -> Record:
     unfused = use.fusion.reason if isinstance(use.fusion, Unfused) else None
     if use.fusion:
         details.append(f"epilogue {f'XLA, because {unfused}' if unfused else 'fused'}")
+    unquantized = use.fusion.unquantized if isinstance(use.fusion, Fused) else None
+    if unquantized:
+        details.append(f"quantize after the kernel, because {unquantized}")
+    elif use.problem.quantizations:
+        details.append("quantize in the kernel")
     if use.plan.scratch_bytes:
         details.append(f"scratch  {sum(use.plan.scratch_bytes):,} bytes")
     rewritten = "; ".join(_rewrites(lowered, is_fused=not unfused)) or None
@@ -140,6 +148,7 @@ def _record(lowered: dry_run.Lowered) -> Record:
         config=use.config,
         source=gemm.source,
         unfused=unfused,
+        unquantized=unquantized,
         prepared=prepared,
         _details=tuple(details),
         rewritten=rewritten,
@@ -179,6 +188,7 @@ def _table(records: list[Record]) -> list[str]:
             x.reason or x.rewritten,
             x.prepared and f"XLA first {x.prepared}",
             "XLA then transposes the result" if x._is_transposed else None,
+            x.unquantized and f"quantized after the kernel, because {x.unquantized}",
             x.unfused and f"XLA applies the epilogue, because {x.unfused}",
         ]
         return x._dot or "", x.kernel or "XLA", "; ".join(filter(None, remarks))

@@ -173,7 +173,8 @@ def _stores(
 ) -> dict[str, Any]:
     pipeline, tile, results = found.pipeline, found.tile, problem.results
     elements = tile.elements * tile.images
-    size = np.where(is_split, WORD_BYTES * problem.products, sum(x.dtype.itemsize for x in results))
+    stored = sum(x.dtype.itemsize for x in (*results, *problem.copies[::2]))
+    size = np.where(is_split, WORD_BYTES * problem.products, stored)
     lines = elements * size / CACHE_LINE_BYTES
     inside = np.minimum(problem.m * problem.n * problem.batch / (tiles * elements), 1)
     is_clipped = ~is_split & (run > pipeline.longest_run) & (not problem.out.aligned)

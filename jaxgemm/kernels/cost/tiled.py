@@ -120,4 +120,6 @@ def _fitting(
 ) -> tuple[Any, ...]:
     shipped = [x for x in kind.shipped(family) if x.keeps_bits or not keeps_bits]
     offered = [x for x in shipped if x.is_candidate(problem, target)]
+    if problem.quantizations:
+        offered = [x for x in offered if not x.quantizing_refusal(problem, target)]
     return tuple(x for x in offered if not (x.refusal(target) or x.problem_refusal(problem)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-from jaxgemm.kernels import arguments, fusion, triangle
+from jaxgemm.kernels import arguments, fusion, quantizing, triangle
 from jaxgemm.kernels.arguments import Buffers
 from jaxgemm.kernels.config import PANEL, STRIP_ROWS, TensorConfig, Transposable
 from jaxgemm.kernels.cost import tiling
@@ -14,7 +14,15 @@ from jaxgemm.kernels.cost.table import Pipeline
 from jaxgemm.kernels.cost.tiled import ModelledConfig
 from jaxgemm.kernels.sm90 import launch, runs
 from jaxgemm.kernels.sm90.launch import WARPGROUP_SIZE, WARPS_PER_GROUP, WGMMA_ROWS
-from jaxgemm.problem import Algorithm, Problem, Ragged, Reduction, ceil_div, round_up
+from jaxgemm.problem import (
+    QUANTIZED_BLOCK,
+    Algorithm,
+    Problem,
+    Ragged,
+    Reduction,
+    ceil_div,
+    round_up,
+)
 from jaxgemm.runtime.launch import Launch
 from jaxgemm.settings import Options
 from jaxgemm.target import CACHE_LINE_BYTES, CHUNK_BYTES, KIB, Target
@@ -28,6 +36,7 @@ _WIDEST_WGMMA = 256
 _LARGE_STAGE_BYTES, _MAX_LARGE_STAGES = 32 * KIB, 5
 _MMA_STAGES = 4
 _MAX_BUFFERS = 4
+_FIRST_TEAM_BARRIER = 5  # The block, the turns and the subtiles have the named barriers below.
 _WELL_REUSED = 4096  # From this M and N, each operand is read many times.
 _CRAMPED_STAGE_ROWS = 512  # Stages with this many rows leave room for only one staged input.
 
@@ -77,6 +86,7 @@ class Sm90Config(TensorConfig, ModelledConfig):
     )
     uses_tma = True
     can_gather = True
+    can_quantize = True
 
     pingpong: bool = False
     cluster_m: int = 1
@@ -183,6 +193,30 @@ class Sm90Config(TensorConfig, ModelledConfig):
             return "it has too few registers for these operands"
         return None
 
+    def quantizing_refusal(self, problem: Problem, target: Target) -> str | None:
+        if (
+            self.splits > 1
+            or self.cluster_k > 1
+            or self.splits_last_wave
+            or self.uses_parts(problem)
+        ):
+            return "it cannot quantize a sum that it makes in parts"
+        if reason := self.problem_refusal(problem):
+            return reason
+        problem = self.oriented(self.prepared(problem))
+        if reason := self.team(problem).refusal(problem):
+            return reason
+        has_room = self.memory(problem, target).stages >= _FEWEST_STAGES
+        return None if has_room else "it has too little shared memory to hold what it quantizes"
+
+    def team(self, problem: Problem) -> quantizing.Team:
+        """Returns the warps that quantize together: one consumer, unless its rows cut a block."""
+        rows = self.tile_m // self.warpgroups
+        is_cut = True in quantizing.ways(problem) and rows % QUANTIZED_BLOCK > 0
+        joined = self.warpgroups if is_cut else 1
+        shape = joined * rows, self.columns(problem)
+        return quantizing.Team(*shape, joined * WARPS_PER_GROUP, 2 // joined, _FIRST_TEAM_BARRIER)
+
     def is_candidate(self, problem: Problem, target: Target) -> bool:
         """Leaves out what hardly ever wins, and only seems to. Tuning files may still name it."""
         if self.uses_mma and self.cluster_k == 1:
@@ -268,9 +302,10 @@ class Sm90Config(TensorConfig, ModelledConfig):
         return next(budget for most, budget in _REGISTER_BUDGETS.items() if wanted <= most)
 
     def memory(self, problem: Problem, target: Target) -> Memory:
-        """Divides shared memory into stages, and buffers for staged inputs and for results."""
-        inputs = len(self.staged_inputs(problem))
-        room = target.shared_bytes_each(self.blocks_per_sm(target)) - inputs * _BUFFER_BYTES
+        """Divides shared memory into stages, buffers for staged inputs and for results, and the
+        tiles of those that are quantized."""
+        held = len(self.staged_inputs(problem)) * _BUFFER_BYTES + self.team(problem).nbytes(problem)
+        room = target.shared_bytes_each(self.blocks_per_sm(target)) - held
         stage_bytes = self._stage_bytes(problem) + _BARRIER_BYTES_PER_STAGE
         is_large = stage_bytes >= _LARGE_STAGE_BYTES or self.tile_k > PANEL
         most = _MMA_STAGES if self.uses_mma else _MAX_LARGE_STAGES if is_large else _MAX_STAGES
@@ -287,7 +322,7 @@ class Sm90Config(TensorConfig, ModelledConfig):
         has_room = beside_strips >= _FEWEST_STAGES and self.spare_registers >= runs.REGISTERS
         if holds_strips := has_room and runs.suits(problem, columns):
             stages, buffers = min(beside_strips, most), runs.buffers(columns)
-        nbytes = stages * stage_bytes + (inputs + buffers) * _BUFFER_BYTES
+        nbytes = stages * stage_bytes + held + buffers * _BUFFER_BYTES
         return Memory(stages, buffers, nbytes + self.dynamic * _QUEUE_BYTES, has_room, holds_strips)
 
     def _stages_whole_tiles(self, problem: Problem) -> bool:

@@ -4,11 +4,11 @@ import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from jaxgemm.kernels import arguments, fusion, reductions, scheduling, triangle
+from jaxgemm.kernels import arguments, fusion, quantizing, reductions, scheduling, triangle
 from jaxgemm.kernels.arguments import WARP_SIZE, Buffers, cuda_bool, cuda_type, template
 from jaxgemm.kernels.config import SHORTEST_ROW_BYTES
 from jaxgemm.kernels.sm90 import hints, runs, waves
-from jaxgemm.problem import Input, Matrix, Problem, Reduction
+from jaxgemm.problem import Input, Matrix, Problem, Quantization, Reduction
 from jaxgemm.runtime.launch import Argument, Integer, Launch, TensorMap
 from jaxgemm.target import CACHE_LINE_BYTES, CHUNK_BYTES, Target
 
@@ -92,8 +92,9 @@ def _epilogue(
         staged = {i: _subtile(problem, problem.inputs[i]) for i in config.staged_inputs(problem)}
         fused = fusion.fused(problem, buffers, staged)
         argument = {"fusion": fused.argument, "sinks": [x.argument for x in sinks.values()]}
-        kind = template("Epilogue", fused_type or fused.type, *sinks)
-        return Epilogue(kind, argument, fused.definitions, sinks)
+        team = config.team(problem)
+        parts = quantizing.epilogue(problem, team, (fused_type or fused.type, *sinks), argument)
+        return Epilogue(*parts, quantizing.include(problem) + fused.definitions, sinks)
 
     own = named(problem, "Sink")
     if not config.mirrors(problem):
@@ -124,6 +125,8 @@ def _sinks(
 ) -> list[Sink]:
     """Returns the sink for each result."""
     grain = _grain(problem, config.columns(problem))
+    width, order = fusion.subtile_width(problem), cuda_bool(problem.out.column_major)
+    shape = template("SubtileShape", width, _writing_warps(problem), order)
 
     def store(result: Matrix, buffer: int) -> Sink:
         tensor = arguments.tensor(result, buffer, const=False)
@@ -144,14 +147,15 @@ def _sinks(
     def reducing(reduction: Reduction, words: tuple[int, ...]) -> Sink:
         span = config.reduction_span(config.oriented(problem), config.oriented(reduction))
         kind, argument = reductions.partials(problem, reduction, span, words)
-        width, order = fusion.subtile_width(problem), cuda_bool(problem.out.column_major)
-        shape = template("SubtileShape", width, _writing_warps(problem), order)
         return Sink(f"Reduction<{shape}, {kind}>", argument)
 
-    return [
-        store(x, *numbers) if isinstance(x, Matrix) else reducing(x, numbers)
-        for x, numbers in arguments.sinks(problem, buffers)
-    ]
+    def sink(number: int, x: Matrix | Reduction | Quantization, own: tuple[int, ...]) -> Sink:
+        if isinstance(x, Quantization):
+            team = config.team(problem)
+            return Sink(*quantizing.sink(problem, number, own, team, shape, has_stmatrix=True))
+        return store(x, *own) if isinstance(x, Matrix) else reducing(x, own)
+
+    return [sink(i, *x) for i, x in enumerate(arguments.sinks(problem, buffers))]
 
 
 def _definitions(

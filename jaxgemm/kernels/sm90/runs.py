@@ -18,7 +18,7 @@ def suits(problem: Problem, columns: int) -> bool:
     A strip of a longer row would be a run for each row, and those are no faster than a clipped
     store. Nor is a run of a single subtile.
     """
-    if len(problem.sinks) > 1 or problem.reductions or problem.symmetric:
+    if len(problem.sinks) > 1 or not problem.results or problem.symmetric:
         return False
     (result,) = problem.results
     if result.aligned or result.column_major or result.dtype.itemsize != _ELEMENT_BYTES:

@@ -11,7 +11,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jaxgemm.dtypes import C64, bits_of
+from jaxgemm.dtypes import C64, F32, bits_of
 from jaxgemm.epilogue import views
 from jaxgemm.epilogue.function import Epilogue
 from jaxgemm.epilogue.reduction import Axes
@@ -71,8 +71,8 @@ def kernel(ctx: Context, spec: Spec, values: Values, use: UseKernel, in_place: b
     if not isinstance(use.fusion, Fused):
         products = [_call(ctx, x, [epilogue.product], use)[0] for x in operands.by_product()]
         return unfused(ctx, epilogue, [*products, *(x.value for x in operands.inputs)])
-    if use.fusion.reductions:
-        return _reducing(ctx, given, operands, use)
+    if use.fusion.finish:
+        return _finishing(ctx, given, operands, use)
 
     replaceable = typed_as_the_result(operands.map(lambda x: x.aval), results) if in_place else []
     # The call's results are shaped as the product. The epilogue's may differ in axes of size 1.
@@ -81,10 +81,11 @@ def kernel(ctx: Context, spec: Spec, values: Values, use: UseKernel, in_place: b
     return [reshaped(value, x.shape) for value, x in zip(written, results, strict=True)]
 
 
-def _reducing(
+def _finishing(
     ctx: Context, given: Operands[_Typed], prepared: Operands[_Typed], use: UseKernel
 ) -> Values:
-    """Emits a call that reduces, and then XLA's part: any other axes, and the steps that follow."""
+    """Emits a call that reduces or quantizes, and then XLA's part: any other axes to reduce, and
+    the steps that follow."""
     fused, epilogue = use.fusion, use.candidate.spec.epilogue
     assert isinstance(fused, Fused) and epilogue
     reduced = [*zip(fused.reductions, use.arrangement.reduced_axes, strict=True)]
@@ -92,23 +93,41 @@ def _reducing(
     def type_of(dtype: np.dtype, done: Axes = ()) -> Aval:
         return views.reduced_type(epilogue.product, done).update(dtype=dtype, weak_type=False)
 
-    # The call gives the elementwise results, then any values that it only stores, then the states.
+    product, order = epilogue.product, use.arrangement.axis_orders[-1]
+    unsharded = product.update(sharding=product.sharding.update(spec=jax.P()), weak_type=False)
+    copies = [(x, y) for x in fused.quantizations for y in x.copies]
+    # The call gives the elementwise results, any values that it only stores, the states, and then
+    # the quantized copies.
     types = (
         [*map(type_of, fused.dtypes[: fused.stored])],
         [type_of(x.dtype) for x, done in reduced if not done],
         [[type_of(dtype, done) for dtype in x.dtypes] for x, done in reduced if done],
+        [
+            [
+                unsharded.update(shape=shape, dtype=dtype)
+                for shape, dtype in zip(
+                    y.shapes(product.shape, order), (x.narrow, F32), strict=True
+                )
+            ]
+            for x, y in copies
+        ],
     )
     avals, tree = jax.tree.flatten(types)
 
     def finish(*flat: jax.Array) -> list[jax.Array]:
         assert fused.finish
-        stored, values, states = jax.tree.unflatten(tree, flat[: len(avals)])
+        stored, values, states, quantized = jax.tree.unflatten(tree, flat[: len(avals)])
         operands = Operands(zip(given, flat[len(avals) :], strict=True))
         operands = use.candidate.prepare(operands) if use.candidate.prepare else operands
         whole = [
             x.completed(states.pop(0) if done else [values.pop(0)], done) for x, done in reduced
         ]
-        return fused.finish(stored, whole, operands.inputs)
+        wanted = [
+            x.transpose([*map(copy.axes(order).index, copy.axes())])
+            for (_, copy), pair in zip(copies, quantized, strict=True)
+            for x in pair
+        ]
+        return fused.finish(stored, whole, wanted, operands.inputs)
 
     inner = ctx.replace(avals_in=[*avals, *(x.aval for x in given.flat)])
     written = _call(ctx, prepared, avals, use)
@@ -179,7 +198,8 @@ def _call(
         use.candidate.spec.epilogue,
     )
     fusion = use.arrangement.problem.fusion
-    is_wanted, in_rows = epilogue and epilogue.stacked, bool(fusion and fusion.has_halves)
+    is_wanted = epilogue and epilogue.stacked and len(use.problem.results) > 1
+    in_rows = bool(fusion and fusion.has_halves)
     merge = pairs.merged_in_rows if in_rows else pairs.merged
     if paired := is_wanted and alias is None and merge(launches, written, len(arguments)):
         launches, written = paired

@@ -16,6 +16,7 @@ from jaxgemm.lowering.decision import UseKernel
 from jaxgemm.lowering.layout import Order
 from jaxgemm.lowering.modes import kind_of
 from jaxgemm.primitive.spec import Aval, Slot
+from jaxgemm.problem import Role
 
 
 class Flat(NamedTuple):
@@ -28,6 +29,9 @@ def flattened(aval: Aval, slot: Slot, use: UseKernel) -> Flat:
 
     A complex array stays so. The kernel takes its parts for one more axis, which is the fastest.
     """
+    if slot.role == Role.QUANTIZED:
+        shape = math.prod(aval.shape[:-1]), aval.shape[-1]
+        return Flat(aval.update(shape=shape), (0, 1))
     buffer, arrays = use.buffers[slot], use.candidate.spec.contraction.arrays
     labels, order = slot.labels, buffer.order
     if aval.dtype == C64:

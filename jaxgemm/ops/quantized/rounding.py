@@ -55,6 +55,11 @@ def quantize(
     else:
         values, scale = quantizing.bind(fixed, dtype, [Form(extents)])
     rounded = Quantized(values, scale, block=None if broadcasts else block, zero_point=zero_point)
+    return with_source(rounded, x)
+
+
+def with_source(rounded: Quantized, x: jax.Array) -> Quantized:
+    """Returns the same operand, with a derivative that goes straight through to `x`."""
     if not (isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)):
         return rounded  # Nothing differentiates x, and the result must not keep it in memory.
     result = jax.tree.map(lambda part: guarded(part, x), rounded)

@@ -18,7 +18,7 @@ from jaxgemm.lowering import ragged_layout, scale_layout
 from jaxgemm.lowering.layout import Arrangement, Task, arrange
 from jaxgemm.primitive.arithmetic import Arithmetic
 from jaxgemm.problem import Algorithm, Matrix, Problem
-from jaxgemm.select import choose, symmetry
+from jaxgemm.select import choose, quantizing, symmetry
 from jaxgemm.settings import Options
 from jaxgemm.target import CACHE_LINE_BYTES, CHUNK_BYTES, TENSOR_FAMILIES, Target
 from jaxgemm.transform.accelerate import kinds
@@ -70,6 +70,8 @@ class Ours:
     modelled_us: float  # This is the cost model's own time, which has no floor.
     preparing_us: float  # Passes spend this much of `us` to repack or transpose operands.
     reordered: tuple[bool, ...]  # Whether XLA must copy lhs, rhs and the result for it.
+    # It says why passes quantize the results, and not the kernel. `us` then includes those.
+    unquantized: str | None = None
 
 
 @dataclass(frozen=True)
@@ -110,8 +112,15 @@ def arranged(
 
 def on_a_kernel(kernel: Kernel, card: Target) -> Ours | None:
     """Returns the kernel's time, or None if no kernel computes the product."""
-    found = arranged(kernel.dots[0], card, kernel.translation, kernel.keeps_symmetry)
-    problem = symmetry.settled(found.problem, card, Options())
+    fused = kernel.translation
+    found = arranged(kernel.dots[0], card, fused, kernel.keeps_symmetry)
+    problem, unquantized, passes_us = symmetry.settled(found.problem, card, Options()), None, 0.0
+    if fused and fused.quantizations:
+        unquantized = quantizing.objection(problem, len(fused.quantizations), card, Options())
+    if fused and unquantized:
+        problem, size = quantizing.storing(problem), kernel.dots[0].out.size
+        for x, dtype in zip(fused.quantizations, fused.dtypes[fused.stored :], strict=False):
+            passes_us += quantizing.pass_us(size, dtype, len(x.copies), card)
     if (best := choose.fastest(problem, card, Options())) is None:
         return None
     config, us = best
@@ -121,7 +130,9 @@ def on_a_kernel(kernel: Kernel, card: Target) -> Ours | None:
     launch_us = LAUNCH_US if config.family in TENSOR_FAMILIES else _LAUNCH_ON_CUDA_CORES_US
     least_us = launch_us + preparing_us + _least_us(problem, config, card)
     reordered = tuple([*order] != sorted(order) for order in found.axis_orders)
-    return Ours(problem, config, max(us, least_us), us, preparing_us, reordered)
+    return Ours(
+        problem, config, max(us, least_us) + passes_us, us, preparing_us, reordered, unquantized
+    )
 
 
 def _least_us(problem: Problem, config: Config, card: Target) -> float:

@@ -4,7 +4,7 @@
 //   the mainloop    MultistageMainloop, or for small problems DirectMainloop or SlicedMainloop,
 //                   around a WarpMma
 //   the epilogue    Epilogue, in which each result has a VectorStore, a ClippedStore or a
-//                   Reduction, or for small results DirectEpilogue
+//                   Reduction, or a QuantizingEpilogue, or for small results DirectEpilogue
 //
 // A symmetric product has a TriangleScheduler, and a Mirrored pair of epilogues.
 #pragma once
@@ -35,7 +35,8 @@ struct Sm80Gemm {
     // A block may have several slices: grids of warps that share K. The first runs the epilogue.
     constexpr int kSliceThreads = Mainloop::Mma::kThreads;
     constexpr bool kIsSliced = kSliceThreads < kThreads;
-    const int warp = (kIsSliced ? ptx::thread_index() % kSliceThreads : ptx::thread_index()) / kWarpSize;
+    const int warp =
+        (kIsSliced ? ptx::thread_index() % kSliceThreads : ptx::thread_index()) / kWarpSize;
     const Work work = scheduler.work(scheduler.first());
     typename Mainloop::Mma mma(warp, ptx::thread_index() % kWarpSize, mainloop.operands, work);
 

@@ -8,7 +8,7 @@
 //   the producer    TmaProducer or GatherProducer, which fills a Ring of stages
 //   a consumer      WgmmaConsumer or another kind of Consumer, which empties that
 //   the epilogue    Epilogue, in which each result has a TmaStore, a RunStore, a ClippedStore or a
-//                   Reduction
+//                   Reduction, or a QuantizingEpilogue
 //
 // A symmetric product has a TriangleScheduler, and a Mirrored pair of epilogues or OnLowerCells.
 // With kSegments, a SegmentScheduler cuts tiles along K, and a ClusterSum comes before the
@@ -60,7 +60,8 @@ class Sm90Gemm {
   static constexpr int kSumOffset = kRingOffset + Memory::kCount * Ring::kBytesPerStage;
   static constexpr int kQueueOffset = kSumOffset + Sum::kSharedBytes;
 
-  // The first of the named barriers for the epilogue, of which each consumer has one.
+  // The first of the named barriers for the epilogue, of which each consumer has one. Those of the
+  // teams that quantize follow.
   static constexpr int kEpilogueBarriers = Turns::kFirstBarrier + kConsumers;
 
  public:

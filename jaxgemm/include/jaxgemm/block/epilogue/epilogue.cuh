@@ -15,7 +15,7 @@ struct Everywhere {
   static JAXGEMM_CONSTEXPR bool has(int, int) { return true; }
 };
 
-// A sink is `Storing`, a `RunStore` or a `Reduction`. All have these members:
+// A sink is `Storing`, a `RunStore`, a `Reduction` or `Quantizing`. All have these members:
 //
 //   T, Subtile      the type of its values, and their subtiles, whose shape all sinks share
 //   kBuffers        how many buffers it needs in shared memory, which all sinks share too
@@ -70,6 +70,7 @@ struct Epilogue {
     const Writers& writers;
 
     static JAXGEMM_CONSTEXPR int strip(int subtile) { return subtile / kPerStrip; }
+    static JAXGEMM_CONSTEXPR int row(int subtile) { return strip(subtile) * Acc::kStripPitch; }
     static JAXGEMM_CONSTEXPR int column(int subtile) {
       return subtile % kPerStrip * Subtile::kWidth;
     }
@@ -77,14 +78,14 @@ struct Epilogue {
     static JAXGEMM_CONSTEXPR bool ends_strip(int subtile) { return column(subtile + 1) == 0; }
 
     JAXGEMM_DEVICE bool has(int subtile) const {
-      return Part::has(work.row + origin.row + strip(subtile) * Acc::kStripPitch,
+      return Part::has(work.row + origin.row + row(subtile),
                        work.column + origin.column + column(subtile));
     }
 
     JAXGEMM_DEVICE Place<Writers> place(int subtile) const {
       // `opaque` has each subtile compute this anew. Shared terms would hold registers throughout.
       const int lane = ptx::opaque(ptx::thread_index()) % kWarpSize;
-      const int down = strip(subtile) * Acc::kStripPitch;
+      const int down = row(subtile);
       const int across = origin.column + column(subtile);
       const int top = work.row + (origin.row & -Subtile::kRows) + down;  // Warps may share one.
       return {writers, work.in_result<Subtile::kColumnMajor>(top, work.column + across),

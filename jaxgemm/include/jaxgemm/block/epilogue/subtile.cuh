@@ -23,6 +23,7 @@ struct SubtileWriters {
   SharedAddress memory;
   int barrier;
   uint32_t buffer_index = 0;  // The result's buffer that is in use.
+  SharedAddress tiles = 0;    // Results that are quantized gather here.
 
   static JAXGEMM_DEVICE int rank() { return ptx::thread_index() % kThreads; }
 
@@ -80,11 +81,12 @@ struct Subtile : SubtileShape<kWidth_, kWarps_, kColumnMajor_> {
   }
 
   // Rounds this lane's values for `width` columns to T, and writes them. `neighbours(i)` gives
-  // those with an even index i and the next.
+  // those with an even index i and the next. They start at the column `left`, a multiple of
+  // `width`.
   template <class Values>
-  static JAXGEMM_DEVICE void write(SharedAddress tile, int width, Values neighbours) {
+  static JAXGEMM_DEVICE void write(SharedAddress tile, int width, Values neighbours, int left = 0) {
     // `opaque` keeps the addresses below inside the loop over tiles, where they hold no registers.
-    const uint32_t start = ptx::opaque(lane_offset());
+    const uint32_t start = moved(ptx::opaque(lane_offset()), 0, left);
 #pragma unroll
     for (int column = 0; column < kWidth; column += kSquare) {
       if (column >= width) continue;
