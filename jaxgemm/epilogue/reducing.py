@@ -59,9 +59,12 @@ class Cut:
         self._results, self._product = results, product
         self._uses: dict[Array, _Use] = {}
         self._quantizing: dict[Step, None] = {}
-        self._after: set[Array] = set()  # These depend on the product only through the cut.
-        for array in (needed := dataflow.ancestors(results)):
-            if array.from_product and (step := array.step):
+        self._after: set[Array] = set()  # These depend on the product at most through the cut.
+        needed = dataflow.ancestors(results)
+        # The steps before these are `line_up`'s, unless they depend on the product.
+        read = {*dataflow.ancestors([x for x in needed if x.from_product])}
+        for array in needed:
+            if (step := array.step) and (array.from_product or read.isdisjoint(step.outputs)):
                 self._classify(array, step)
         self._uses = {x: self._shared(use) for x, use in self._uses.items()}
         self.elementwise = [x for x in results if not self._is_left_to_xla(x)]
@@ -120,14 +123,16 @@ class Cut:
         return dataflow.evaluate(self._results, values)
 
     def _is_left_to_xla(self, result: Array) -> bool:
-        if result.from_product or not (self._uses or self._quantizing):
+        if result.from_product or result in self._after or not (self._uses or self._quantizing):
             return result in self._after
-        return bool(self._quantizing) or long_sizes(result) != long_sizes(self._product)
+        is_constant = all(x.step or x.constant is not None for x in dataflow.ancestors([result]))
+        return is_constant or long_sizes(result) != long_sizes(self._product)
 
     def _classify(self, array: Array, step: Step) -> None:
-        if all(x in self._after or not x.from_product for x in step.inputs):
+        follows = any(x in self._after for x in step.inputs)
+        if follows and all(x in self._after or not x.from_product for x in step.inputs):
             self._after.add(array)
-        elif step.name in REDUCERS and not only_rearranges(step):
+        elif array.from_product and step.name in REDUCERS and not only_rearranges(step):
             self._uses[array] = self._use(step)
             self._after.add(array)
         elif step.name == QUANTIZE and quantizing.has_a_source(step, self._product):

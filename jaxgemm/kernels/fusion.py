@@ -71,9 +71,8 @@ def stageable(problem: Problem) -> list[int]:
 
 def subtile_width(problem: Problem) -> int:
     """Returns the columns in a subtile. Its widest dtype fills a shared row of 128 bytes."""
-    dtypes = [x.dtype for x in (*problem.results, *problem.quantizations)] + [
-        problem.inputs[i].dtype for i in stageable(problem)
-    ]
+    dtypes = [x.dtype for x in problem.results] + [x.dtype for x in problem.quantizations]
+    dtypes += [problem.inputs[i].dtype for i in stageable(problem)]
     return min([_WIDEST_SUBTILE, *(CACHE_LINE_BYTES // x.itemsize for x in dtypes)])
 
 

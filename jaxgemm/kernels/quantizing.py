@@ -75,7 +75,8 @@ def sink(
     """
     *earlier, own = (x for x in problem.sinks[: number + 1] if isinstance(x, Quantization))
     narrow, matrices = ELEMENT_TYPES[own.narrow.name], problem.quantized(own)[::2]
-    types, copies = [], []
+    types = []
+    copies: list[Argument] = []
     for x, values, scales in zip(matrices, buffers[::2], buffers[1::2], strict=True):
         types.append(f"QuantizedCopy<{narrow}, Lines::{'kColumns' if x.column_major else 'kRows'}>")
         stride, *batch = (
@@ -95,4 +96,4 @@ def sink(
     kind = template(
         "Quantizing", shape, cuda_type(own), cuda_bool(has_stmatrix), team.type, offset, *types
     )
-    return kind, {"copies": [*copies]}
+    return kind, {"copies": copies}

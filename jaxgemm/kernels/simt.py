@@ -10,7 +10,7 @@ from jaxgemm.kernels.arguments import Buffers, cuda_bool, cuda_type
 from jaxgemm.kernels.config import WarpsConfig
 from jaxgemm.kernels.cost.table import Pipeline
 from jaxgemm.kernels.cost.tiled import ModelledConfig
-from jaxgemm.problem import Algorithm, Matrix, Problem, Reduction
+from jaxgemm.problem import Algorithm, Matrix, Problem, Quantization, Reduction
 from jaxgemm.runtime.launch import Argument, Launch
 from jaxgemm.target import CACHE_LINE_BYTES, CHUNK_BYTES, WORD_BYTES, Target
 
@@ -112,12 +112,13 @@ using Kernel = SimtGemm<
         )
 
     def _sink(
-        self, problem: Problem, sink: Matrix | Reduction, buffers: tuple[int, ...]
+        self, problem: Problem, sink: Matrix | Reduction | Quantization, buffers: tuple[int, ...]
     ) -> tuple[str, Argument]:
         """Returns a sink's C++ type and its argument."""
         if isinstance(sink, Matrix):
             tensor = arguments.tensor(sink, *buffers, const=False)
             return f"SimtStore<{cuda_type(sink)}>", {"tensor": tensor}
+        assert isinstance(sink, Reduction), "this kind does not quantize"
         span = self.reduction_span(problem, sink)
         kind, argument = reductions.partials(problem, sink, span, buffers)
         return f"SimtReduction<Mma::Acc, {kind}>", argument

@@ -154,7 +154,8 @@ def _attempt(
     """
     spec, epilogue = candidate.spec, candidate.spec.epilogue
     accumulator, is_invariant = candidate.arithmetic.accumulator, spec.options.batch_invariant
-    translated = epilogue and translation.attempt(epilogue, accumulator, is_invariant, unquantized)
+    limits = is_invariant, unquantized
+    translated = translation.attempt(epilogue, accumulator, *limits) if epilogue else None
     fused = translated if isinstance(translated, Fused) else None
     if epilogue and candidate.input_by_group is not None:
         if fused is None:

@@ -30,8 +30,7 @@ def flattened(aval: Aval, slot: Slot, use: UseKernel) -> Flat:
     A complex array stays so. The kernel takes its parts for one more axis, which is the fastest.
     """
     if slot.role == Role.QUANTIZED:
-        shape = math.prod(aval.shape[:-1]), aval.shape[-1]
-        return Flat(aval.update(shape=shape), (0, 1))
+        return Flat(aval.update(shape=(math.prod(aval.shape[:-1]), aval.shape[-1])), (0, 1))
     buffer, arrays = use.buffers[slot], use.candidate.spec.contraction.arrays
     labels, order = slot.labels, buffer.order
     if aval.dtype == C64:
