@@ -24,6 +24,7 @@ from jaxgemm.lowering.hlo import emit
 from jaxgemm.lowering.layout import Stored
 from jaxgemm.primitive.spec import Aval, Operands, Spec
 from jaxgemm.problem import Role
+from jaxgemm.settings import Options
 from jaxgemm.sharding import automatic, explicit, meshes
 from jaxgemm.sharding.shards import Shard
 from jaxgemm.sharding.whole import Whole
@@ -34,13 +35,13 @@ def is_explicit(ctx: mlir.LoweringRuleContext) -> bool:
     return math.prod(mesh.shape[axis] for axis in mesh.explicit_axes) == spread_over(ctx)
 
 
-def obstacle(ctx: mlir.LoweringRuleContext, spec: Spec) -> str | None:
-    """Says why the matmul must be left to XLA, if it must."""
+def obstacle(ctx: mlir.LoweringRuleContext, options: Options) -> str | None:
+    """Says why the operation must be left to XLA, if it must."""
     is_exported = ctx.module_context.lowering_parameters.for_export
     spread = f"it is spread over {spread_over(ctx)} devices"
     if is_explicit(ctx):
         # An export refuses our custom call unless it was told otherwise, which cannot be seen here.
-        insists = spec.options.fallback == "error" or spec.options.batch_invariant
+        insists = options.fallback == "error" or options.batch_invariant
         is_refused = is_exported and not insists
         return f'{spread}, and exported without fallback="error"' if is_refused else None
     if is_exported:

@@ -4,7 +4,9 @@ It has no derivative. Its results are the values and the scales of each form in 
 """
 
 import functools
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,14 +24,58 @@ quantize_p.multiple_results = True
 
 
 def bind(
-    x: jax.Array, dtype: np.dtype, forms: Sequence[Form], options: Options | None = None
+    x: jax.Array,
+    dtype: np.dtype,
+    forms: Sequence[Form],
+    options: Options | None = None,
+    maxima: Mapping[Form, jax.Array] | None = None,
 ) -> list[jax.Array]:
-    return quantize_p.bind(x, dtype=dtype, forms=tuple(forms), options=options or current())
+    """Only a shard has `maxima`, of the axes that other devices share. It is not transformed."""
+    params: dict[str, Any] = {
+        "dtype": dtype,
+        "forms": tuple(forms),
+        "options": options or current(),
+    }
+    if not maxima:
+        return quantize_p.bind(x, **params)
+    given = tuple(form in maxima for form in forms)
+    return quantize_p.bind(x, *(maxima[y] for y in forms if y in maxima), given=given, **params)
 
 
-def reference(x: jax.Array, *, dtype: np.dtype, forms: Sequence[Form], **_: Any) -> list[jax.Array]:
-    pairs = ((rounding.signed(x, dtype, form.block), form) for form in forms)
+def reference(
+    x: jax.Array,
+    *maxima: jax.Array,
+    dtype: np.dtype,
+    forms: Sequence[Form],
+    given: Sequence[bool] = (),
+    **_: Any,
+) -> list[jax.Array]:
+    known = dict(zip(itertools.compress(forms, given), maxima, strict=True))
+    pairs = ((_rounded(x, dtype, form.block, known.get(form)), form) for form in forms)
     return [y.mT if form.transposed else y for pair, form in pairs for y in pair]
+
+
+def crosses_shards(size: int | None, length: int, shards: int) -> bool:
+    """Says whether a block of this size reaches over several shards of an axis."""
+    return shards > 1 and size != 1 and (size is None or length % (size * shards) != 0)
+
+
+def _rounded(
+    x: jax.Array, dtype: np.dtype, block: rounding.Block, maxima: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """Under explicit axes, each device has all the scales of an axis whose blocks cross shards."""
+    sharding = jax.typeof(x).sharding
+    spec, mesh = sharding.spec.partitions, sharding.mesh
+    counts = (math.prod(mesh.shape[name] for name in jax.tree.leaves(names)) for names in spec)
+    crossing = [*map(crosses_shards, block, x.shape, counts)]
+    signed = functools.partial(rounding.signed, dtype=dtype, block=block, maxima=maxima)
+    if not any(itertools.compress(block, crossing)):  # JAX itself can reduce a whole axis.
+        return signed(x)
+    kept = jax.P(
+        *(None if crosses else names for names, crosses in zip(spec, crossing, strict=True))
+    )
+    results = sharding, sharding.update(spec=kept)
+    return jax.sharding.auto_axes(signed, axes=mesh.explicit_axes, out_sharding=results)(x)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -37,8 +83,8 @@ def _jitted(function: Any, **params: Any) -> Any:
     return jax.jit(functools.partial(function, **params))
 
 
-def _abstract_eval(x: Any, **params: Any) -> list[Any]:
-    return _jitted(reference, **params).trace(x).jaxpr.out_avals
+def _abstract_eval(*avals: Any, **params: Any) -> list[Any]:
+    return _jitted(reference, **params).trace(*avals).jaxpr.out_avals
 
 
 def _run_eagerly(x: jax.Array, **params: Any) -> list[jax.Array]:
@@ -57,6 +103,8 @@ def _batch(
 
 def _prune(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
     """Drops the forms that nothing reads."""
+    if "given" in equation.params:
+        return [True] * len(equation.invars), equation
     kept = [i for i in range(len(used) // 2) if used[2 * i] or used[2 * i + 1]]
     if not kept:
         return [False], None

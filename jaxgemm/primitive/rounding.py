@@ -18,18 +18,26 @@ def limit_of(dtype: np.dtype) -> float:
     return float(jnp.finfo(dtype).max if is_float(dtype) else jnp.iinfo(dtype).max)
 
 
-def scales(x: jax.Array, dtype: np.dtype, block: Block) -> jax.Array:
-    """Returns the scales that map each block's largest magnitude to a signed dtype's."""
-    reach = _largest(jnp.abs(x), block).astype(F32)
-    return _usable(reach * np.float32(1 / limit_of(dtype)), is_zero=reach == 0)
+def scales_for(maxima: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Returns the scales that map these magnitudes, in float32, to a signed dtype's largest."""
+    return _usable(maxima * np.float32(1 / limit_of(dtype)), is_zero=maxima == 0)
 
 
-def signed(x: jax.Array, dtype: np.dtype, block: Block) -> tuple[jax.Array, jax.Array]:
-    """Returns the values and the scales. Only a scale is divided by, once for its whole block."""
-    x, limit = x.astype(F32), limit_of(dtype)
-    scale = scales(x, dtype, block)
-    values = _nearest(x * _at_each_element(1 / scale, block, x), dtype)
-    return jnp.clip(values, -limit, limit).astype(dtype), scale
+def narrowed(quotients: jax.Array, dtype: np.dtype) -> jax.Array:
+    limit = limit_of(dtype)
+    return jnp.clip(_nearest(quotients, dtype), -limit, limit).astype(dtype)
+
+
+def signed(
+    x: jax.Array, dtype: np.dtype, block: Block, maxima: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the values and the scales. Only a scale is divided by, once for its whole block.
+
+    `maxima` are the blocks' largest magnitudes, if those reach beyond x.
+    """
+    x = x.astype(F32)
+    scale = scales_for(_largest(x, block) if maxima is None else maxima, dtype)
+    return narrowed(x * _at_each_element(1 / scale, block, x), dtype), scale
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -44,13 +52,16 @@ def unsigned(x: jax.Array, dtype: np.dtype, block: Block) -> tuple[jax.Array, ja
     return values.astype(dtype), scale, zero_point.astype(INT8 if holds(INT8, dtype) else dtype)
 
 
-def _largest(magnitudes: jax.Array, block: Block) -> jax.Array:
-    """Returns each block's maximum, by the order of the bits. XLA's CPU maximum can drop a NaN."""
-    integer = np.dtype(f"int{8 * magnitudes.dtype.itemsize}")
-    bits = lax.bitcast_convert_type(magnitudes, integer) & jnp.iinfo(integer).max
+def magnitude_bits(x: jax.Array) -> jax.Array:
+    """These are ordered as the magnitudes, with NaN last. XLA's maximum of floats may drop NaN."""
+    return lax.bitcast_convert_type(jnp.abs(x.astype(F32)), np.uint32)
+
+
+def _largest(x: jax.Array, block: Block) -> jax.Array:
+    magnitudes = magnitude_bits(x)
     for axis, size in enumerate(block):
-        bits = _largest_of_each(bits, axis, size)
-    return lax.bitcast_convert_type(bits, magnitudes.dtype)
+        magnitudes = largest_of_each(magnitudes, axis, size)
+    return lax.bitcast_convert_type(magnitudes, F32)
 
 
 def _at_each_element(entries: jax.Array, block: Block, x: jax.Array) -> jax.Array:
@@ -73,7 +84,7 @@ def _usable(scale: jax.Array, is_zero: jax.Array) -> jax.Array:
     return jnp.where(is_zero, 1, jnp.maximum(scale, jnp.finfo(F32).tiny))
 
 
-def _largest_of_each(magnitudes: jax.Array, axis: int, size: int | None) -> jax.Array:
+def largest_of_each(magnitudes: jax.Array, axis: int, size: int | None) -> jax.Array:
     """Returns the maximum of each block of this size along the axis. None is the whole axis."""
     if size is None:
         return magnitudes.max(axis, keepdims=True, initial=0)

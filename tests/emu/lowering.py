@@ -4,6 +4,7 @@ The CUDA lowering rule does all that it does for a GPU. Only its last step diffe
 emit a custom call, this emits a callback that makes the same launches.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jaxgemm.lowering import rule
+from jaxgemm.lowering.quantizing import rule as quantizing_rule
 from jaxgemm.runtime import custom_call
 from jaxgemm.runtime.launch import Launch
 from tests.emu import driver
@@ -40,11 +42,16 @@ def run(
     return results
 
 
+@contextlib.contextmanager
 def _cuda_rule_on_cpu():
     def choose(ctx, operands, *, cuda, **_):
         return cuda(ctx, *operands)
 
-    return mock.patch.object(rule, "lower_by_platform", choose)
+    with (
+        mock.patch.object(rule, "lower_by_platform", choose),
+        mock.patch.object(quantizing_rule, "lower_by_platform", choose),
+    ):
+        yield
 
 
 def _as_words(x):

@@ -35,12 +35,17 @@ class Located(NamedTuple):
     part: Slice
 
 
-def locate(value: Any) -> Located:
-    """Returns the array that static slices and rearrangements take a value from, or that itself."""
+def locate(value: Any, cast: Any = None) -> Located:
+    """Returns the array that static slices and rearrangements take a value from, or that itself.
+
+    `cast` is the result of a cast on the way, which is seen through too.
+    """
+    if cast is not None and value == cast:
+        return locate(value.owner.operands[0])
     itself, name = Located(value, Slice.whole(shape_of(value))), producer_name(value)
     if name not in (*producers.REARRANGEMENTS, *SLICES):
         return itself
-    array, part = locate(value.owner.operands[0])
+    array, part = locate(value.owner.operands[0], cast)
     moved: Slice | None = part
     if name == "stablehlo.transpose":
         moved = part.transposed(integers(value, "permutation"))
@@ -81,6 +86,22 @@ def stored_slice(operand: Any, module: Any, overwritten_size: int | None) -> Sli
     if size_of(array) in (size_of(operand), overwritten_size) or _is_overwritten(array):
         return None
     return part if is_stored(array, module) else None
+
+
+def before_cast(operand: Any, cast: Any, module: Any) -> Located | None:
+    """Locates an operand in the array behind a cast, if a call can take that and cast for itself.
+
+    A wider array must be in memory anyway, and so must one of which the operand is only a part.
+    """
+    uncast = cast.owner.operands[0]
+    if not (_is_plain(operand) and _is_plain(uncast)):
+        return None
+    array, _ = found = locate(operand, cast)
+    is_narrower = producers.element_bits(array) < producers.element_bits(operand)
+    if is_narrower and size_of(array) == size_of(operand):
+        return found
+    is_behind = array.type.element_type == uncast.type.element_type
+    return found if is_behind and is_stored(array, module) and not _is_overwritten(array) else None
 
 
 def is_copied(operand: Any, module: Any) -> bool:

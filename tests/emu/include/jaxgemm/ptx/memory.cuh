@@ -32,6 +32,10 @@ auto load_global_if(bool wanted, const void* address, Site site = Site()) {
   return value;
 }
 
+inline void load_global_if(bool wanted, Chunk& value, const void* address, Site site = Site()) {
+  if (wanted) load_global(value, address, site);
+}
+
 // A prefetch of an address that is not mapped may fault, as a load would.
 inline void prefetch(const void* address, Site site = Site()) {
   uint8_t byte;

@@ -1,0 +1,67 @@
+"""What the pass reads: its operand, or the array behind steps that it can take for nothing."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.interpreters import mlir
+
+from jaxgemm.dtypes import F32, HALVES
+from jaxgemm.jax_internals import producers
+from jaxgemm.jax_internals.producers import CAST, producer_name, shape_of
+from jaxgemm.kernels.quantizing_pass import stack_of
+from jaxgemm.lowering.hlo import slicing
+from jaxgemm.lowering.layout import Order
+from jaxgemm.lowering.slices import Slice
+from jaxgemm.problem import Matrix
+
+DTYPES = (*HALVES, F32)  # The pass reads these.
+
+
+class Source(NamedTuple):
+    array: Any  # The call takes this, with its axes stored in `order`.
+    order: Order
+    matrix: Matrix  # The operand lies in it in this way, from `offset` elements on.
+    offset: int
+    is_transposed: bool  # Whether the stored rows are the operand's columns.
+
+
+def find(operand: Any, module: Any) -> Source:
+    """Reads through transposes, static slices and a cast, if strides describe what they do."""
+    cast = cast_behind(operand)
+    found = None if cast is None else slicing.before_cast(operand, cast, module)
+    if found is None and slicing.stored_slice(operand, module, None):
+        found = slicing.locate(operand)
+    if found and (source := _source(found.array, range(len(shape_of(found.array))), found.part)):
+        return source
+    shape, order = shape_of(operand), producers.axis_order(operand)
+    part = Slice.whole([shape[axis] for axis in order]).transposed(np.argsort(order).tolist())
+    source = _source(operand, order, part) or _source(operand, sorted(order), Slice.whole(shape))
+    assert source
+    return source
+
+
+def cast_behind(operand: Any) -> Any | None:
+    """Returns the result of a cast to or from float32 that the operand only cuts or rearranges."""
+    *_, value = producers.taken_from(operand)
+    if producer_name(value) != CAST:
+        return None
+    dtypes = dtype_of(value), dtype_of(value.owner.operands[0])
+    return value if F32 in dtypes and all(x is not None for x in dtypes) else None
+
+
+def dtype_of(value: Any) -> Any:
+    """Returns a value's dtype, or None if the pass cannot read it."""
+    return next((x for x in DTYPES if mlir.dtype_to_ir_type(x) == value.type.element_type), None)
+
+
+def _source(array: Any, order: Order, part: Slice) -> Source | None:
+    *batch, rows, columns = part.shape
+    if (stack := part.reshaped((math.prod(batch), rows, columns))) is None:
+        return None
+    if is_transposed := stack.strides[2] > 1:
+        stack = stack.transposed((0, 2, 1))
+    if stack.strides[2] > 1:
+        return None
+    matrix = stack_of(dtype_of(array), stack.shape, stack.strides)
+    return Source(array, order, matrix, part.offset, is_transposed)

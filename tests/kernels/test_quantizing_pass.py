@@ -1,0 +1,172 @@
+"""The pass that quantizes an array gives the bits of primitive/rounding.py."""
+
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxgemm as jg
+from jaxgemm.epilogue.forms import Form
+from jaxgemm.kernels.quantizing_pass import Quantizing
+from tests.kernels.backends import ALIGNED
+from tests.quantizing_pass import (
+    COLUMNS,
+    E4M3,
+    E5M2,
+    FOUR,
+    INT8,
+    ROWS,
+    TILES,
+    WHOLE_COLUMNS,
+    assert_same_bits,
+    on_cpu,
+    quantizer,
+    varied,
+)
+from tests.support import dequantized
+
+BF16, F16, F32 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32))
+
+
+@pytest.fixture
+def check(backend):
+    """Runs a function at any size, compares it with the CPU, and gives the passes that it made."""
+
+    def run(fn, *args, card="h100", offsets=ALIGNED, expected=None):
+        real = Quantizing.launches
+        spy = mock.patch.object(Quantizing, "launches", autospec=True, side_effect=real)
+        with backend.options(None, card=card), jg.options(batch_invariant=True), spy as launches:
+            actual = backend.run(fn, *args, offsets=offsets)
+        assert launches.called, "XLA did the work"
+        assert_same_bits(actual, on_cpu(fn, *args) if expected is None else expected)
+        return [call.args[0] for call in launches.call_args_list]
+
+    return run
+
+
+TYPES = [
+    ("h100", BF16, E4M3),
+    ("a100", BF16, INT8),
+    ("h100", F32, E5M2),
+    ("rtx3090", F16, E4M3),
+    ("l40", F32, INT8),
+    ("a100", F32, E5M2),
+]
+
+
+def extreme(dtype):
+    """Each kind of trouble fills some rows, and some columns."""
+    x, info = varied((256, 256), F32), jnp.finfo(dtype)
+    for first, y in ((0, x), (128, x.T)):
+        y[first], y[first + 1] = 0, -0.0
+        y[first + 2] *= 1e-12 if dtype != F16 else 1e-6
+        y[first + 3, :128] = np.linspace(-1, 1, 128) * float(info.max)
+        y[first + 4] = np.arange(256) % 5 * float(info.tiny)
+        y[first + 5] = np.arange(256) % 128 - 0.5 * (np.arange(256) % 128 < 127)  # These are ties.
+        y[first + 6] = 2.0 ** -(np.arange(256) % 40)
+    x[:, 128:135][:128] = x[:7, :128].T
+    x[:7, 128:] = x[:7, :128]
+    x[20, 21], x[150, 41], x[61, 200], x[200, 201] = np.nan, np.inf, -np.inf, -np.nan
+    return x.astype(dtype)
+
+
+@pytest.mark.parametrize(("card", "source", "dtype"), TYPES, ids=str)
+def test_every_form_from_one_read(check, card, source, dtype):
+    fn = quantizer(dtype, FOUR)
+    (call,) = check(fn, varied((256, 384), source), card=card)
+    assert len(call.copies) == 4
+    check(fn, extreme(source), card=card)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 300), (300, 1), (129, 127), (200, 264), (3, 9, 131)])
+@pytest.mark.parametrize("types", TYPES[:3], ids=str)
+def test_any_size(check, shape, types):
+    card, source, dtype = types
+    check(quantizer(dtype, FOUR), varied(shape, source), card=card)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, INT8], ids=str)
+def test_square_blocks_and_other_orientations(check, dtype):
+    others = Form((128, 1)), Form((1, None), transposed=True)
+    fn = quantizer(dtype, (TILES, TILES._replace(transposed=True), *others))
+    check(fn, varied((2, 200, 392)))
+    check(fn, extreme(BF16))
+
+
+def test_misaligned_buffers(check, backend):
+    if backend.is_hardware:
+        pytest.skip("the test of slices misaligns an operand on a GPU")
+    check(quantizer(E4M3, FOUR), varied((136, 256)), offsets=(3, 5, 1, 7, 3, 1, 1, 9))
+
+
+@pytest.mark.parametrize("dtype", [E4M3, INT8], ids=str)
+def test_subnormal_numbers_are_kept(check, backend, dtype):
+    """XLA's CPU flushes them, so NumPy is the judge. Only float16's are normal as float32."""
+    source = BF16 if backend.is_hardware else F16
+    x = (np.arange(128 * 128).reshape(128, 128) % 97).astype(np.uint16).view(source)
+    wide, limit = x.astype(F32), 127 if dtype == INT8 else 448
+    scale = np.maximum(wide.max(1, keepdims=True) * F32.type(1 / limit), np.finfo(F32).tiny)
+    quotients = wide * (1 / scale)
+    values = (np.rint(quotients) if dtype == INT8 else quotients).astype(dtype)
+    check(quantizer(dtype, [ROWS]), x, expected=[values, scale])
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2, INT8], ids=str)
+def test_a_block_that_is_not_finite_dequantizes_to_nan(backend, dtype):
+    x = varied((256, 256))
+    x[3, 5], x[9, 200] = np.nan, -np.inf
+    with backend.options(None), np.errstate(invalid="ignore"):
+        result = dequantized(backend.run(lambda x: jg.quantize(x, dtype, block=(1, 128)), x))
+    expected = np.zeros(x.shape, bool)
+    expected[3, :128] = expected[9, 128:] = True
+    np.testing.assert_array_equal(np.isnan(result), expected)
+
+
+STEPS = {
+    "transposed": ((200, 272), BF16, lambda x: x.T),
+    "cast": ((200, 272), F32, lambda x: x.astype(BF16)),
+    "cast to float16": ((200, 270), F32, lambda x: x.astype(F16).T),
+    "widened": ((200, 272), BF16, lambda x: x.astype(F32)),
+    "slice": ((200, 400), BF16, lambda x: x[8:, 200:]),
+    "misaligned slice": ((200, 400), BF16, lambda x: x[:, 3:259]),
+    "slice of a cast": ((136, 400), F32, lambda x: x.astype(BF16)[:, 200:].T),
+    "cast of an entry": ((3, 136, 144), F32, lambda x: x[1].astype(BF16)),
+    "merged axes": ((2, 68, 144), F32, lambda x: x.astype(BF16).reshape(136, 144)),
+    "batch in the middle": ((136, 2, 144), BF16, lambda x: x.transpose(1, 0, 2)),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_reads_through(check, name):
+    shape, source, before = STEPS[name]
+    (call,) = check(quantizer(E4M3, (ROWS, WHOLE_COLUMNS), before), varied(shape, source))
+    assert call.source.dtype == source
+    assert (call.source.stride, call.source.inner <= shape[-1]) == (
+        288 if name == "batch in the middle" else shape[-1],
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "before"),
+    [
+        ((136, 144, 2), lambda x: x.transpose(2, 0, 1)),
+        ((136, 288), lambda x: lax.slice(x, (0, 0), x.shape, (1, 2))),
+        ((2, 3, 40, 144), lambda x: x.transpose(1, 0, 2, 3)),
+    ],
+)
+def test_what_no_strides_describe_is_copied_first(check, shape, before):
+    check(quantizer(E4M3, (ROWS, WHOLE_COLUMNS), before), varied(shape))
+
+
+def test_under_vmap_scan_and_remat(check):
+    quantize = quantizer(INT8, (COLUMNS, ROWS), lambda x: x.astype(BF16))
+
+    def fn(stack):
+        scanned = lax.map(jax.checkpoint(quantize), stack)
+        return scanned, jax.vmap(quantize, 1)(stack.swapaxes(0, 1))
+
+    assert len(check(fn, varied((2, 136, 144), F32))) == 2
