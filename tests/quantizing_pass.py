@@ -1,12 +1,15 @@
 """What the tests of the quantizing pass share: forms, hard data, and the bits that it must give."""
 
+import contextlib
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgemm.epilogue.forms import Form
+from jaxgemm.kernels.quantizing_pass import Quantizing
 from jaxgemm.primitive import quantizing
 
 ROWS, COLUMNS = Form((1, 128)), Form((128, 1), transposed=True)
@@ -14,6 +17,19 @@ WHOLE_ROWS, WHOLE_COLUMNS = Form((1, None)), Form((None, 1), transposed=True)
 TILES = Form((128, 128))
 FOUR = ROWS, COLUMNS, WHOLE_ROWS, WHOLE_COLUMNS
 E4M3, E5M2, INT8 = map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int8))
+
+
+@contextlib.contextmanager
+def passes_lowered():
+    """Gives a list that receives each `Quantizing` that is lowered inside."""
+    calls, launches = [], Quantizing.launches
+
+    def noting(call, target):
+        calls.append(call)
+        return launches(call, target)
+
+    with mock.patch.object(Quantizing, "launches", noting):
+        yield calls
 
 
 def quantizer(dtype, forms, before=lambda x: x):

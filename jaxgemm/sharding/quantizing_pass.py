@@ -91,7 +91,7 @@ class Spread:
     def _rule(self) -> SdyShardingRule:
         """Values lie as the array does. So do scales, if any division keeps their blocks whole."""
         whole: list[Any] = [f"a{axis}" for axis in range(len(self.shape))]
-        sizes: dict[str, int] = {}
+        sizes: dict[str, Any] = {}
         for axis, size in map(_extent, self.forms):
             if size and self.shape[axis] % (size * self.devices) == 0:
                 whole[axis], sizes[f"b{axis}"] = CompoundFactor(f"a{axis}", f"b{axis}"), size

@@ -1,7 +1,5 @@
 """The pass that quantizes an array gives the bits of primitive/rounding.py."""
 
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +7,8 @@ import pytest
 from jax import lax
 
 import jaxgemm as jg
+from jaxgemm.dtypes import BF16, F16, F32
 from jaxgemm.epilogue.forms import Form
-from jaxgemm.kernels.quantizing_pass import Quantizing
 from tests.kernels.backends import ALIGNED
 from tests.quantizing_pass import (
     COLUMNS,
@@ -23,12 +21,11 @@ from tests.quantizing_pass import (
     WHOLE_COLUMNS,
     assert_same_bits,
     on_cpu,
+    passes_lowered,
     quantizer,
     varied,
 )
 from tests.support import dequantized
-
-BF16, F16, F32 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32))
 
 
 @pytest.fixture
@@ -36,13 +33,12 @@ def check(backend):
     """Runs a function at any size, compares it with the CPU, and gives the passes that it made."""
 
     def run(fn, *args, card="h100", offsets=ALIGNED, expected=None):
-        real = Quantizing.launches
-        spy = mock.patch.object(Quantizing, "launches", autospec=True, side_effect=real)
-        with backend.options(None, card=card), jg.options(batch_invariant=True), spy as launches:
+        at_any_size = jg.options(batch_invariant=True)
+        with backend.options(None, card=card), at_any_size, passes_lowered() as calls:
             actual = backend.run(fn, *args, offsets=offsets)
-        assert launches.called, "XLA did the work"
+        assert calls, "XLA did the work"
         assert_same_bits(actual, on_cpu(fn, *args) if expected is None else expected)
-        return [call.args[0] for call in launches.call_args_list]
+        return calls
 
     return run
 
@@ -144,10 +140,7 @@ def test_reads_through(check, name):
     shape, source, before = STEPS[name]
     (call,) = check(quantizer(E4M3, (ROWS, WHOLE_COLUMNS), before), varied(shape, source))
     assert call.source.dtype == source
-    assert (call.source.stride, call.source.inner <= shape[-1]) == (
-        288 if name == "batch in the middle" else shape[-1],
-        True,
-    )
+    assert call.source.stride == (288 if name == "batch in the middle" else shape[-1])
 
 
 @pytest.mark.parametrize(

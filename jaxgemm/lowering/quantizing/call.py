@@ -26,7 +26,7 @@ from jaxgemm.target import Target
 # Below this, the time is a launch's, and XLA may fuse the work into one that it makes anyway.
 _FEWEST_ELEMENTS = 2**16
 _MOST_PADDING = 2  # Tiles may cover this many times an array's elements.
-_SPANS = {
+_SPANS: dict[tuple[int | None, ...], Span] = {
     (1, BLOCK): Span.LINE,
     (BLOCK, 1): Span.LINE,
     (1, None): Span.AXIS,

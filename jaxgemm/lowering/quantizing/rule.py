@@ -72,7 +72,7 @@ def _lower_spread(
     # Under explicit axes, one constraint follows every operation. Any other moves the array.
     is_own = is_explicit and producers.producer_name(operand) == producers.CONSTRAINT
     cast = operand.owner.operands[0] if is_own else operand
-    is_rounded = x.dtype != F32 and cast == source.cast_behind(cast)
+    is_rounded = x.dtype != F32 and source.is_cast(cast)
     if is_rounded and slicing.before_cast(cast, cast, ctx.module_context.module):
         operand, ctx = cast.owner.operands[0], ctx.replace(avals_in=[x.update(dtype=F32)])
     if is_explicit:

@@ -28,8 +28,8 @@ class Source(NamedTuple):
 
 def find(operand: Any, module: Any) -> Source:
     """Reads through transposes, static slices and a cast, if strides describe what they do."""
-    cast = cast_behind(operand)
-    found = None if cast is None else slicing.before_cast(operand, cast, module)
+    *_, whole = producers.taken_from(operand)
+    found = slicing.before_cast(operand, whole, module) if is_cast(whole) else None
     if found is None and slicing.stored_slice(operand, module, None):
         found = slicing.locate(operand)
     if found and (source := _source(found.array, range(len(shape_of(found.array))), found.part)):
@@ -41,16 +41,14 @@ def find(operand: Any, module: Any) -> Source:
     return source
 
 
-def cast_behind(operand: Any) -> Any | None:
-    """Returns the result of a cast to or from float32 that the operand only cuts or rearranges."""
-    *_, value = producers.taken_from(operand)
+def is_cast(value: Any) -> bool:
+    """Says whether a value is cast from float32 to 16 bits, or the other way."""
     if producer_name(value) != CAST:
-        return None
-    dtypes = dtype_of(value), dtype_of(value.owner.operands[0])
-    return value if F32 in dtypes and all(x is not None for x in dtypes) else None
+        return False
+    return {_dtype_of(value), _dtype_of(value.owner.operands[0])} in ({F32, x} for x in HALVES)
 
 
-def dtype_of(value: Any) -> Any:
+def _dtype_of(value: Any) -> Any:
     """Returns a value's dtype, or None if the pass cannot read it."""
     return next((x for x in DTYPES if mlir.dtype_to_ir_type(x) == value.type.element_type), None)
 
@@ -63,5 +61,5 @@ def _source(array: Any, order: Order, part: Slice) -> Source | None:
         stack = stack.transposed((0, 2, 1))
     if stack.strides[2] > 1:
         return None
-    matrix = stack_of(dtype_of(array), stack.shape, stack.strides)
+    matrix = stack_of(_dtype_of(array), stack.shape, stack.strides)
     return Source(array, order, matrix, part.offset, is_transposed)
