@@ -11,8 +11,10 @@ import jaxgemm as jg
 from jaxgemm import target as targets
 from jaxgemm.dtypes import BF16, F16, F32
 from jaxgemm.jax_internals.producers import FUSES_SLICES
+from jaxgemm.problem import round_up
 from jaxgemm.runtime import cache
 from jaxgemm.runtime.launch import TARGET
+from jaxgemm.transform.explain import lower_dry
 from tests.gpu_compiler import h100s, in_own_process, needs_plugin
 from tests.lowering.overwrites import Program
 from tests.quantizing_pass import (
@@ -75,14 +77,18 @@ def test_float32_that_xla_computes_is_stored_in_16_bits():
     assert call.source.dtype == BF16
 
 
-def test_explain_compiles_nothing_and_a_product_reads_the_pass_as_it_is(monkeypatch):
+@pytest.mark.parametrize("k", [1024, 1000])
+def test_a_product_reads_the_values_as_they_are_stored(monkeypatch, k):
+    """`explain` knows that, and compiles nothing."""
+
     def fn(x, w):
-        return jg.quantize(x, E4M3, block=(1, 128)) @ jg.quantize(w, E4M3, block=(None, 1))
+        return jg.quantize(x.T, E4M3, block=(1, 128)) @ jg.quantize(w, E4M3, block=(None, 1))
 
     monkeypatch.setattr(cache, "cubin", None)
-    with passes_lowered() as calls:
-        (record,) = jg.explain(fn, spec(1024, 1024), spec(1024, 1024))
-    assert record.kernel and not calls
+    (product,) = lower_dry(fn, (spec(k, 4096), spec(k, 4096)), {})
+    problem = product.decision.problem
+    assert len(product.decision.plan.launches) == 1
+    assert problem.a.stride == problem.b.stride == round_up(k, 16)
 
 
 def test_export():
@@ -134,9 +140,9 @@ def _layers(x, stack):
 
 
 def _updated(x):
-    """The result goes into the array that is read."""
-    values, _ = quantizer(INT8, [COLUMNS])(x[0])
-    return x.at[0].set(values.astype(x.dtype))
+    """The scales go into the array that is read."""
+    _, scales = quantizer(INT8, [COLUMNS])(x[: 2**22].reshape(2048, 2048))
+    return lax.dynamic_update_slice(x, scales.ravel(), (0,))
 
 
 def compiled_programs():
@@ -145,7 +151,7 @@ def compiled_programs():
         "weight": Program(weight, spec(2048, 4096, dtype=F32)),
         "transposed": Program(quantizer(E4M3, [ROWS], jnp.transpose), spec(2048, 4096)),
         "layers": Program(_layers, spec(2048, 2048), spec(3, 2048, 4096, dtype=F32)),
-        "updated": Program(_updated, spec(2, 2048, 2048), donate=(0,)),
+        "updated": Program(_updated, spec(2**23, dtype=F32), donate=(0,)),
     }
     for kind in (AxisType.Auto, AxisType.Explicit):
         mesh = Mesh(np.array(h100s(2)), ("x",), axis_types=(kind,))
@@ -170,7 +176,8 @@ def test_xla_copies_nothing_around_the_pass():
     found = in_own_process(compiled_programs)
     assert not any(x["faults"] for x in found.values()), found
     assert [x["calls"] for x in found.values()] == [1, 1, 5, 1, 1, 1], found
-    for name in ("weight", "transposed", "Auto", "Explicit", *["layers"] * FUSES_SLICES):
-        assert not [x for x in found[name]["copies"] if "2048,2048" in x or "4096" in x], found
+    assert not any(found[x]["copies"] for x in ("weight", "transposed", "Auto", "Explicit")), found
+    if FUSES_SLICES:  # The loop starts with a copy of x.
+        assert found["layers"]["copies"] == ["bf16[2048,2048]"]
     assert found["weight"]["casts"] == 0
     assert found["Auto"]["collectives"] == found["Explicit"]["collectives"] == ["all-reduce"]

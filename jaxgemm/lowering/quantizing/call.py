@@ -15,7 +15,9 @@ from jaxgemm.epilogue.forms import BLOCK, Form
 from jaxgemm.jax_internals.lowering import is_in_main
 from jaxgemm.jax_internals.producers import FUSES_SLICES, shape_of
 from jaxgemm.kernels.quantizing_pass import Copy, Quantizing, Span
+from jaxgemm.lowering import dry_run
 from jaxgemm.lowering.hlo import barriers, stacks
+from jaxgemm.lowering.hlo.emit import zeros
 from jaxgemm.lowering.quantizing import source as sources
 from jaxgemm.primitive.spec import Aval
 from jaxgemm.problem import round_up
@@ -59,9 +61,9 @@ def emit(
     target: Target,
 ) -> list[ir.Value]:
     """Takes the array, and then the maxima of the forms for which those are `given`."""
-    (operand, *maxima), module = values, ctx.module_context.module
+    operand, *maxima = values
     avals: Any = ctx.avals_in
-    x, source = avals[0], sources.find(operand, module)
+    x, source = avals[0], sources.find(operand, ctx.module_context.module)
     copies = tuple(
         Copy(_is_down_columns(form) != source.is_transposed, _SPANS[form.block[-2:]], has_maxima)
         for form, has_maxima in zip(forms, given, strict=True)
@@ -74,19 +76,33 @@ def emit(
         for shape, kind in ((problem.values_shape(copy), dtype), (problem.scales_shape(copy), F32))
     ]
     operands = [Aval(tuple(shape_of(source.array)), source.matrix.dtype), *avals[1:]]
+    inner = ctx.replace(avals_in=operands, avals_out=results)
+    written = _call(inner, source, maxima, problem, target)
+    swaps = (_is_down_columns(form) != form.transposed for form in forms for _ in range(2))
+    return [*map(_as_asked, written, swaps, ctx.avals_out)]
+
+
+def _call(
+    ctx: mlir.LoweringRuleContext,
+    source: sources.Source,
+    maxima: Sequence[ir.Value],
+    problem: Quantizing,
+    target: Target,
+) -> Sequence[ir.Value]:
+    if dry_run.records.get() is not None:  # Products must still see how their operands are stored.
+        return [*map(barriers.barrier, zeros(ctx, None, ()))]
     offsets = {0: source.offset * source.matrix.dtype.itemsize}
+    others: list[Any] = [*ctx.avals_in[1:], *ctx.avals_out]
     call = partial(
         custom_call.emit,
-        ctx.replace(avals_in=operands, avals_out=results),
+        ctx,
         launches=[launch.shifted(offsets) for launch in problem.launches(target)],
-        axis_orders=[source.order, *[range(x.ndim)] * (len(maxima) + len(results))],
+        axis_orders=[source.order, *(range(x.ndim) for x in others)],
         scratch_bytes=problem.scratch_bytes,
     )
     if FUSES_SLICES and not is_in_main():
-        linking.revise_later(module, stacks.revise)
-    written = barriers.guarded(call, [source.array, *maxima], None)
-    swaps = (_is_down_columns(form) != form.transposed for form in forms for _ in range(2))
-    return [*map(_as_asked, written, swaps, ctx.avals_out)]
+        linking.revise_later(ctx.module_context.module, stacks.revise)
+    return barriers.guarded(call, [source.array, *maxima], None)
 
 
 def _is_down_columns(form: Form) -> bool:

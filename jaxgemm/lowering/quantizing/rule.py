@@ -15,7 +15,7 @@ from jaxgemm.dtypes import F32
 from jaxgemm.epilogue.forms import Form
 from jaxgemm.jax_internals import producers
 from jaxgemm.jax_internals.lowering import lower_by_platform, spread_over, users_metadata
-from jaxgemm.lowering import dry_run, partitioning
+from jaxgemm.lowering import partitioning
 from jaxgemm.lowering.hlo import slicing
 from jaxgemm.lowering.quantizing import call, source
 from jaxgemm.primitive import quantizing
@@ -44,8 +44,7 @@ def _lower_on_cuda(
     given: Sequence[bool] = (),
 ) -> Values:
     x: Any = ctx.avals_in[0]
-    is_covered = dry_run.records.get() is None and call.covers(x, dtype, forms, options)
-    if is_covered and (target := _target(ctx, options)):
+    if call.covers(x, dtype, forms, options) and (target := _target(ctx, options)):
         if spread_over(ctx) == 1:
             return call.emit(ctx, values, dtype, forms, given or [False] * len(forms), target)
         if Spread.takes(forms) and not partitioning.obstacle(ctx, options):
