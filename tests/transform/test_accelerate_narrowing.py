@@ -1,5 +1,8 @@
 """`accelerate(fn, quantize=...)`: which products run on 8 bits, and how exact they are."""
 
+import re
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +10,7 @@ import pytest
 from jax import lax
 
 import jaxgemm as jg
+from jaxgemm.transform.accelerate import estimate
 from tests import sharded
 from tests.support import spec
 
@@ -179,6 +183,29 @@ def test_the_gradients_of_a_block(model, place):
         gradients = jax.jit(PLACES[place](loss, "int8"))(*args)
     errors = jax.tree.map(error, gradients, in_float32(jax.grad(loss, (0, 1)), *args))
     assert 0.008 < max(jax.tree.leaves(errors)) < 0.04
+
+
+@pytest.mark.parametrize("model", ["plain", "remat", "scan", "scan of remat"])
+def test_kernels_quantize_the_hidden_activations_and_their_cotangents(model):
+    fn, layers = MODELS[model]
+    args = block_arguments(spec, 8192, 8192, 2048, *layers)
+    records = report(PLACES["around grad"](squared(fn), "fp8"), *args)
+    fused = [x for x in records if re.search("fused .*quantize;", x.rewritten)]
+    assert len(fused) >= 2 and not any(x.unquantized or x.unfused for x in records)
+    assert "bfloat16" not in fused[-1].signature.split("->")[1]
+
+
+def test_an_array_that_is_returned_is_stored_beside_its_copy():
+    def layers(x, w):
+        h = jnp.tanh(x @ w)
+        return h, h @ w
+
+    args = normal(256, 128), normal(128, 128, scale=0.1)
+    with small_products_too(), mock.patch.object(estimate, "gain_by_quantizing", return_value=1):
+        fn = jg.accelerate(layers, quantize="int8")
+        assert "-> bfloat16[256, 128], int8[256, 128]" in jg.explain(fn, *args)[0].signature
+        errors = jax.tree.map(error, jax.jit(fn)(*args), in_float32(layers, *args))
+    assert max(errors) < 0.02
 
 
 def test_an_eager_call_has_the_values_of_a_jitted_one():

@@ -8,7 +8,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from jaxgemm.jaxpr.dataflow import Array, postorder
+from jaxgemm.jaxpr.dataflow import Array, Step, postorder
+from jaxgemm.transform.accelerate import kinds
 from jaxgemm.transform.accelerate.fusing import MOST_RESULTS
 from jaxgemm.transform.accelerate.kernel import Kernel
 from jaxgemm.transform.accelerate.program import Program
@@ -34,7 +35,7 @@ def added(
     def options(kernel: Kernel) -> Iterator[Kernel]:
         ready = max(map(program.waits_for, kernel.inputs))
         for array in _computable(kernel, program):
-            is_an_operand = all(starts.get(x, -1) > ready for x in program.users(array))
+            is_an_operand = all(starts.get(x, -1) > ready for x in _readers(array, program))
             if is_an_operand and array not in program.written and not program.is_returned(array):
                 yield _writing(kernel, array, program)
 
@@ -42,6 +43,13 @@ def added(
         chosen = next(filter(is_possible, options(kernel)), kernel) if _has_room(kernel) else kernel
         program.written.update(chosen.outputs)
         yield chosen
+
+
+def _readers(array: Array, program: Program) -> Iterator[Step]:
+    """Yields the steps that read an array, or its quantized copies."""
+    for step in program.users(array):
+        copies = (y for x in step.outputs for y in program.users(x))
+        yield from copies if kinds.quantizes(step) else [step]
 
 
 def _has_room(kernel: Kernel) -> bool:

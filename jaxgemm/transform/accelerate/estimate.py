@@ -73,6 +73,17 @@ def gain_by_reducing(
     return LAUNCH_US + memory_us(spared_bytes, card) - added_us - _TIE_US - _TIE_SHARE * theirs.us
 
 
+def gain_by_quantizing(kernel: Kernel, other: Kernel, card: Target, times: Times) -> float:
+    """Returns the time that a kernel saves over another, which leaves one more array to a pass."""
+    ours, theirs = _time(kernel, card, times), _time(other, card, times)
+    assert kernel.translation
+    if ours is None or theirs is None or ours.unquantized or kernel.translation.unquantized:
+        return 0
+    last = kernel.quantized[-1]
+    pass_us = LAUNCH_US + memory_us(sum(map(nbytes, (last.member, *last.outputs))), card)
+    return theirs.us + pass_us - ours.us
+
+
 def _reduces_in_registers(kernel: Kernel, ours: Ours) -> bool:
     """Some kernels, and some axes, have the values stored and reduced in a pass after all."""
     assert kernel.translation

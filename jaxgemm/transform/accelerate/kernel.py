@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgemm.dtypes import F32
+from jaxgemm.epilogue.forms import QUANTIZE
 from jaxgemm.epilogue.function import Epilogue
 from jaxgemm.epilogue.translation import Fused, Unfused, attempt
 from jaxgemm.epilogue.views import spread_over
+from jaxgemm.jax_internals import equations
 from jaxgemm.jaxpr import tracing
-from jaxgemm.jaxpr.dataflow import Array, bind_elementwise, postorder
+from jaxgemm.jaxpr.dataflow import Array, Step, bind_elementwise, postorder
 from jaxgemm.ops.fused import accumulator_dtype, fuse
 from jaxgemm.primitive.spec import Note
 from jaxgemm.settings import Options
@@ -23,8 +25,21 @@ from jaxgemm.transform.accelerate.reductions import Reduction
 from jaxgemm.transform.accelerate.region import Region
 from jaxgemm.transform.accelerate.terms import Term
 
-_PLAIN_NAMES = {"add_any": "add", "convert_element_type": "cast"}
+_PLAIN_NAMES = {"add_any": "add", "convert_element_type": "cast", QUANTIZE: "quantize"}
 _accumulator_dtype = cache(accumulator_dtype)  # JAX promotes slowly.
+
+
+@dataclass(frozen=True)
+class Quantizing:
+    """A step that quantizes a member of the region, or a reshape of one."""
+
+    step: Step
+    member: Array
+    outputs: tuple[Array, ...]
+
+    def apply(self, x: jax.Array) -> dict[Array, jax.Array]:
+        results = equations.bind(self.step.equation, [x.reshape(self.step.inputs[0].aval.shape)])
+        return dict(zip(self.outputs, results, strict=True))
 
 
 @dataclass(eq=False)
@@ -34,6 +49,7 @@ class Kernel:
     steps: Sequence[Term] = ()  # The epilogue computes these, in order.
     leaves: Sequence[Term] = ()  # The epilogue reads these.
     reductions: Sequence[Reduction] = ()
+    quantized: Sequence[Quantizing] = ()
     declined: str | None = None  # It says why an epilogue was considered and left out.
     in_place: bool = False
     stacked: bool = False  # Whether the first two results should lie side by side.
@@ -61,17 +77,18 @@ class Kernel:
 
     @property
     def has_epilogue(self) -> bool:
-        return bool(self.steps or self.reductions)
+        return bool(self.steps or self.reductions or self.quantized)
 
     @property
     def keeps_symmetry(self) -> bool:
         """Whether it has an epilogue whose results are all as symmetric as the product."""
-        is_elementwise = bool(self.steps) and not self.reductions
+        is_elementwise = bool(self.steps) and not (self.reductions or self.quantized)
         return is_elementwise and all(map(self.dots[0].is_mirrored, self.written))
 
     @property
     def outputs(self) -> list[Array]:
-        return [*self.written, *(x.out for x in self.reductions)]
+        copies = (x for quantizing in self.quantized for x in quantizing.outputs)
+        return [*self.written, *(x.out for x in self.reductions), *copies]
 
     @property
     def inputs(self) -> list[Array]:
@@ -95,7 +112,7 @@ class Kernel:
     def note(self) -> Note:
         folded = dict.fromkeys(x for dot in self.dots for x in dot.folded)
         names = [x.array.step.name for x in self.steps if x.array.step]
-        names += [x.name for x in self.reductions]
+        names += [*(x.name for x in self.reductions), *(x.step.name for x in self.quantized)]
         fused = dict.fromkeys(_PLAIN_NAMES.get(x, x) for x in names)
         return Note(tuple(folded), tuple(fused), self.declined, self.dots[0].remark)
 
@@ -135,6 +152,8 @@ class Kernel:
         results = {x: values[Term.whole(x)] for x in self.written}
         for reduction in self.reductions:
             results[reduction.out] = reduction.apply(values[Term.whole(reduction.member)], results)
+        for quantizing in self.quantized:
+            results |= quantizing.apply(values[Term.whole(quantizing.member)])
         return [results[x] for x in self.outputs]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend import core
 
+from jaxgemm.epilogue.forms import QUANTIZE
 from jaxgemm.epilogue.operations import COMPARISONS, OPERATIONS
 from jaxgemm.epilogue.primitives import COMPOSITES
 from jaxgemm.epilogue.views import IDENTITIES
@@ -63,6 +64,10 @@ def is_exact(step: Step) -> bool:
 def is_reduction(step: Step) -> bool:
     """Says whether a step is one of the reductions that epilogues have."""
     return step.name in _REDUCTIONS
+
+
+def quantizes(step: Step) -> bool:
+    return step.name == QUANTIZE
 
 
 def only_moves(step: Step) -> bool:

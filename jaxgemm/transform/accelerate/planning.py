@@ -25,6 +25,7 @@ from jaxgemm.transform.accelerate.dots import Dot
 from jaxgemm.transform.accelerate.estimate import Times
 from jaxgemm.transform.accelerate.graph import Graph
 from jaxgemm.transform.accelerate.kernel import Kernel
+from jaxgemm.transform.accelerate.narrowing import epilogues
 from jaxgemm.transform.accelerate.program import Program
 from jaxgemm.transform.accelerate.region import Region
 
@@ -50,6 +51,9 @@ def plan(graph: Graph, dots: Sequence[Dot], card: Target, options: Options) -> C
     def objection(kernel: Kernel) -> list[estimate.Cost] | None:
         # The estimate is for the default kernels. A user who forces a family gets that.
         return None if options.family else estimate.objection(kernel, program, card, times)
+
+    def is_possible(kernel: Kernel) -> bool:
+        return not _refusal(kernel, program, card)
 
     def hold(kernel: Kernel, is_taken: bool) -> None:
         region = Region(program, [x.out for x in kernel.dots])
@@ -88,8 +92,10 @@ def plan(graph: Graph, dots: Sequence[Dot], card: Target, options: Options) -> C
         else:
             hold(kernel, is_taken=True)
             found.kernels.append(kernel)
-    kernels = byproducts.added(found.kernels, program, lambda x: not _refusal(x, program, card))
-    found.kernels = [_oriented(stacking.arranged(x, program), program) for x in kernels]
+    kernels = byproducts.added(found.kernels, program, is_possible)
+    kernels = (stacking.arranged(x, program) for x in kernels)
+    kernels = (epilogues.taken(x, program, card, times, is_possible) for x in kernels)
+    found.kernels = [_oriented(x, program) for x in kernels]
     found.kernels += map(Kernel.plain, filter(is_complex, dots))  # Routing has weighed these.
     return found
 
