@@ -250,6 +250,31 @@ def test_the_tightest_choices_of_each_card(card, name):
     test_the_kernels_chosen_for_a_precision(name, card)
 
 
+TRAINING = {
+    "left": ((1, 128), (1, None)),
+    "right": ((1, None), (1, 128)),
+    "both": ((1, 128), (1, 128)),
+}
+ON_8_BITS = [
+    *((card, E4M3) for card in ("h100", "l40", "rtx5090")),
+    *((card, jnp.int8) for card in ("h100", "a100", "rtx3090", "rtx4090", "rtx5090")),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("card", "dtype"), ON_8_BITS)
+@pytest.mark.parametrize("sides", thinned(list(TRAINING)[::-1], 3))
+def test_the_kernel_chosen_for_scales_of_each_row(card, dtype, sides):
+    function, operands = large(dtype, dtype, "NT", BF16, blocks=TRAINING[sides])()
+    with jaxgemm.options(target=card, fallback="error"):
+        (lowered,) = lower_dry(function, operands, {})
+    use = lowered.decision
+    assert not use.preparations and len(use.plan.launches) == 1
+    assert_compiles_well(use.plan.gemm)
+    if card == "h100" and sides != "both":  # Scales cost little only on wgmma's rows.
+        assert use.config.oriented(use.problem).scales[1] is None
+
+
 @pytest.mark.parametrize(
     ("card", "splits", "both"),
     thinned(

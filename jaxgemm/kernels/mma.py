@@ -27,6 +27,11 @@ def speedup(problem: Problem, target: Target) -> int:
     return 2 if is_narrow and target.halves_float32_sums else 1
 
 
+def sums_blocks(problem: Problem) -> bool:
+    """Says whether integers are summed for a whole block of K, and only then scaled."""
+    return problem.algorithm == Algorithm.PROMOTED and problem.a.dtype == INT8
+
+
 def flops_per_us(problem: Problem, target: Target) -> float:
     """Returns an SM's peak on mma.sync. Its flops count as those on as many bytes of 16 bits."""
     if target.outruns_kernels and is_float8(problem.a.dtype):  # ptxas widens these to float16.
@@ -106,6 +111,8 @@ class MmaConfig(WarpsConfig, TensorConfig, ModelledConfig):
         area, block_k = self.tile_m * self.tile_n, self.block_k(problem)
         depth = block_k * problem.bits / 16
         promoting = (problem.algorithm == Algorithm.PROMOTED) * area * depth / 16
+        if sums_blocks(problem):  # Each sum takes an addition, and a multiplication for each scale.
+            promoting = area * (1 + sum(x is not None for x in problem.scales))
         # Each float32 is rounded. If ldmatrix cannot read it, it is addressed and loaded too.
         a_rows, b_rows = self.tile_m * self.warps_n, self.tile_n * self.warps_m
         sides = (a_rows, problem.a), (b_rows, problem.b)
@@ -167,7 +174,12 @@ class MmaConfig(WarpsConfig, TensorConfig, ModelledConfig):
         else:
             types = list(map(cuda_type, problem.results))
             epilogue["tensors"] = arguments.results(problem, buffers)
-        sums, block_k = _SUMS.get(problem.algorithm, "PlainSums"), self.block_k(problem)
+        sums = (
+            "IntegerBlockSums"
+            if sums_blocks(problem)
+            else _SUMS.get(problem.algorithm, "PlainSums")
+        )
+        block_k = self.block_k(problem)
         stage_bytes = (self.tile_m * problem.a.bits + self.tile_n * problem.b.bits) * block_k // 8
         shared_bytes = self._shared_bytes(stage_bytes, self._ending_bytes(problem))
         argument: Argument = epilogue

@@ -6,7 +6,7 @@ On Hopper it takes what wgmma cannot read: float32 with K contiguous in neither 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from jaxgemm.kernels import float32_parts, scheduling, triangle
+from jaxgemm.kernels import float32_parts, mma, scheduling, triangle
 from jaxgemm.kernels.arguments import Buffers
 from jaxgemm.kernels.cost.table import Pipeline
 from jaxgemm.kernels.mma import MmaConfig
@@ -19,6 +19,7 @@ _UNALIGNED_CHUNKS_PER_THREAD = 2
 _SPARE_REGISTERS = 64  # The fragments' registers are free after the mainloop.
 # Sums wait in registers to be promoted. This limits a thread's accumulators times `tile_k`.
 _MOST_PROMOTED = 64 * 32
+_INTEGER_BLOCK_K = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +55,11 @@ class Sm80Config(MmaConfig):
             return "it has too little shared memory to hold what it quantizes"
         return self.team(problem).refusal(problem)
 
+    def problem_refusal(self, problem: Problem) -> str | None:
+        if mma.sums_blocks(problem) and self.block_k(problem) < _INTEGER_BLOCK_K:
+            return "it would round sums of integers more often than its family does"
+        return super().problem_refusal(problem)
+
     def is_candidate(self, problem: Problem, target: Target) -> bool:
         """Hopper chooses among the configs timed on it, and others among those without spills."""
         has_fewer_sums = replace(self, family="sm80") in _WITH_FEWER_SUMS
@@ -77,6 +83,8 @@ class Sm80Config(MmaConfig):
         waiting, has_scales = self.accumulators * self.tile_k, any(problem.scales)
         if has_scales and self.blocks_per_sm(target) > 2:  # Each block then gets fewer registers.
             return waiting >= _MOST_PROMOTED
+        if mma.sums_blocks(problem):  # With fewer warps, each thread addresses more copies.
+            return waiting > _MOST_PROMOTED and self.warps < 8 and target.capability > 80
         return waiting > _MOST_PROMOTED and (has_scales or target.capability >= 89)
 
     def pipeline(self, problem: Problem, target: Target) -> Pipeline:

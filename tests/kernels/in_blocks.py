@@ -15,7 +15,7 @@ from tests.kernels.choices import Choice
 
 @dataclass(frozen=True)
 class InBlocks(Case):
-    """As in a "ragged gradient", the result has K x N for each group. M and the sizes count blocks."""
+    """Each group's result is K x N, as in a "ragged gradient". M and the sizes count blocks."""
 
     @classmethod
     def of(cls, kind, number=0, dtype="e4m3", splits=1, **changes):

@@ -160,3 +160,13 @@ def test_float16_sums_are_rounded_to_float16(backend):
     a[:, 0] = 2048
     kernel = Kernel(Choice("sm80", 0), "NN", "f16", "f16", "F16_F16_F16")
     assert (kernel.run(backend, Operand(a), Operand(b)) == 2048).all()
+
+
+@pytest.mark.parametrize("kind", ["sm80", "sm80 direct"])
+def test_scaled_int8_sums_are_exact_at_their_extremes(backend, kind):
+    """Each block's sum must fit into the float whose bits it starts from."""
+    a = np.int8([[-128], [127], [0], [1]]).repeat(4, 0).repeat(256, 1)
+    scale = np.ones((16, 2), np.float32)
+    kernel = Kernel(Choice(kind, -1), "NT", "i8", "f32", blocks=((1, 128), (128, 1)))
+    result = kernel.run(backend, Operand(a, scale, (1, 128)), Operand(a.T, scale.T, (128, 1)))
+    reference.assert_exact(result, reference.product(a, a.T))

@@ -4,10 +4,26 @@ from dataclasses import replace
 
 import pytest
 
+from tests.kernels.catalogue import ragged
+from tests.kernels.gathered import Gathered
 from tests.kernels.in_blocks import InBlocks
-from tests.kernels.operands import TAINTED_GROUPS
-from tests.kernels.test_ragged import HOSTILE
+from tests.kernels.operands import TAINTED_GROUPS, WHOLE
+from tests.kernels.test_ragged import HOSTILE, ROWS, UNEVEN
 from tests.scale import thinned
+
+# The blocks of the rows and of the weights. One has a scale for all of K, which the epilogue takes.
+SCALES = [((1, 128), (WHOLE, 1)), ((1, WHOLE), (128, 1)), ((1, 128), (128, 1))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_gathered", [False, True])
+@pytest.mark.parametrize("blocks", thinned(SCALES, 2))
+@pytest.mark.parametrize(("family", "dtype"), [("sm90", "e4m3"), ("sm80", "i8")])
+def test_rows_against_a_stack(backend, family, dtype, blocks, is_gathered):
+    case = ragged(family, None, dtype=dtype, out="f32", blocks=blocks, layout="NT", k=656)
+    case = replace(case, groups=UNEVEN, m=ROWS, epilogue="mixed")
+    (Gathered.of(case) if is_gathered else replace(case, data=TAINTED_GROUPS[0])).check(backend)
+
 
 SUMS = [InBlocks.of("sm90", 3), InBlocks.of("sm80", 2, "i8")]
 

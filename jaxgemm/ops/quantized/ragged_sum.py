@@ -1,4 +1,4 @@
-"""The gradient of a ragged product's weights, on 8 bits: `lhs[group].T @ rhs[group]` for each group.
+"""The gradient of a ragged product's weights on 8 bits: each group's `lhs[rows].T @ rhs[rows]`.
 
 The tensor cores read 8 bits only along K, which here runs down the rows, and a scale serves a whole
 block of K. So each group's rows are padded with zeros to whole blocks as they are quantized. No

@@ -12,6 +12,7 @@ namespace jaxgemm {
 struct NoScales {
   using Stored = void;
   using Zero = void;
+  static constexpr bool kUniform = true;
   static constexpr const void *data = nullptr, *zero_points = nullptr;
 };
 template <class Operand>
@@ -49,7 +50,10 @@ constexpr int kRoundBlocks = 4;
 // The entries of one array, such as the scales, for a thread's kRows rows of an operand. Four
 // lanes, kLanePitch apart, have the same rows: each fetches for another block of the round, and
 // hands its entries to the others.
-template <class T, class Operand, int kRows, int kLanePitch>
+//
+// A reader with kLean takes half the registers, and suits blocks that outlast a trip to memory. It
+// fetches a round in the last block of the one before, and finds its rows' entries anew each time.
+template <class T, class Operand, int kRows, int kLanePitch, bool kLean>
 class EntryReader {
   using Layout = typename Operand::Scales;
   // A byte takes several instructions to widen, so only the lane that fetched it does that.
@@ -75,14 +79,14 @@ class EntryReader {
         block_(work.k_begin) {
 #pragma unroll
     for (int row = 0; row < kHeldRows; ++row) {
-      const int inside = min_of(row_of(row), layout.rows - 1);
-      offsets_[row] = layout.block_rows.divide(inside).quotient * layout.row_stride;
+      rows_[row] = row_of(row);
+      offsets_[row] = offset_of(rows_[row]);
     }
     fetch();
   }
 
   JAXGEMM_DEVICE void start_round() {
-    held_ = ahead_;
+    if constexpr (!kLean) held_ = ahead_;
     if constexpr (!kIsSame<Held, T>) {
 #pragma unroll
       for (int i = 0; i < kRuns * kHeldRows; ++i) {
@@ -90,7 +94,10 @@ class EntryReader {
         bits = to_bits<Held>(from_bits<T>(bits));
       }
     }
-    fetch();
+    if constexpr (!kLean) fetch();
+  }
+  JAXGEMM_DEVICE void end_round() {
+    if constexpr (kLean) fetch();
   }
 
   // The entries of one block of the current round. The whole warp calls this.
@@ -109,7 +116,18 @@ class EntryReader {
   static JAXGEMM_DEVICE int lane() { return ptx::thread_index() % kWarpSize; }
   static JAXGEMM_DEVICE int own_slot() { return lane() / kLanePitch % kRoundBlocks; }
 
+  JAXGEMM_DEVICE uint32_t offset_of(int row) const {
+    return layout_.block_rows.divide(min_of(row, layout_.rows - 1)).quotient * layout_.row_stride;
+  }
+
   JAXGEMM_DEVICE void fetch() {
+    if constexpr (kLean) {
+      const int first = ptx::opaque(rows_[0]);  // The others lie at constant distances from it.
+#pragma unroll
+      for (int row = 0; row < kHeldRows; ++row) {
+        offsets_[row] = offset_of(first + (rows_[row] - rows_[0]));
+      }
+    }
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int k = (block_ + own_slot()) * Operand::kK + run * Layout::kK;
@@ -117,7 +135,8 @@ class EntryReader {
 #pragma unroll
       for (int row = 0; row < kHeldRows; ++row) {
         const T* const address = matrix_ + (offset + offsets_[row]);
-        ahead_.bits[run][row] = ptx::load_global_if<sizeof(T)>(k < layout_.k, address);
+        (kLean ? held_ : ahead_).bits[run][row] =
+            ptx::load_global_if<sizeof(T)>(k < layout_.k, address);
       }
     }
     block_ += kRoundBlocks;
@@ -125,14 +144,15 @@ class EntryReader {
 
   const Layout layout_;
   const T* const matrix_;
+  int rows_[kHeldRows];
   uint32_t offsets_[kHeldRows];
   int block_;  // The first block whose entries have not been fetched.
   Values held_, ahead_;
 };
 
 // This form is for an array that the operand lacks.
-template <class Operand, int kRows, int kLanePitch>
-struct EntryReader<void, Operand, kRows, kLanePitch> {
+template <class Operand, int kRows, int kLanePitch, bool kLean>
+struct EntryReader<void, Operand, kRows, kLanePitch, kLean> {
   struct Values {
     JAXGEMM_DEVICE float at(int, int, float absent) const { return absent; }
   };
@@ -140,15 +160,16 @@ struct EntryReader<void, Operand, kRows, kLanePitch> {
   template <class... Others>
   JAXGEMM_DEVICE EntryReader(const void*, const Others&...) {}
   JAXGEMM_DEVICE void start_round() {}
+  JAXGEMM_DEVICE void end_round() {}
   JAXGEMM_DEVICE Values of_slot(int) const { return {}; }
 };
 
 // The scales and zero points of a thread's kRows rows of an operand, which may have neither.
-template <class Operand, int kRows, int kLanePitch = 1>
+template <class Operand, int kRows, int kLanePitch = 1, bool kLean = false>
 class ScaleReader {
   using Layout = typename Operand::Scales;
-  using ScaleEntries = EntryReader<typename Layout::Stored, Operand, kRows, kLanePitch>;
-  using ZeroEntries = EntryReader<typename Layout::Zero, Operand, kRows, kLanePitch>;
+  using ScaleEntries = EntryReader<typename Layout::Stored, Operand, kRows, kLanePitch, kLean>;
+  using ZeroEntries = EntryReader<typename Layout::Zero, Operand, kRows, kLanePitch, kLean>;
 
  public:
   static constexpr bool kIsEmpty = !kIsScaled<Operand>;
@@ -170,6 +191,10 @@ class ScaleReader {
   JAXGEMM_DEVICE void start_round() {
     scales_.start_round();
     zero_points_.start_round();
+  }
+  JAXGEMM_DEVICE void end_round() {
+    scales_.end_round();
+    zero_points_.end_round();
   }
   JAXGEMM_DEVICE Values of_slot(int slot) const {
     return {scales_.of_slot(slot), zero_points_.of_slot(slot)};

@@ -103,11 +103,14 @@ struct MultistageMainloop {
     constexpr int kCount = Memory::kUnalignedCount;
     constexpr int kAhead = kCount - 1;
     static_assert(kAhead >= 1, "the pipeline needs more stages");
-    const UnalignedStageCopy<A, B, kThreads, kUnalignedChunks> copy(operands, ptx::thread_index());
+    using StageCopy = UnalignedStageCopy<A, B, kThreads, kUnalignedChunks>;
+    const StageCopy kept(operands, ptx::thread_index());
 
     int writing = 0;
 #pragma unroll 1
     for (int block = work.k_begin - kAhead; block < work.k_end; ++block) {
+      const StageCopy& copy =
+          Mma::kIsCramped ? StageCopy(operands, ptx::opaque(ptx::thread_index())) : kept;
       if (block + kAhead < work.k_end) copy.issue(stages, writing, work, block + kAhead);
       ptx::cp_async_commit();
       writing = next_stage(writing, kCount);

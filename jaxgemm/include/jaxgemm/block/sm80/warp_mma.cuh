@@ -17,8 +17,12 @@ class WarpMma {
   using Grid =
       WarpGrid<A::kRows, B::kRows, kWarpsM, kWarpsN, B::kMatrices, typename Sums::template Sum<TA>>;
   using Acc = typename Grid::Acc;
-  using RowsOfA = WarpOperand<A, TA, Grid::kRows, false>;
-  using RowsOfB = WarpOperand<B, TB, Grid::kColumns, true>;
+  static constexpr bool kSumsBlocks = kIsSame<Sums, IntegerBlockSums>;
+  static constexpr bool kScalesBoth = !A::Scales::kUniform && !B::Scales::kUniform;
+  // Either of those leaves no registers for addresses that can be computed again.
+  static constexpr bool kIsCramped = kSumsBlocks || kScalesBoth;
+  using RowsOfA = WarpOperand<A, TA, Grid::kRows, false, kScalesBoth>;
+  using RowsOfB = WarpOperand<B, TB, Grid::kColumns, true, kScalesBoth>;
   static constexpr int kThreads = Grid::kThreads;
   static constexpr int kSteps = A::kK / kMmaK<TA>;
   // Whether the MMAs should run in the order in which they are written. That gains nothing where
@@ -93,13 +97,26 @@ class WarpMma {
  private:
   JAXGEMM_DEVICE void add(Acc& acc, const Fragment* a, int strip, const uint32_t* b, int column,
                           int k) const {
-    Sums::template add<TA, TB>(acc.at(strip, column), a[strip], b, [&](int i) {
-      return a_.scale(2 * strip + own_row(i), k) * b_.scale(own_column(column / 2 + i), k);
-    });
+    const auto scaled = [&](int i, float sum) {
+      const float of_row = a_.scale(2 * strip + own_row(i), k);
+      const float of_column = b_.scale(own_column(column / 2 + i), k);
+      // The compiler would make every product of two scales early, and hold it in a register.
+      return kScalesBoth ? of_row * (of_column * sum) : of_row * of_column * sum;
+    };
+    if constexpr (kSumsBlocks) {
+      static_assert(A::kK <= Sums::kLongestK);
+      int* const sums = block_sums_.at(strip, column);
+      if (k == 0) Sums::start(sums);
+      PlainSums::add<TA, TB>(sums, a[strip], b, scaled);
+      if (k + kMmaK<TA> == A::kK) Sums::promote(acc.at(strip, column), sums, scaled);
+    } else {
+      Sums::template add<TA, TB>(acc.at(strip, column), a[strip], b, scaled);
+    }
   }
 
   RowsOfA a_;
   RowsOfB b_;
+  mutable Accumulator<Acc::kStrips, Acc::kColumns, kStripRows, B::kMatrices, int> block_sums_;
 };
 
 }  // namespace jaxgemm

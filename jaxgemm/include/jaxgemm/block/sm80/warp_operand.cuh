@@ -8,13 +8,13 @@ namespace jaxgemm {
 // Loads kRows rows as fragments of T. Quantized weights are multiplied by their scales as they are
 // expanded. Any other operand's scales multiply the sums instead. For B, a lane then needs those of
 // its columns of the accumulator, which are not the rows of B that it loads.
-template <class Operand, class T, int kRows, bool kIsB>
+template <class Operand, class T, int kRows, bool kIsB, bool kLeanScales = false>
 class WarpOperand {
   static constexpr bool kIsWeights = !kIsSame<typename Operand::T, T>;
   static constexpr bool kScalesColumns = kIsB && !kIsWeights;
   using Reader = FragmentReader<Operand, T, kIsB>;
-  using Scales = Choose<kScalesColumns, ScaleReader<Operand, kRows / kLanesPerRow, kLanesPerRow>,
-                        ScaleReader<Operand, kRows / kQuarterRows>>;
+  using Scales = ScaleReader<Operand, kRows / (kScalesColumns ? kLanesPerRow : kQuarterRows),
+                             kScalesColumns ? kLanesPerRow : 1, kLeanScales>;
 
  public:
   static constexpr int kFragments = kRows / kStripRows;
@@ -31,6 +31,7 @@ class WarpOperand {
   JAXGEMM_DEVICE void start_block(int slot) {
     if (slot == 0) scales_.start_round();
     values_ = scales_.of_slot(slot);
+    if (slot == kRoundBlocks - 1) scales_.end_round();
   }
 
   JAXGEMM_DEVICE void load(Loaded& loaded, SharedAddress tile, int k) const {
