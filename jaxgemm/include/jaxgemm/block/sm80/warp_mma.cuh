@@ -19,8 +19,8 @@ class WarpMma {
   using Acc = typename Grid::Acc;
   static constexpr bool kSumsBlocks = kIsSame<Sums, IntegerBlockSums>;
   static constexpr bool kScalesBoth = !A::Scales::kUniform && !B::Scales::kUniform;
-  // Either of those leaves no registers for addresses that can be computed again.
-  static constexpr bool kIsCramped = kSumsBlocks || kScalesBoth;
+  // Scaled sums leave no registers for addresses that can be computed again.
+  static constexpr bool kIsCramped = sizeof(TA) == 1 && (kIsScaled<A> || kIsScaled<B>);
   using RowsOfA = WarpOperand<A, TA, Grid::kRows, false, kScalesBoth>;
   using RowsOfB = WarpOperand<B, TB, Grid::kColumns, true, kScalesBoth>;
   static constexpr int kThreads = Grid::kThreads;
