@@ -5,12 +5,15 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxgemm import settings
-from jaxgemm.ops.quantized import ragged_sum
-from jaxgemm.problem import GROUP_BLOCK
+from jaxgemm.ops.operands import Scaled
+from jaxgemm.ops.product import Product
+from jaxgemm.primitive.spec import GROUP, RAGGED, Aval, Contraction
+from jaxgemm.problem import GROUP_BLOCK, Role
 from tests.kernels import operands, reference
 from tests.kernels.cases import DTYPES, Case, Kernel
 from tests.kernels.choices import Choice
+
+_CONTRACTION = Contraction((0, RAGGED, 2), (1, RAGGED, 2), (GROUP, 0, 1))
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,10 @@ class InBlocks(Case):
         reference.assert_exact(self.run(backend, self.arrays, self._seed), wanted)
 
     def function(self, a, b, a_scale, b_scale, sizes):
-        lhs, rhs = ragged_sum.Blocks(a, a_scale), ragged_sum.Blocks(b, b_scale)
-        dtype = np.dtype(DTYPES[self.kernel.out])
-        return ragged_sum.product(lhs, rhs, sizes, dtype, settings.current()).compute()
+        pairs = (a, a_scale), (b, b_scale)
+        factors = [Scaled(x, {Role.SCALE: scale}, (1, 1, GROUP_BLOCK)) for x, scale in pairs]
+        result = Aval((len(sizes), len(a), len(b)), DTYPES[self.kernel.out])
+        return Product.of(_CONTRACTION, factors, result, None, False, sizes).compute()
 
     def _assert_unconverted(self, problem, target):
         super()._assert_unconverted(problem, target)

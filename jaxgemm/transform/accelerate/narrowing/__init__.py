@@ -14,6 +14,7 @@ from jaxgemm.transform.accelerate.dots import Dot
 from jaxgemm.transform.accelerate.graph import Graph
 from jaxgemm.transform.accelerate.narrowing import dense, rule
 from jaxgemm.transform.accelerate.narrowing.copies import Copies
+from jaxgemm.transform.accelerate.narrowing.ragged import Ragged
 
 
 def rewrite(
@@ -22,9 +23,12 @@ def rewrite(
     """Returns the dots of a graph. Each is narrowed there, or has a remark that says why not."""
     rule.check(narrowing, card)
     copies = Copies(graph, narrowing.dtype, options)
+    ragged = Ragged(copies, options)
 
     def prepared(dot: Dot) -> dense.Narrowed | str:
-        return rule.objection(dot, narrowing, card, options) or dense.prepare(dot, copies, options)
+        if reason := rule.objection(dot, narrowing, card, options):
+            return reason
+        return ragged.prepare(dot) if dot.sizes else dense.prepare(dot, copies, options)
 
     def finished(dot: Dot, found: dense.Narrowed | str) -> Dot:
         if isinstance(found, str):

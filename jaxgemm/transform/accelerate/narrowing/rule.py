@@ -8,6 +8,7 @@ from jax import lax
 
 from jaxgemm.dtypes import E4M3, F32, HALVES
 from jaxgemm.epilogue.forms import BLOCK
+from jaxgemm.primitive.spec import GROUP, RAGGED
 from jaxgemm.select import margin
 from jaxgemm.settings import Narrowing, Options
 from jaxgemm.target import Target
@@ -18,6 +19,11 @@ from jaxgemm.transform.accelerate.narrowing import sensitive
 # With fewer multiplications for each element of its three matrices, quantizing those takes a
 # product about as long as 8 bits save it.
 LEAST_INTENSITY = 384
+# Quantizing a weight moves three bytes. Hopper takes about this many rows to make up for those.
+LEAST_GROUP_ROWS = 1024
+# A sum over groups needs padded copies of both operands, which no other product shares, and scales
+# on both sides, which slow wgmma more than mma.sync. Only its operands' elements count here.
+LEAST_INTENSITY_OF_SUMS = {True: 1024, False: 3072}  # The key is whether mma.sync multiplies.
 
 _DEFAULT_PRECISIONS = None, (lax.Precision.DEFAULT, lax.Precision.DEFAULT)
 
@@ -40,9 +46,8 @@ def objection(dot: Dot, narrowing: Narrowing, card: Target, options: Options) ->
         return "it asks for a precision"
     if options.family == "simt" or margin.applies(card, options):
         return "no kernel on 8 bits would be faster"
-    if dot.sizes:
-        return "it is ragged"
-    reason = _too_small(dot, options) or sensitive.reason(dot, narrowing)
+    reason = _too_ragged(dot, card, options) if dot.sizes else _too_small(dot, options)
+    reason = reason or sensitive.reason(dot, narrowing)
     return reason or ("it is symmetric, which halves its arithmetic" if dot.twins else None)
 
 
@@ -52,5 +57,24 @@ def _too_small(dot: Dot, options: Options) -> str | None:
     elif options.family:
         is_small = min(dot.sides) < BLOCK
     else:
-        is_small = 1 / sum(1 / side for side in dot.sides) < LEAST_INTENSITY
+        is_small = _intensity(*dot.sides) < LEAST_INTENSITY
     return "it is too small to gain" if is_small else None
+
+
+def _too_ragged(dot: Dot, card: Target, options: Options) -> str | None:
+    """Judges a group of the mean size."""
+    rows = dot.size(RAGGED) / dot.size(GROUP)
+    sides = [size for label, size in dot.extents.items() if label not in (GROUP, RAGGED)]
+    if options.batch_invariant or options.family:
+        return "it is too small to gain" if min(sides) < BLOCK else None
+    if rows < LEAST_GROUP_ROWS:
+        return "its groups are too small to gain"
+    if GROUP in dot.contraction.out:
+        is_small = _intensity(*sides) < LEAST_INTENSITY_OF_SUMS[card.peaks_with_mma]
+    else:
+        is_small = _intensity(rows, *sides) < LEAST_INTENSITY
+    return "it is too small to gain" if is_small else None
+
+
+def _intensity(*sides: float) -> float:
+    return 1 / sum(1 / side for side in sides)
