@@ -7,7 +7,17 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jaxgemm.dtypes import ELEMENT_TYPES
-from jaxgemm.problem import Input, Matrix, Problem, Quantization, Ragged, Reduction, Role, ceil_div
+from jaxgemm.problem import (
+    Gather,
+    Input,
+    Matrix,
+    Problem,
+    Quantization,
+    Ragged,
+    Reduction,
+    Role,
+    ceil_div,
+)
 from jaxgemm.runtime.launch import Argument, Integer, Pointer
 from jaxgemm.target import CHUNK_BYTES
 
@@ -174,13 +184,18 @@ def operands(
             }
     for side, (gather, x) in enumerate(zip(problem.gathers, (problem.a, problem.b), strict=True)):
         if gather:
-            (indices,), fills = buffers.of(Role.INDICES, side), buffers.of(Role.FILL, side)
-            members[f"{'ab'[side]}_gather"] = {
-                "indices": Pointer(indices, "const int*"),
-                "rows": Integer(gather.rows),
-                **({"fill": Pointer(fills[0], f"const {cuda_type(x)}*")} if fills else {}),
-            }
+            numbers = *buffers.of(Role.INDICES, side), *buffers.of(Role.FILL, side)
+            members[f"{'ab'[side]}_gather"] = gathering(gather, x, *numbers)
     return members
+
+
+def gathering(gather: Gather, matrix: Matrix, indices: int, *fill: int) -> Argument:
+    """Returns a `Gather`, given the buffers of its indices and of any fill."""
+    return {
+        "indices": Pointer(indices, "const int*"),
+        "rows": Integer(gather.rows),
+        **({"fill": Pointer(fill[0], f"const {cuda_type(matrix)}*")} if fill else {}),
+    }
 
 
 def results(problem: Problem, buffers: Buffers) -> list[Argument]:

@@ -1,6 +1,6 @@
 """Operands whose rows are gathered as they are loaded (tile/gather.cuh)."""
 
-from jaxgemm.problem import Problem, Ragged
+from jaxgemm.problem import Gather, Matrix, Problem, Ragged
 from jaxgemm.target import CHUNK_BYTES
 
 _MOST_ROWS = 2**31 - 1
@@ -19,6 +19,10 @@ def refusal(problem: Problem) -> str | None:
             return "an operand that is expanded or transposed first cannot be gathered"
         if not (problem.a.aligned and problem.b.aligned) or x.inner * x.bits % (8 * CHUNK_BYTES):
             return f"rows are gathered only where all rows are multiples of {CHUNK_BYTES} bytes"
-        if gather.rows > _MOST_ROWS or x.stride * x.dtype.itemsize > _MOST_STRIDE_BYTES:
+        if not can_address(gather, x):
             return "the source of its gathered rows is too large"
     return None
+
+
+def can_address(gather: Gather, x: Matrix) -> bool:
+    return gather.rows <= _MOST_ROWS and x.stride * x.dtype.itemsize <= _MOST_STRIDE_BYTES

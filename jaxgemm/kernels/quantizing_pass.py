@@ -12,7 +12,7 @@ from jaxgemm.dtypes import F32
 from jaxgemm.epilogue.forms import BLOCK
 from jaxgemm.kernels import arguments, passes
 from jaxgemm.kernels.arguments import WARP_SIZE, cuda_bool, cuda_type, template
-from jaxgemm.problem import Matrix, ceil_div, round_up
+from jaxgemm.problem import Gather, Matrix, ceil_div, round_up
 from jaxgemm.runtime.launch import Argument, Launch
 from jaxgemm.target import CHUNK_BYTES, Target
 
@@ -42,13 +42,18 @@ class Copy(NamedTuple):
 
 @dataclass(frozen=True)
 class Quantizing:
-    """One call. Its buffers are the source, the given maxima, each copy's values and scales, and
-    then scratch for any other maxima."""
+    """One call. Its buffers are the source, any indices and fill, the given maxima, each copy's
+    values and scales, and then scratch for any other maxima."""
 
     source: Matrix
     rounded_to: np.dtype  # The source's elements are cast to this first.
     dtype: np.dtype
     copies: tuple[Copy, ...]
+    gather: Gather | None = None  # With this, the source's stored rows are picked by indices.
+
+    @property
+    def _gathering_buffers(self) -> range:
+        return range(1, 2 + self.gather.has_fill if self.gather else 1)
 
     def values_shape(self, copy: Copy) -> Shape:
         """Rows are padded with zeros to whole chunks, or they would be stored byte by byte."""
@@ -67,8 +72,9 @@ class Quantizing:
         return [math.prod(self.scales_shape(x)) * _BITS.itemsize for x in searched]
 
     def launches(self, target: Target) -> list[Launch]:
-        first_result = 1 + sum(x.has_maxima for x in self.copies)
-        given, cleared = iter(range(1, first_result)), list[int]()
+        first_given = self._gathering_buffers.stop
+        first_result = first_given + sum(x.has_maxima for x in self.copies)
+        given, cleared = iter(range(first_given, first_result)), list[int]()
         searches, forms = list[Job](), list[Job]()
         for i, copy in enumerate(self.copies):
             way = f"Lines::{'kColumns' if copy.of_columns else 'kRows'}"
@@ -94,19 +100,29 @@ class Quantizing:
         first = self._launch(searches, target, backwards=True)
         return [replace(first, entry="jaxgemm_maxima", clear=tuple(cleared)), last]
 
+    def _gathering(self) -> Job:
+        if self.gather is None:
+            return "NoGather", {}
+        kind = template("Gather", cuda_type(self.source), cuda_bool(self.gather.has_fill))
+        return kind, arguments.gathering(self.gather, self.source, *self._gathering_buffers)
+
     def _launch(self, jobs: Sequence[Job], target: Target, *, backwards: bool) -> Launch:
         source, threads = self.source, _WARPS * WARP_SIZE
         across, down = ceil_div(source.inner, BLOCK), ceil_div(source.outer, BLOCK)
         tiles, grid = arguments.cell_grid(source, across, down)
         types = cuda_type(source), cuda_type(replace(source, dtype=self.rounded_to))
         shared_bytes = BLOCK * BLOCK * self.rounded_to.itemsize + _WARPS * _BITS.itemsize
+        picking, picks = self._gathering()
         return passes.launch(
             "quantize",
-            template("Quantize", *types, cuda_bool(backwards), *(kind for kind, _ in jobs)),
+            template(
+                "Quantize", *types, picking, cuda_bool(backwards), *(kind for kind, _ in jobs)
+            ),
             target,
             arguments={
                 "grid": grid,
                 "source": arguments.tensor(source, 0, const=True),
+                "gather": picks,
                 **{f"job{i}": members for i, (_, members) in enumerate(jobs)},
             },
             blocks=tiles,

@@ -9,6 +9,7 @@ from jax import lax
 import jaxgemm as jg
 from jaxgemm.dtypes import BF16, F16, F32
 from jaxgemm.epilogue.forms import Form
+from jaxgemm.problem import Gather
 from tests.kernels.backends import ALIGNED
 from tests.quantizing_pass import (
     COLUMNS,
@@ -153,6 +154,20 @@ def test_reads_through(check, name):
 )
 def test_what_no_strides_describe_is_copied_first(check, shape, before):
     check(quantizer(E4M3, (ROWS, WHOLE_COLUMNS), before), varied(shape))
+
+
+@pytest.mark.parametrize(
+    ("shape", "source", "mode"),
+    [((90, 272), BF16, "fill"), ((300, 136), F32, "clip"), ((90, 131), BF16, "fill")],
+)
+def test_gathers_rows_as_it_reads(check, shape, source, mode):
+    def fn(x, indices):
+        return quantizer(E4M3, FOUR)(x.at[indices].get(mode=mode, fill_value=3))
+
+    indices = np.random.default_rng(0).integers(-10, shape[0] + 10, 200, np.int32)
+    indices[:2] = -(2**31), 2**31 - 1
+    (call,) = check(fn, varied(shape, source), indices)
+    assert call.gather == Gather(shape[0], has_fill=mode == "fill")
 
 
 def test_under_vmap_scan_and_remat(check):

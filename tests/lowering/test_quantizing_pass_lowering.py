@@ -124,6 +124,15 @@ def test_the_kernels_compile_without_spills(card, source, cast, dtype, forms):
         assert_compiles_well(launch)
 
 
+@pytest.mark.parametrize(("card", "source"), [("h100", BF16), ("a100", F32), ("rtx5090", BF16)])
+@pytest.mark.slow
+def test_the_kernel_that_gathers_compiles_without_spills(card, source):
+    fn = quantizer(INT8, [COLUMNS], lambda x: x.at[x[:, 0].astype(int)].get(mode="fill"))
+    (call,) = passes(fn, spec(512, 512, dtype=source))
+    assert call.gather
+    assert_compiles_well(*call.launches(targets.named(card)))
+
+
 def _layers(x, stack):
     """Quantizes the halves of each float32 weight of a stack, and keeps a copy of each x."""
 

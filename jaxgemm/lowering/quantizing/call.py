@@ -10,7 +10,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jaxgemm.dtypes import F32, FLOAT8
+from jaxgemm.dtypes import F32, FLOAT8, INT32
 from jaxgemm.epilogue.forms import BLOCK, Form
 from jaxgemm.jax_internals.lowering import is_in_main
 from jaxgemm.jax_internals.producers import FUSES_SLICES, shape_of
@@ -69,13 +69,14 @@ def emit(
         for form, has_maxima in zip(forms, given, strict=True)
     )
     rounded_to = min(x.dtype, source.matrix.dtype, key=lambda dtype: dtype.itemsize)
-    problem = Quantizing(source.matrix, rounded_to, dtype, copies)
+    problem = Quantizing(source.matrix, rounded_to, dtype, copies, source.gather)
     results = [
         Aval((*x.shape[:-2], *shape[1:]), kind)
         for copy in copies
         for shape, kind in ((problem.values_shape(copy), dtype), (problem.scales_shape(copy), F32))
     ]
-    operands = [Aval(tuple(shape_of(source.array)), source.matrix.dtype), *avals[1:]]
+    read = zip((source.array, *source.picks), (source.matrix.dtype, INT32, x.dtype), strict=False)
+    operands = [*(Aval(tuple(shape_of(value)), kind) for value, kind in read), *avals[1:]]
     inner = ctx.replace(avals_in=operands, avals_out=results)
     written = _call(inner, source, maxima, problem, target)
     swaps = (_is_down_columns(form) != form.transposed for form in forms for _ in range(2))
@@ -102,7 +103,7 @@ def _call(
     )
     if FUSES_SLICES and not is_in_main():
         linking.revise_later(ctx.module_context.module, stacks.revise)
-    return barriers.guarded(call, [source.array, *maxima], None)
+    return barriers.guarded(call, [source.array, *source.picks, *maxima], None)
 
 
 def _is_down_columns(form: Form) -> bool:

@@ -146,7 +146,7 @@ struct AxisForm {
 
 // Elements are stored as Source, and rounded to T first. The grid numbers tiles. The launch that
 // finds maxima goes kBackwards, so that each launch begins with what L2 holds from the one before.
-template <class Source, class T, bool kBackwards, class... Jobs>
+template <class Source, class T, class Gather, bool kBackwards, class... Jobs>
 class Quantize {
   using Tile = SharedTile<T, kLineLength, kLineLength>;
 
@@ -155,12 +155,12 @@ class Quantize {
   static constexpr int kSharedBytes = Tile::kBytes + kQuantizingWarps * kWordBytes;
 
   static JAXGEMM_DEVICE void run(const ChunkGrid& grid, const GlobalTensor<const Source>& source,
-                                 const Jobs&... jobs) {
+                                 const Gather& gather, const Jobs&... jobs) {
     const int index = kBackwards ? grid.count - 1 - ptx::block_index() : ptx::block_index();
     Position at = grid.position(index, Tile::kInner);
     at.outer *= Tile::kOuter;
     const SharedAddress tile = ptx::shared_memory();
-    RoundingCopy<Source, Tile, kThreads>::run(tile, ptx::thread_index(), source, at);
+    RoundingCopy<Source, Tile, kThreads>::run(tile, ptx::thread_index(), source, gather, at);
     ptx::sync_block();
     (jobs.template run<Tile>(tile, at), ...);
   }

@@ -55,8 +55,8 @@ class Ragged:
             operands = [self._down_blocks(x, rows) for x in sides]
 
         def narrowed() -> Dot:
-            (lhs, rhs), labels, scales = zip(*(x() for x in operands), strict=True)
-            contraction = Contraction(*labels, out=dot.contraction.out)
+            (lhs, rhs), (left, right), scales = zip(*(x() for x in operands), strict=True)
+            contraction = Contraction(left, right, dot.contraction.out)
             folded = tuple(x for x in dot.folded if x != dots.CAST)
             arrays = replace(dot, lhs=lhs, rhs=rhs, sizes=sizes, scales=scales)
             return replace(arrays, contraction=contraction, folded=folded)
