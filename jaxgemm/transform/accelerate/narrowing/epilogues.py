@@ -35,7 +35,7 @@ def taken(
 
 def _is_read_later(member: Array, kernel: Kernel, program: Program) -> bool:
     """Says whether anything after the kernel reads a member, or computes another from it."""
-    ends = {x.step for x in (*kernel.reductions, *kernel.quantized)}
+    ends = {x.step for x in kernel.reductions} | {x.step for x in kernel.quantized}
     computed = {x.array.step: x.array for x in kernel.steps}
     unwritten = [member]
     for array in unwritten:
