@@ -95,9 +95,12 @@ class Cut:
         self, stored: Sequence[jax.Array], copies: Sequence[jax.Array]
     ) -> list[jax.Array]:
         """Returns the `forms`, from the `elementwise` results and the copies of the `quantized`."""
-        arrays = [*self.elementwise, *(x for source, _ in self.quantized for x in source.outputs)]
-        pairs = zip(arrays, [*stored, *copies], strict=True)
-        return dataflow.evaluate(self.forms, {x: _as_type(y, x) for x, y in pairs})
+        known = {x: _as_type(y, x) for x, y in zip(self.elementwise, stored, strict=True)}
+        outputs = (x for source, _ in self.quantized for x in source.outputs)
+        for x, y in zip(outputs, copies, strict=True):
+            sharding = x.aval.sharding if x.aval.sharding.mesh.explicit_axes else None
+            known[x] = jnp.reshape(y, x.aval.shape, out_sharding=sharding)
+        return dataflow.evaluate(self.forms, known)
 
     def finish(
         self,

@@ -25,7 +25,7 @@ from jaxgemm.lowering.layout import Stored
 from jaxgemm.primitive.spec import Aval, Operands, Spec
 from jaxgemm.problem import Role
 from jaxgemm.settings import Options
-from jaxgemm.sharding import automatic, explicit, meshes
+from jaxgemm.sharding import automatic, explicit, meshes, quantizing
 from jaxgemm.sharding.shards import Shard
 from jaxgemm.sharding.whole import Whole
 
@@ -92,7 +92,7 @@ class Partitioned:
             metadata = users_metadata(self.ctx)
             results = automatic.call(whole, self._reader, self._name, metadata, *stored)
         if function and function.is_cut:
-            return function.finish(*whole.grouped(results), [], given)
+            return function.finish(*whole.grouped(results), given)
         return [*map(views.as_type, results, self._results)]
 
     @cached_property
@@ -101,7 +101,17 @@ class Partitioned:
         epilogue = self.spec.epilogue
         if epilogue is None or not isinstance(self.use.fusion, Fused):
             return None
-        return Pointwise(epilogue.jaxpr, epilogue.products, quantizes=False)
+        return Pointwise(epilogue.jaxpr, epilogue.products, quantizes=not self._unquantized)
+
+    @property
+    def _unquantized(self) -> str | None:
+        """Why the devices store the arrays that the epilogue quantizes, if they store all."""
+        epilogue, fusion = self.spec.epilogue, self.use.fusion
+        if epilogue is None or not isinstance(fusion, Fused):
+            return None
+        if all(quantizing.can_divide(x, epilogue.product.shape) for x in fusion.quantizations):
+            return None if fusion.quantizations else fusion.unquantized
+        return "its blocks span several axes, which devices may divide"
 
     @property
     def _results(self) -> Sequence[Aval]:
@@ -169,5 +179,8 @@ class Partitioned:
         elif self.spec.epilogue and not partition.is_fused:
             step = "a sum over" if summed else "the product's move between"
             fusion = Unfused(f"it follows {step} devices", is_best=True)
+        elif isinstance(fusion, Fused) and isinstance(whole := self.use.fusion, Fused):
+            reason = self._unquantized or whole.unquantized or fusion.unquantized
+            fusion = replace(fusion, unquantized=reason)
         use = replace(use, copies={**self.use.copies, **use.copies}, ungathered=self.use.ungathered)
         return replace(use, sharding=note, fusion=fusion)

@@ -32,7 +32,7 @@ def call(
     @custom_partitioning
     def partitioned(*_: jax.Array) -> list[jax.Array]:
         # Only the types are used.
-        return [jnp.zeros(x.along(whole.shape, 1), x.dtype) for x in whole.results]
+        return [jnp.zeros(x.shape(whole.shape), x.dtype) for x in whole.results]
 
     partitioned.def_partition(
         partial(_partition, whole, reader, metadata),
@@ -59,7 +59,7 @@ def _rule(whole: Whole) -> SdyShardingRule:
 
     return SdyShardingRule(
         tuple(mapping(propagated(*pair)) for pair in whole.labels({}).items()),
-        tuple(mapping(x.along(whole.spec.product, None)) for x in whole.results),
+        tuple(mapping(x.labels(whole.spec.product)) for x in whole.results),
         reduction_factors=tuple(names[x] for x in names if x not in whole.spec.product),
     )
 
@@ -92,7 +92,8 @@ def _of_the_product(whole: Whole, first: Tiling, operands: Operands[Tiling]) -> 
 
     Along an axis which that result has reduced, the product lies as a factor does, if it can.
     """
-    wanted, labels = [*first], whole.labels({})
+    order, labels = whole.results[0].order or range(len(first)), whole.labels({})
+    wanted = [first[order.index(axis)] for axis in range(len(first))]
     for axis, side in itertools.product(whole.results[0].reduced, Side):
         placement = dict(zip(labels.factor(side), operands.factor(side), strict=True))
         axes = placement.get(whole.spec.product[axis], ())

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxgemm.dtypes import bits_of
 from jaxgemm.primitive.spec import GROUP, Labels
-from jaxgemm.sharding import routes
+from jaxgemm.sharding import quantizing, routes
 from jaxgemm.sharding.grid import Axes, Grid, Tiling, extends
 from jaxgemm.sharding.routes import Route
 from jaxgemm.sharding.whole import SomeLabels, Whole
@@ -48,6 +48,14 @@ class Partition:
     def outward(self) -> Route:
         return routes.between(self.grid, self.whole.shape, self.produced, self.wanted)
 
+    @property
+    def cuts_blocks(self) -> bool:
+        """Whether a device would have a part of a block to quantize. The results stay where they
+        are produced if their route is uneven."""
+        if not self.whole.quantizations or self.outward.is_even:
+            return False
+        return quantizing.in_whole_blocks(self.whole, self.grid, self.produced) != self.produced
+
     @cached_property
     def is_fused(self) -> bool:
         """Whether the results come from the kernel. If not, the products are first sent on."""
@@ -56,7 +64,7 @@ class Partition:
             return False
         if whole.function is None or not outward.moves or not outward.is_even:
             return True
-        if whole.reductions:
+        if whole.reductions or whole.quantizations:
             return False
         # The inputs are likely to lie as the results should. Neither they nor the results may cost
         # more to move than the products would.
@@ -67,7 +75,7 @@ class Partition:
 
 def choose(whole: Whole, grid: Grid, lhs: Tiling, rhs: Tiling, wanted: Tiling) -> Partition:
     """Returns the cheapest partition, given how lhs and rhs lie and how the results should."""
-    stored = whole.labels({})
+    stored, wanted = whole.labels({}), quantizing.in_whole_blocks(whole, grid, wanted)
     labels: list[Any] = [stored.lhs, stored.rhs, whole.spec.product]
     placements = [dict(zip(*x, strict=True)) for x in zip(labels, (lhs, rhs, wanted), strict=True)]
     candidates = (
@@ -75,6 +83,7 @@ def choose(whole: Whole, grid: Grid, lhs: Tiling, rhs: Tiling, wanted: Tiling) -
         for placement in _divisions(whole, placements)
         if not (whole.spec.options.batch_invariant and _adds_a_sum(whole, placement, placements))
         for partition in _with_sums(whole, grid, placement, wanted)
+        if not partition.cuts_blocks
     )
     return min(candidates, key=lambda partition: _cost(partition, placements[0], placements[1]))
 

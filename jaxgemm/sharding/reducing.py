@@ -1,7 +1,7 @@
 """An epilogue's reductions on several devices. Each reduces its tile, and they join the states."""
 
 from collections.abc import Callable
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ from jax import lax
 from jaxgemm.dtypes import INT32
 from jaxgemm.epilogue.reduction import AxisReduction, State
 from jaxgemm.problem import Reducer, ceil_div
+from jaxgemm.sharding import quantizing
 from jaxgemm.sharding.grid import Axes, Grid, Tiling
 from jaxgemm.sharding.whole import Whole
 
@@ -22,24 +23,26 @@ class Reducing(NamedTuple):
 
     def function(self) -> Callable[..., list[jax.Array]]:
         """Returns one device's epilogue. It gives `Whole.results`, with states of its own tile."""
-        function, reductions = self.whole.function, self.whole.reductions
+        whole, function = self.whole, self.whole.function
         assert function
-        if not reductions:
+        if not (whole.reductions or whole.quantizations):
             return function
         starts = [*map(self._start, self.whole.shape, self.tiling)]
 
         def of_a_tile(*arrays: jax.Array) -> list[jax.Array]:
-            results = function(*arrays)
-            pairs = zip(reductions, results[function.stored :], strict=True)
+            results = iter(function(*arrays))
+            stored = [*islice(results, function.stored)]
+            copies = [quantizing.copies(whole, how, next(results)) for how in whole.quantizations]
+            pairs = zip(whole.reductions, results, strict=True)
             states = (how.of(self._without_padding(how, x, starts), starts) for how, x in pairs)
-            return [*results[: function.stored], *chain(*states)]
+            return [*stored, *chain(*states), *chain(*copies)]
 
         return of_a_tile
 
     def joined(self, results: list[jax.Array]) -> list[jax.Array]:
         """Returns the results with the states of the whole product."""
-        stored, states = self.whole.grouped(results)
-        return [*stored, *chain(*map(self._across_devices, self.whole.reductions, states))]
+        stored, states, copies = self.whole.grouped(results)
+        return [*stored, *chain(*map(self._across_devices, self.whole.reductions, states)), *copies]
 
     def _start(self, extent: int, names: Axes) -> jax.Array | int:
         return lax.axis_index(names) * ceil_div(extent, self.grid.count(names)) if names else 0

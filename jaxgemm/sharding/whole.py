@@ -9,10 +9,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgemm.dtypes import HALVES
+from jaxgemm.dtypes import F32, HALVES
+from jaxgemm.epilogue.forms import BLOCK, AxisQuantization, Copy
 from jaxgemm.epilogue.pointwise import Pointwise
 from jaxgemm.epilogue.reduction import Axes, AxisReduction
 from jaxgemm.primitive.spec import GROUP_SIZES, Aval, Labels, Operands, Slot, Spec, T
+from jaxgemm.problem import ceil_div
 
 SomeLabels = tuple[int | None, ...]  # None marks an axis that every device needs whole.
 
@@ -20,10 +22,21 @@ SomeLabels = tuple[int | None, ...]  # None marks an axis that every device need
 class Result(NamedTuple):
     dtype: np.dtype
     reduced: Axes = ()  # It has size 1 along these axes of the product.
+    order: Axes = ()  # It has the product's axes in this order, if that is given.
+    blocked: int | None = None  # It has an entry for each block along this axis of the product.
 
     def along(self, by_axis: Sequence[T], if_reduced: T) -> tuple[T, ...]:
         """Returns something for each of its axes, given that of the product's."""
-        return tuple(if_reduced if i in self.reduced else x for i, x in enumerate(by_axis))
+        axes = self.order or range(len(by_axis))
+        return tuple(if_reduced if i in self.reduced else by_axis[i] for i in axes)
+
+    def shape(self, product: Sequence[int]) -> tuple[int, ...]:
+        return self.along(
+            [ceil_div(x, BLOCK) if i == self.blocked else x for i, x in enumerate(product)], 1
+        )
+
+    def labels(self, product: Labels) -> SomeLabels:
+        return self.along([None if i == self.blocked else x for i, x in enumerate(product)], None)
 
 
 @dataclass(frozen=True)
@@ -57,16 +70,36 @@ class Whole:
         return self.function.reductions if self.function else ()
 
     @property
-    def results(self) -> list[Result]:
-        """What the devices return: the elementwise results, then the words of each state."""
-        stored = self.dtypes[: len(self.dtypes) - len(self.reductions)]
-        words = (Result(dtype, x.axes) for x in self.reductions for dtype in x.dtypes)
-        return [*map(Result, stored), *words]
+    def quantizations(self) -> tuple[AxisQuantization, ...]:
+        return self.function.quantizations if self.function else ()
 
-    def grouped(self, results: Sequence[T]) -> tuple[list[T], list[list[T]]]:
-        """Parts something for each of `results` into the elementwise ones and the states."""
-        flat, count = iter(results), len(self.dtypes) - len(self.reductions)
-        return [*islice(flat, count)], [[*islice(flat, len(x.dtypes))] for x in self.reductions]
+    @property
+    def elementwise(self) -> int:
+        """The number of results that are neither quantized nor reduced."""
+        return self.function.stored if self.function else len(self.dtypes)
+
+    def order_of(self, copy: Copy) -> Axes:
+        """Returns the order of all the product's axes in a quantized copy."""
+        return (*(x for x in range(len(self.shape)) if x not in copy.order), *copy.order)
+
+    @property
+    def results(self) -> list[Result]:
+        """What the devices return: the elementwise results, the words of each state, and then the
+        values and the scales of each quantized copy."""
+        words = (Result(dtype, x.axes) for x in self.reductions for dtype in x.dtypes)
+        copies = (
+            Result(dtype, order=self.order_of(copy), blocked=blocked)
+            for x in self.quantizations
+            for copy in x.copies
+            for dtype, blocked in ((x.narrow, None), (F32, copy.run[-1]))
+        )
+        return [*map(Result, self.dtypes[: self.elementwise]), *words, *copies]
+
+    def grouped(self, results: Sequence[T]) -> tuple[list[T], list[list[T]], list[T]]:
+        """Parts something for each of `results` into the elementwise ones, states and copies."""
+        flat = iter(results)
+        stored = [*islice(flat, self.elementwise)]
+        return stored, [[*islice(flat, len(x.dtypes))] for x in self.reductions], [*flat]
 
     def stored(self, by_axis: Mapping[Slot, Sequence[T]]) -> Operands[tuple[T, ...]]:
         """Puts something that each array has for each of its axes into stored order."""
