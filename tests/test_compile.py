@@ -19,6 +19,7 @@ from jaxgemm.kernels import direct, plan, sm80
 from jaxgemm.runtime import nvrtc
 from jaxgemm.transform.explain import lower_dry
 from tests import formats
+from tests import quantizing_epilogues as q
 from tests.kernels.catalogue import SM90_16_BIT, hopper
 from tests.scale import SCALE, thinned
 from tests.support import problem, spec
@@ -311,3 +312,48 @@ def test_the_kernels_chosen_for_a_reduction(name, card):
         (lowered,) = lower_dry(jaxgemm.matmul, operands, {"epilogue": epilogue})
     for launch in lowered.decision.plan.launches:
         assert_compiles_well(launch)
+
+
+def _quantizing_gelu(dtype, forms, held):
+    def epilogue(z):
+        return forms(jax.nn.gelu(z).astype(held), dtype)
+
+    return functools.partial(jaxgemm.matmul, epilogue=epilogue), (
+        spec(8192, 2048),
+        spec(2048, 8192),
+    )
+
+
+def _quantizing_swiglu(dtype, step, inputs, blocked_side):
+    operands = q.narrow_types(8192, 8192, 2048, dtype, blocked_side)
+    return step, (*operands, *[spec(8192, 8192)] * inputs)
+
+
+_REMAKING = functools.partial(q.swiglu_backward, remakes_h=True)
+QUANTIZING = {
+    "forward": (_quantizing_swiglu, q.swiglu_forward, 1, 0),
+    "forward, transposed": (_quantizing_swiglu, q.swiglu_forward, 1, 1),
+    "backward": (_quantizing_swiglu, q.swiglu_backward, 2, 0),
+    "backward with h": (_quantizing_swiglu, _REMAKING, 2, 1),
+    "rows of float32": (_quantizing_gelu, q.by_rows, F32),
+    "both ways": (_quantizing_gelu, q.both_ways, BF16),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "card"),
+    [
+        *((x, "h100") for x in QUANTIZING),
+        *thinned(list(itertools.product(QUANTIZING, ("rtx4090", *OTHER_CARDS))), 5),
+    ],
+)
+@pytest.mark.slow
+def test_the_kernel_chosen_for_a_quantizing_epilogue(name, card):
+    make, *choices = QUANTIZING[name]
+    dtype = E4M3 if targets.named(card).multiplies_float8 else jnp.int8
+    function, operands = make(dtype, *choices)
+    with jaxgemm.options(target=card, fallback="error"):
+        use = q.decision_of(function, *operands)
+    assert use.problem.quantizations
+    (launch,) = use.plan.launches
+    assert_compiles_well(launch)

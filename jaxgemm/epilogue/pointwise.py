@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr
 from jaxgemm.epilogue import views
 from jaxgemm.epilogue.elementwise import Elementwise, inline, leaf_of
 from jaxgemm.epilogue.expression import Element, Literal
-from jaxgemm.epilogue.reducing import Cut
+from jaxgemm.epilogue.reducing import Cut, is_constant
 from jaxgemm.epilogue.reduction import State
 from jaxgemm.epilogue.rounding import as_written
 from jaxgemm.epilogue.views import View
@@ -34,6 +34,7 @@ class Pointwise:
     def __init__(self, jaxpr: ClosedJaxpr, products: int, quantizes: bool = True) -> None:
         arguments, results = inline(jaxpr, products)
         self._cut = cut = Cut(results, arguments[0], quantizes)
+        self.stand_ins = tuple(i for i, x in enumerate(results) if cut.forms and is_constant(x))
         self.reductions = tuple(x.how for x in cut.reduced)
         self.quantizations = tuple(how for _, how in cut.quantized)
         self.unquantized, self.is_cut = cut.unquantized, cut.is_made

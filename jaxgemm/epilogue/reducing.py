@@ -128,8 +128,7 @@ class Cut:
     def _is_left_to_xla(self, result: Array) -> bool:
         if result.from_product or result in self._after or not (self._uses or self._quantizing):
             return result in self._after
-        is_constant = all(x.step or x.constant is not None for x in dataflow.ancestors([result]))
-        return is_constant or long_sizes(result) != long_sizes(self._product)
+        return is_constant(result) or long_sizes(result) != long_sizes(self._product)
 
     def _classify(self, array: Array, step: Step) -> None:
         follows = any(x in self._after for x in step.inputs)
@@ -178,8 +177,8 @@ class Cut:
         view = View.of(shift, whole.axes)
         while (step := view.array.step) and step.name == "broadcast_in_dim":
             view = look_through(step, view)
-        is_constant = {*axes}.isdisjoint(view.long_axes)
-        return (values, view) if is_constant and long_sizes(values) == long_sizes(terms) else None
+        is_uniform = {*axes}.isdisjoint(view.long_axes)
+        return (values, view) if is_uniform and long_sizes(values) == long_sizes(terms) else None
 
     def _shared(self, use: _Use) -> _Use:
         """Takes a maximum or a minimum from a state that has it anyway."""
@@ -189,6 +188,10 @@ class Cut:
             if is_alike and other.how.reducer in _FINDING_TOO.get(how.reducer, ()):
                 return _Use(other, 0)
         return use
+
+
+def is_constant(array: Array) -> bool:
+    return all(x.step or x.constant is not None for x in dataflow.ancestors([array]))
 
 
 def _unmerged(array: Array) -> Array:

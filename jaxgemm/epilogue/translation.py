@@ -45,6 +45,7 @@ class Fused:
     finish: Callable[..., list[jax.Array]] | None = None  # If it is cut, `Pointwise.finish`.
     quantizations: tuple[AxisQuantization, ...] = ()  # These take the results after the stored.
     unquantized: str | None = None  # It says why some array is stored, and quantized afterwards.
+    stand_ins: tuple[int, ...] = ()  # These of the epilogue's results only carry a derivative.
 
     @property
     def stored(self) -> int:
@@ -135,6 +136,7 @@ def translate(jaxpr: ClosedJaxpr, products: int, unquantized: str | None = None)
         ),
         reductions=function.reductions,
         finish=function.finish if function.is_cut else None,
+        stand_ins=function.stand_ins,
         quantizations=function.quantizations,
         unquantized=unquantized or function.unquantized,
     )

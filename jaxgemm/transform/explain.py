@@ -206,7 +206,9 @@ def _signature(lowered: dry_run.Lowered) -> str:
         text += f" in {operands[GROUP_SIZES].size} groups"
     if operands.inputs:
         text += f" with {_types(operands.inputs)}"
-    return f"{text} -> {_types(lowered.results)}"
+    fusion = lowered.decision.fusion if isinstance(lowered.decision, UseKernel) else None
+    hidden = fusion.stand_ins if isinstance(fusion, Fused) else ()
+    return f"{text} -> {_types(x for i, x in enumerate(lowered.results) if i not in hidden)}"
 
 
 def _factors(operands: Operands[Aval]) -> str:

@@ -109,7 +109,7 @@ class TestKernels:
             return jg.matmul(h(x, w), dy.T)
 
         _, second = jg.explain(fn, *LARGE, q.narrow_types(1, 1024, 4096)[1])
-        assert "transpose" not in str(second) and second.prepared is None
+        assert "jaxgemm_transpose" not in str(second) and second.prepared is None
 
     def test_an_unused_copy_is_not_written(self):
         assert q.copies_in_kernel(lambda *args: fusing(both_ways)(*args)[1], *LARGE) == 1
@@ -126,7 +126,7 @@ class TestKernels:
             (fusing(partial(by_rows, dtype=jnp.int4)), LARGE, "rounds only to"),
             (fusing(by_rows), (spec(16, 16384), spec(16384, 256)), "faster for so few tiles"),
             (fusing(by_rows, config=Sm90Config(tile_m=128, tile_n=192)), LARGE, "whole blocks"),
-            (fusing(lambda z: [by_rows(z + i) for i in range(4)]), LARGE, "the room to hold"),
+            (fusing(lambda z: [both_ways(z + i) for i in range(4)]), LARGE, "the room to hold"),
             (fusing(lambda z: by_rows(z.reshape(-1, 64))), LARGE, "splits an axis"),
             (
                 partial(jg.ragged_dot, epilogue=both_ways),

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("on_cpu")
 
 
 def arrays(*shapes):
-    return [integers(x, jax.numpy.bfloat16, seed) for seed, x in enumerate(shapes)]
+    return [integers(x, seed=seed) for seed, x in enumerate(shapes)]
 
 
 def check(kinds, fn, shapes, specs):
@@ -32,7 +32,7 @@ def check(kinds, fn, shapes, specs):
     return program
 
 
-def fusing(epilogue, out=P()):
+def fusing(epilogue, out=()):
     def product(a, b):
         return jg.matmul(a, b, out_sharding=explicit(out), epilogue=epilogue)
 

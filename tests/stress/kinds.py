@@ -11,6 +11,7 @@ from tests.kernels.choices import Choice, Unforced
 from tests.kernels.epilogues import REDUCING, ROUNDED
 from tests.kernels.gathered import Gathered
 from tests.kernels.operands import INEXACT
+from tests.kernels.quantizing import Quantizing
 from tests.kernels.symmetric import Symmetric
 from tests.stress.backends import Sanitized, kernels_lowered
 
@@ -40,6 +41,11 @@ def _weights(family, layout, dtype, block, entries):
     return Case(kernel, 19, 160, 288)
 
 
+def _quantizing(kernel, narrow="e4m3", **fields):
+    return Quantizing(kernel, 264, 272, 256, epilogue="residual", narrow=narrow, **fields)
+
+
+_IN_BLOCKS = Kernel(hopper(128, 128), "NT", "e4m3", "bf16", None, ((1, 128), None))
 _SLICED = next(config for config in tiny.CONFIGS if config.sliced)
 
 KINDS = {
@@ -85,6 +91,12 @@ KINDS = {
     "sm90-gathered-gradient": Gathered.of(ragged("sm90 pingpong", gradient=True), sides="b"),
     "sm80-symmetric": Symmetric.of(test_symmetric.AMPERE, 200, 72, epilogue="residual"),
     "sm90-symmetric": Symmetric.of(test_symmetric.PINGPONG, 456, 72, epilogue="residual"),
+    "sm80-quantizing": _quantizing(Kernel(Unforced("sm80")), "i8"),
+    "sm90-quantizing": _quantizing(_IN_BLOCKS),
+    "sm90-quantizing-pingpong": _quantizing(Kernel(hopper(128, 128, pingpong=True))),
+    "sm90-quantizing-ragged": _quantizing(
+        Kernel(hopper(128, 128)), operation="ragged_dot", groups=(70, 0, 131, 5)
+    ),
     "simt": Case(_on_cuda_cores(simt.CONFIGS[2]), 72, 88, 136),
     "simt-unaligned": Case(
         _on_cuda_cores(simt.CONFIGS[2], "TT"), 67, 77, 75, epilogue="int8 affine"
