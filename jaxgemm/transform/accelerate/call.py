@@ -109,12 +109,12 @@ def _in_reverse(
     found = with_a_loss or dequantizing.derivative(call_jaxpr, is_moving, stage)
     if found or options.batch_invariant:
         return found
-    return with_experts.derivative(call_jaxpr, is_moving, stage)
+    return with_experts.derivative(call_jaxpr, is_moving, stage, options.narrowing)
 
 
 def _for_reverse(call_jaxpr: Any, options: Options, **others: Any) -> dict[str, Any]:
     """Returns a call's parameters, with an inner call in each body that needs `_in_reverse`."""
-    marked = nesting.with_marked_bodies(call_jaxpr, _marked, options, ())
+    marked = nesting.with_marked_bodies(call_jaxpr, _marked, options)
     return {"call_jaxpr": marked, "options": options, **others}
 
 

@@ -19,11 +19,12 @@ from jax.interpreters import ad
 
 from jaxgemm.jax_internals import equations
 from jaxgemm.jax_internals.reverse_mode import Jvp
-from jaxgemm.jaxpr.dataflow import Array, Step
+from jaxgemm.jaxpr.dataflow import Array, Step, postorder
 from jaxgemm.primitive.spec import Aval
 from jaxgemm.settings import Options
 from jaxgemm.target import Target
 from jaxgemm.transform.accelerate import cross_entropy, linearizing
+from jaxgemm.transform.accelerate.experts import residuals
 from jaxgemm.transform.accelerate.graph import Graph
 
 Function = Callable[..., Any]
@@ -51,7 +52,9 @@ def derivative(
         return results, pull(cotangents)[0]
 
     types = {i: jaxpr.out_avals[i].to_ct_aval() for i in floats}
-    graph = Graph(jax.make_jaxpr(both_passes)(jaxpr.in_avals, types), False, ())
+    graph = Graph(
+        jax.make_jaxpr(both_passes)(jaxpr.in_avals, types), False, (), 1, options.narrowing
+    )
     cotangents = dict(zip(floats, graph.arguments[len(is_moving) :], strict=True))
     # Which of several cotangents are zero would show too late, and zeros could make a NaN. Solvers
     # transpose the pullback of a vector, and the new backward pass is not written as a linear one.
@@ -87,6 +90,11 @@ def _cut(graph: Graph, operands: int, results: int, cotangent: Array) -> Sequenc
     values, gradients = graph.results[:results], graph.results[results:]
     if any(x.step and x not in made for x in values):
         return None
+    if graph.narrowing:
+        repeated = residuals.repeatable(graph)[0] & made
+        wanted = [x for step in after for x in step.inputs if x in repeated]
+        again = {x.step for x in postorder(wanted, lambda x: repeated.intersection(x.sources))}
+        after, made = [*(x for x in before if x in again), *after], made - repeated
     read = [*(x for step in after for x in step.inputs), *gradients]
     saved = [x for x in dict.fromkeys(read) if x in made]
     forward = functools.partial(_run, before, arguments, [values, saved])

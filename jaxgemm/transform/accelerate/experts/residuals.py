@@ -3,6 +3,9 @@
 Those are the gathered tokens, which a kernel gathers as it loads, and the activation's arrays,
 which an epilogue computes from the first products. The last product is among them too if
 `weighting` then finds it needless.
+
+A function that quantizes saves no activation after a dense product either. The kernel of the
+derivative computes it again, and writes the copy of 8 bits that the weights' gradient needs.
 """
 
 from collections.abc import Collection, Sequence
@@ -13,6 +16,7 @@ from jaxgemm.transform.accelerate import kinds, permutations
 from jaxgemm.transform.accelerate.algebra import patterns
 from jaxgemm.transform.accelerate.experts import weighting
 from jaxgemm.transform.accelerate.graph import Graph
+from jaxgemm.transform.accelerate.narrowing import rule
 from jaxgemm.transform.accelerate.permutations.primitive import regroup_p
 
 
@@ -20,11 +24,19 @@ def ragged_dots(graph: Graph) -> list[Step]:
     return [x for x in graph.steps if x.name == "ragged_dot_general"]
 
 
+def narrowed_dots(graph: Graph) -> list[Step]:
+    """Returns the dense dots that are large enough to be narrowed, if the function quantizes."""
+    dots = filter(None, map(patterns.dot_of, graph.steps if graph.narrowing else ()))
+    dense = (x for x in dots if not x.sizes)
+    return [x.step for x in dense if rule.intensity(*x.sides) >= rule.LEAST_INTENSITY]
+
+
 def repeatable(forward: Graph) -> tuple[set[Array], set[Array]]:
     """Returns the arrays that cost a backward pass nothing, and the experts' last products."""
     products = ragged_dots(forward)
     found = {x for step in products for x in _gathering(step.inputs[0])}
     origins = {x.outputs[0]: {x.outputs[0]} for x in products}  # Cheap steps lead from these.
+    origins |= {x.outputs[0]: set() for x in narrowed_dots(forward)}
     for step in filter(_is_cheap, forward.steps):
         size = step.outputs[0].size
         is_spread = step.name == "broadcast_in_dim" and step.inputs[0].size < size
@@ -36,7 +48,7 @@ def repeatable(forward: Graph) -> tuple[set[Array], set[Array]]:
             others = (kinds.before_moves(x) for x in step.inputs if x not in own)
             if all(x.size <= size for x in own) and all(x.size < size for x in others):
                 found.update(step.outputs)
-    later = [x for x in products if x.inputs[0] in origins]
+    later = [x for x in products if origins.get(x.inputs[0])]
     earlier = {y for x in later for y in origins[x.inputs[0]]}
     return found, {x.outputs[0] for x in later} - earlier
 

@@ -10,6 +10,7 @@ from jax.extend import core
 
 from jaxgemm.jax_internals.reverse_mode import Jvp
 from jaxgemm.jaxpr.dataflow import Array
+from jaxgemm.settings import Narrowing
 from jaxgemm.transform.accelerate import linearizing
 from jaxgemm.transform.accelerate.algebra import calls, patterns
 from jaxgemm.transform.accelerate.experts import residuals
@@ -24,14 +25,19 @@ class _WithRules(Graph):
         return equation.primitive.name == "jit" and super()._can_inline(equation)
 
 
-def derivative(jaxpr: Any, is_moving: Sequence[bool], stage: Function) -> Jvp | None:
-    """Returns a rule for a call with ragged dots. `stage` accelerates a function."""
-    if not (linearizing.is_possible(jaxpr) and residuals.ragged_dots(Graph(jaxpr, False, ()))):
+def derivative(
+    jaxpr: Any, is_moving: Sequence[bool], stage: Function, narrowing: Narrowing | None
+) -> Jvp | None:
+    """Returns a rule for a call with ragged or narrowed dots. `stage` accelerates a function."""
+    if not linearizing.is_possible(jaxpr):
         return None
-    if linearizing.is_partitioned(jaxpr):  # Gathering again might be a collective.
+    if residuals.ragged_dots(Graph(jaxpr, False, (), narrowing=narrowing)):
+        if linearizing.is_partitioned(jaxpr):  # Gathering again might be a collective.
+            return None
+    elif not narrowing:
         return None
     linear = Linearized.of(jaxpr, is_moving)
-    graph = _WithRules(linear.known, False, ())
+    graph = _WithRules(linear.known, False, (), narrowing=narrowing)
     if not patterns.has_fixed_shapes(graph):
         return None
     cheap, last = residuals.repeatable(graph)

@@ -57,7 +57,7 @@ def _too_small(dot: Dot, options: Options) -> str | None:
     elif options.family:
         is_small = min(dot.sides) < BLOCK
     else:
-        is_small = _intensity(*dot.sides) < LEAST_INTENSITY
+        is_small = intensity(*dot.sides) < LEAST_INTENSITY
     return "it is too small to gain" if is_small else None
 
 
@@ -70,11 +70,12 @@ def _too_ragged(dot: Dot, card: Target, options: Options) -> str | None:
     if rows < LEAST_GROUP_ROWS:
         return "its groups are too small to gain"
     if GROUP in dot.contraction.out:
-        is_small = _intensity(*sides) < LEAST_INTENSITY_OF_SUMS[card.peaks_with_mma]
+        is_small = intensity(*sides) < LEAST_INTENSITY_OF_SUMS[card.peaks_with_mma]
     else:
-        is_small = _intensity(rows, *sides) < LEAST_INTENSITY
+        is_small = intensity(rows, *sides) < LEAST_INTENSITY
     return "it is too small to gain" if is_small else None
 
 
-def _intensity(*sides: float) -> float:
+def intensity(*sides: float) -> float:
+    """Returns the multiplications for each element of the matrices that have these sides."""
     return 1 / sum(1 / side for side in sides)
