@@ -1,7 +1,7 @@
 """`jaxgemm.options`: settings that hold for a block of code."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -54,6 +54,11 @@ def current() -> Options:
     return _context.value
 
 
+def using(chosen: Options) -> AbstractContextManager[None]:
+    """Puts exactly these options in force."""
+    return _context(chosen)
+
+
 @contextmanager
 def options(
     *,
@@ -88,7 +93,7 @@ def options(
         "batch_invariant": batch_invariant,
         "fallback": fallback,
     }
-    with _context(replace(current(), **{k: v for k, v in given.items() if v is not None})):
+    with using(replace(current(), **{k: v for k, v in given.items() if v is not None})):
         yield
 
 

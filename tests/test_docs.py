@@ -66,6 +66,10 @@ def test_accelerate_examples():
     assert run_examples("accelerate")["optimizer"].step[...] == 1
 
 
+def test_training_examples():
+    assert len(run_examples("training")["report"]) == 9
+
+
 def test_epilogues_examples(capsys):
     names = run_examples("epilogues")
     assert "epilogue fused" in capsys.readouterr().out

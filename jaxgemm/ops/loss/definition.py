@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -51,7 +51,7 @@ class Formula:
 
     def with_options(self) -> AbstractContextManager[None]:
         """Restores the call's options, since derivatives and lowering trace products later."""
-        return settings.options(**asdict(self.options))
+        return settings.using(self.options)
 
     @property
     def vocabulary_axis(self) -> int:
