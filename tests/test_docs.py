@@ -67,7 +67,7 @@ def test_accelerate_examples():
 
 
 def test_training_examples():
-    assert len(run_examples("training")["report"]) == 9
+    assert len(run_examples("training")["report"]) == 7
 
 
 def test_epilogues_examples(capsys):

@@ -41,12 +41,12 @@ def body_of(function: Any) -> Any:
     return function.regions[0].blocks[0]
 
 
-def callee_of(call: Any) -> Any:
-    """Returns a call's function, which is complete even while the module is not."""
-    module = call
-    while module.name != "builtin.module":
-        module = module.parent
-    return ir.SymbolTable(module)[_callee_name(call)]
+def callee_of(call: Any, module: Any) -> Any:
+    """Returns a call's function, which is complete even while the module is not.
+
+    The call itself may be in no module yet, as JAX lowers some rules apart and then inlines them.
+    """
+    return ir.SymbolTable(module.operation)[_callee_name(call)]
 
 
 def _callee_name(call: Any) -> str:

@@ -59,7 +59,7 @@ def _lower_on_cuda(ctx: Context, *values: ir.Value, spec: Spec, outside: Values)
         storage.read_stacks_in_place(ctx, decision)
     if is_spread and isinstance(decision, UseKernel):
         if not (reason := partitioning.obstacle(ctx, spec.options)):
-            use = storage.left_to_gather(spec, values, decision)
+            use = storage.left_to_gather(ctx, spec, values, decision)
             return _lower_spread(Partitioned(ctx, spec, stored, use, in_place), values)
         decision = UseXla(reason)
 

@@ -25,7 +25,7 @@ def _as_a_kernel_reads(source, indices, *fill):
 
 def _lower(ctx, operand):
     (aval,) = ctx.avals_in
-    rows = gathering.find(operand)
+    rows = gathering.find(operand, ctx.module_context.module)
     arrays = rows.emit(range(aval.ndim))
     types = zip(arrays, (aval.dtype, np.int32, aval.dtype), strict=False)
     avals = [jax.core.ShapedArray(tuple(x.type.shape), dtype) for x, dtype in types]
@@ -41,7 +41,7 @@ mlir.register_lowering(reread_p, _lower, cacheable=False)
 def found(gather, *args):
     """How many rows the source has, and whether there is a fill."""
     return observed(
-        lambda _, x: (y := gathering.find(x)) and (y.rows, y.has_fill),
+        lambda ctx, x: (y := gathering.find(x, ctx.module_context.module)) and (y.rows, y.has_fill),
         lambda probe, *xs: probe(gather(*xs)),
         *args,
     )
@@ -151,3 +151,14 @@ OTHERS = {
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_steps_are_left_to_xla(name):
     assert found(OTHERS[name], X, INDICES) is None
+
+
+def test_inside_a_rule_that_jax_lowers_apart_from_the_module():
+    def reread(x, indices):
+        return reread_p.bind(jnp.take(x, indices, axis=0))
+
+    outer_p = Primitive("outer")
+    outer_p.def_abstract_eval(lambda x, indices: x.update(shape=(*indices.shape, x.shape[1])))
+    mlir.register_lowering(outer_p, mlir.lower_fun(reread, multiple_results=False))
+    x, indices = jnp.arange(12.0).reshape(4, 3), jnp.array([3, 0, 0, 2, 1])
+    np.testing.assert_array_equal(jax.jit(outer_p.bind)(x, indices), x[indices])

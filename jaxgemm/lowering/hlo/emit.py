@@ -238,7 +238,7 @@ def _gathered(
     if not use.arrangement.gathers[side]:
         return
     factor = operands.slot(Role.FACTOR, side)
-    rows = gathering.find(operands[factor].value)
+    rows = gathering.find(operands[factor].value, ctx.module_context.module)
     assert rows
     source, *others = rows.emit(use.buffers[factor].order)
     if may_be_misaligned(source, ctx.module_context.module):

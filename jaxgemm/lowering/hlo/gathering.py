@@ -109,12 +109,12 @@ class Gathered:
         return _corner(value, [whole // thin for whole, thin in sizes])
 
 
-def find(operand: Any) -> Gathered | None:
+def find(operand: Any, module: Any) -> Gathered | None:
     """Follows an operand's rows back through a gather, and on to the source with the fewest."""
     if not _is_sized(operand):
         return None
     width, best = shape_of(operand)[-1], None
-    steps = [*_steps(Inlined.of(operand), width)]
+    steps = [*_steps(Inlined.of(operand, module), width)]
     for count, step in enumerate(steps, start=1):
         found = Gathered(tuple(steps[:count]), width)
         if step.result.name == _GATHER or (best and step.result.name == _BROADCAST):

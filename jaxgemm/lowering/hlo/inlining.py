@@ -25,25 +25,26 @@ class Inlined(NamedTuple):
     """A value, and the calls that lead to its function, outermost first."""
 
     value: Any
+    module: Any
     calls: tuple[Any, ...]
     outside: Any | None  # The same array in the outermost caller, if that has it.
 
     @classmethod
-    def of(cls, value: Any, calls: tuple[Any, ...] = ()) -> "Inlined":
+    def of(cls, value: Any, module: Any, calls: tuple[Any, ...] = ()) -> "Inlined":
         """Returns a value where it is computed: behind any results of calls, and any parameters."""
         outside = None
         while True:
             name, outside = producers.producer_name(value), outside if calls else value
             if name == "func.call":
                 calls = (*calls, value.owner.operation)
-                results = producers.returned_by(body_of(callee_of(calls[-1])))
+                results = producers.returned_by(body_of(callee_of(calls[-1], module)))
                 value = results[ir.OpResult(value).result_number]
             elif name is None and calls:
                 value, calls = calls[-1].operands[ir.BlockArgument(value).arg_number], calls[:-1]
             elif name == producers.CONSTRAINT and calls:
                 value = value.owner.operands[0]
             else:
-                return cls(value, calls, outside)
+                return cls(value, module, calls, outside)
 
     @property
     def name(self) -> str | None:
@@ -55,7 +56,7 @@ class Inlined(NamedTuple):
 
     @property
     def operands(self) -> list["Inlined"]:
-        return [Inlined.of(x, self.calls) for x in self.value.owner.operands]
+        return [Inlined.of(x, self.module, self.calls) for x in self.value.owner.operands]
 
     @property
     def is_in_reach(self) -> bool:
@@ -77,7 +78,7 @@ class Inlined(NamedTuple):
             copy = original.clone(ip=ir.InsertionPoint.current)
             for number, operand in enumerate(operands):
                 copy.operands[number] = operand
-            inner = (Inlined(x, self.calls, None) for x in original.results)
+            inner = (Inlined(x, self.module, self.calls, None) for x in original.results)
             copies.update(zip(inner, copy.results, strict=True))
         return copies[self]
 

@@ -46,7 +46,7 @@ def of_operands(
         for slot, found in slices.items():
             if found and all(slices.values()):  # Two factors of one side share their strides.
                 stored[slot] = Stored(types[slot], found.axis_order, found)
-    for slot, rows in _gathered(spec, sliceable).items() if sliceable else ():
+    for slot, rows in _gathered(ctx, spec, sliceable).items() if sliceable else ():
         source = None if rows.is_cast else rows.source.outside
         is_stored = source is not None and slicing.is_stored(source, module)
         picked = Picked(Gather(rows.rows, rows.has_fill), is_stored)
@@ -54,17 +54,21 @@ def of_operands(
     return stored
 
 
-def _gathered(spec: Spec, values: Sequence[ir.Value]) -> dict[Slot, gathering.Gathered]:
+def _gathered(
+    ctx: mlir.LoweringRuleContext, spec: Spec, values: Sequence[ir.Value]
+) -> dict[Slot, gathering.Gathered]:
     """Finds the gathers behind a ragged product's factors. Two of one side would need two."""
-    factors = spec.name(values).having(Role.FACTOR)
+    factors, module = spec.name(values).having(Role.FACTOR), ctx.module_context.module
     lone = (x for side in Side if len(factors.on(side)) == 1 for x in factors.on(side))
-    found = {slot: gathering.find(factors[slot]) for slot in lone if RAGGED in slot.labels}
+    found = {x: gathering.find(factors[x], module) for x in lone if RAGGED in x.labels}
     return {slot: rows for slot, rows in found.items() if rows}
 
 
-def left_to_gather(spec: Spec, values: Sequence[ir.Value], use: UseKernel) -> UseKernel:
+def left_to_gather(
+    ctx: mlir.LoweringRuleContext, spec: Spec, values: Sequence[ir.Value], use: UseKernel
+) -> UseKernel:
     """Notes the gathers before a product on several devices, whose shards see none."""
-    sides = (x for x in Side for slot in _gathered(spec, values) if slot.side == x)
+    sides = (x for x in Side for slot in _gathered(ctx, spec, values) if slot.side == x)
     return replace(use, ungathered=dict.fromkeys(sides, "its rows may lie on other devices"))
 
 
@@ -82,7 +86,7 @@ def is_free_to_overwrite(
     if not (spec.epilogue and spec.epilogue.in_place):
         return False
     buffers = spec.name(map(buffer_of, values))
-    sources = [buffer_of(x.source.value) for x in _gathered(spec, values).values()]
+    sources = [buffer_of(x.source.value) for x in _gathered(ctx, spec, values).values()]
 
     def is_spent(buffer: ir.Value) -> bool:
         """A ragged product is asked to replace another's result only if nothing else reads that."""

@@ -50,7 +50,7 @@ def find(operand: Any, module: Any) -> Source:
 
 def _gathered(operand: Any, module: Any) -> Source | None:
     shape = shape_of(operand)
-    if len(shape) != 2 or (rows := gathering.find(operand)) is None:
+    if len(shape) != 2 or (rows := gathering.find(operand, module)) is None:
         return None
     whole = None if rows.is_cast else rows.source.outside
     if rows.rows > shape[0] and (whole is None or not slicing.is_stored(whole, module)):

@@ -1,0 +1,57 @@
+"""What XLA's GPU compiler makes of a function that quantizes."""
+
+import re
+
+import jax
+import pytest
+
+import jaxgemm as jg
+from tests import gpu_compiler
+from tests.support import spec
+from tests.transform.test_accelerate_narrowing import (
+    MODELS,
+    PLACES,
+    block,
+    block_arguments,
+    squared,
+)
+
+TOKENS, HIDDEN, WIDTH = 8192, 6144, 2048
+
+
+def unrolled(layers, x):
+    for weights in layers:
+        x = block(weights, x)
+    return x
+
+
+def programs():
+    weights, x = block_arguments(spec, TOKENS, HIDDEN, WIDTH)
+    yield unrolled, ([weights] * 3, x)
+    for name in ("scan", "scan of remat"):
+        yield MODELS[name][0], block_arguments(spec, TOKENS, HIDDEN, WIDTH, 3)
+
+
+def findings():
+    """For each program, the scratch over plain JAX's, and XLA's own kernels on hidden arrays."""
+    found = []
+    for fn, args in programs():
+        loss = squared(fn)
+        # Autotuning gives products of this size to cuBLAS.
+        plain = gpu_compiler.compiled(
+            jax.grad(loss, (0, 1)), *args, xla_gpu_enable_triton_gemm=False
+        )
+        for place in PLACES.values():
+            with jg.options(target="h100"):
+                ours = gpu_compiler.compiled(place(loss, "fp8"), *args)
+            sizes = [x.memory_analysis().temp_size_in_bytes for x in (ours, plain)]
+            hidden = rf"= \(?\w+\[(?:{TOKENS}|2,{TOKENS // 2}),{HIDDEN}\]\S* fusion\(.*kind=k[LI]"
+            found.append((sizes[0] / sizes[1], re.findall(hidden, ours.as_text())))
+    return found
+
+
+@pytest.mark.slow
+@gpu_compiler.needs_plugin
+def test_memory_is_at_most_plains_and_xla_computes_no_hidden_array():
+    ratios, fusions = zip(*gpu_compiler.in_own_process(findings), strict=True)
+    assert max(ratios) <= 1 and not any(fusions)
