@@ -7,6 +7,7 @@ A command in place of the groups runs another benchmark:
   overhead     what a call costs the host
   startup      what tracing, lowering and compiling kernels cost
   contention   products beside a kernel that holds some SMs, as a collective does
+  quantize     the bandwidth of the pass that quantizes an array
 
 The exit status is 1 if a result is wrong or cannot be computed.
 """
@@ -31,6 +32,7 @@ _REPORTS = {
     "overhead": "bench.reports.overhead",
     "startup": "bench.reports.startup",
     "contention": "bench.reports.contention",
+    "quantize": "bench.reports.quantize",
 }
 _DEFAULT_GROUPS = (
     *("large", "sustained", "sm80", "small", "decode", "deep", "odd", "batch", "waves", "stores"),

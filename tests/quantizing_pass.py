@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from dataclasses import dataclass
 from unittest import mock
 
 import jax
@@ -66,3 +67,23 @@ def assert_same_bits(actual, expected):
         wide = (np.asarray(z).astype(np.float32) for z in (x, y))
         bits = (np.where(np.isnan(z), np.float32("nan"), z).view(np.uint32) for z in wide)
         np.testing.assert_array_equal(*bits, err_msg=f"result {number}")
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A kind of kernel for the stress. The array is cast to bfloat16 if it `is_cast`."""
+
+    shape: tuple[int, ...]
+    source: type
+    dtype: np.dtype
+    forms: tuple[Form, ...]
+    is_cast: bool = False
+
+    def check(self, backend):
+        fn = quantizer(
+            self.dtype, self.forms, lambda x: x.astype(jnp.bfloat16) if self.is_cast else x
+        )
+        x = varied(self.shape, self.source)
+        with backend.options(None):
+            actual = backend.run(fn, x)
+        assert_same_bits(actual, on_cpu(fn, x))

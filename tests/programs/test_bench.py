@@ -324,7 +324,7 @@ def test_a_fallback_never_counts(clock, capsys):
 
 
 @cpu_only
-@pytest.mark.parametrize("command", [[], ["ladder"], ["overhead"], ["contention"]])
+@pytest.mark.parametrize("command", [[], ["ladder"], ["overhead"], ["contention"], ["quantize"]])
 def test_measuring_needs_a_gpu(command):
     with pytest.raises(SystemExit, match="needs an NVIDIA GPU"):
         cli.main(command)

@@ -11,6 +11,7 @@ from jaxgemm.problem import Algorithm
 from jaxgemm.target import CHUNK_BYTES
 from jaxgemm.transform.explain import lower_dry
 from tests.kernels.backends import Emulator, Gpu
+from tests.quantizing_pass import passes_lowered
 from tests.stress.sanitizers import LAST_CHUNK
 from tests.support import lower_for_cuda
 
@@ -60,8 +61,10 @@ def kernels_lowered():
         figures.update({f"kernel: {x}": 1 for x in _traits(problem, config, built)})
         return built
 
-    with mock.patch.object(plan, "build", noting):
+    with mock.patch.object(plan, "build", noting), passes_lowered() as passes:
         yield figures
+    if passes:
+        figures["kernel: quantize"] = 1
     assert figures, "no kernel of jaxgemm's ran"
 
 

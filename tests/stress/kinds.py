@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import jax.numpy as jnp
+
 from jaxgemm.kernels import simt, tiny
 from tests.kernels import test_cluster_split, test_quick, test_symmetric
 from tests.kernels.backends import Emulator
@@ -13,6 +15,7 @@ from tests.kernels.gathered import Gathered
 from tests.kernels.operands import INEXACT
 from tests.kernels.quantizing import Quantizing
 from tests.kernels.symmetric import Symmetric
+from tests.quantizing_pass import E4M3, E5M2, FOUR, INT8, TILES, Pass
 from tests.stress.backends import Sanitized, kernels_lowered
 
 
@@ -97,6 +100,9 @@ KINDS = {
     "sm90-quantizing-ragged": _quantizing(
         Kernel(hopper(128, 128)), operation="ragged_dot", groups=(70, 0, 131, 5)
     ),
+    "quantize": Pass((2, 256, 384), jnp.bfloat16, E4M3, FOUR),
+    "quantize-cast": Pass((200, 376), jnp.float32, INT8, (TILES, *FOUR), is_cast=True),
+    "quantize-unaligned": Pass((251, 373), jnp.float32, E5M2, FOUR),
     "simt": Case(_on_cuda_cores(simt.CONFIGS[2]), 72, 88, 136),
     "simt-unaligned": Case(
         _on_cuda_cores(simt.CONFIGS[2], "TT"), 67, 77, 75, epilogue="int8 affine"
@@ -120,6 +126,8 @@ def enlarged(case):
 
     Normal data makes the bits depend on the order of each sum.
     """
+    if isinstance(case, Pass):
+        return replace(case, shape=(*case.shape[:-2], *(size + 4096 for size in case.shape[-2:])))
     case = replace(case, clusters=0)
     if case.groups:
         groups = tuple(23 * size for size in case.groups)
