@@ -101,8 +101,9 @@ def _batch(
     return quantize_p.bind(stack, forms=forms, **params), [0] * 2 * len(forms)
 
 
-def _prune(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """Drops the forms that nothing reads."""
+    equation = rest[-1]  # From 0.12, JAX first says which Refs are live.
     if "given" in equation.params:
         return [True] * len(equation.invars), equation
     kept = [i for i in range(len(used) // 2) if used[2 * i] or used[2 * i + 1]]

@@ -31,19 +31,15 @@ def run(
     `offsets` misaligns each kernel call's first buffers, operands then results, by that many
     elements, or for those of 4 bits, bytes.
     """
-    with jax.default_device(jax.devices("cpu")[0]), emulated(schedules, offsets):
-        # A new function, so that no cached lowering is used, or left behind.
-        return jax.device_get(jax.jit(lambda *args: fn(*args)).lower(*args).compile()(*args))
-
-
-@contextlib.contextmanager
-def emulated(schedules: Sequence[Schedule], offsets: Sequence[int] = ()):
-    """Emulates the kernels that are lowered inside. Run them there too, to learn of faults."""
     emulation = _Emulation(schedules, offsets)
-    with _cuda_rule_on_cpu(), mock.patch.object(custom_call, "emit", emulation.emit):
-        yield
+    with jax.default_device(jax.devices("cpu")[0]):
+        with _cuda_rule_on_cpu(), mock.patch.object(custom_call, "emit", emulation.emit):
+            # A new function, so that no cached lowering is used, or left behind.
+            lowered = jax.jit(lambda *args: fn(*args)).lower(*args)
+        results = jax.device_get(lowered.compile()(*args))
     if emulation.errors:
         raise emulation.errors[0]
+    return results
 
 
 @contextlib.contextmanager

@@ -9,7 +9,11 @@ from jax import lax
 import jaxgemm as jg
 from jaxgemm.dtypes import BF16, F16, F32
 from jaxgemm.epilogue.forms import Form
+from jaxgemm.kernels.quantizing_pass import Copy, Quantizing, Span, stack_of
+from jaxgemm.primitive import quantizing
 from jaxgemm.problem import Gather
+from jaxgemm.target import named
+from tests.emu import driver
 from tests.kernels.backends import ALIGNED
 from tests.quantizing_pass import (
     COLUMNS,
@@ -86,11 +90,21 @@ def test_any_size(check, shape, types):
 
 
 @pytest.mark.parametrize("dtype", [E4M3, INT8], ids=str)
+@pytest.mark.slow
 def test_square_blocks_and_other_orientations(check, dtype):
     others = Form((128, 1)), Form((1, None), transposed=True)
     fn = quantizer(dtype, (TILES, TILES._replace(transposed=True), *others))
     check(fn, varied((2, 200, 392)))
     check(fn, extreme(BF16))
+
+
+def test_maxima_that_other_shards_have_raised(check):
+    def fn(x, maxima):
+        return quantizing.bind(x, INT8, FOUR, maxima={WHOLE_COLUMNS: maxima})
+
+    x = varied((2, 136, 200))
+    (call,) = check(fn, x[0], np.abs(x).max((0, 1)).astype(F32)[None])
+    assert [copy.has_maxima for copy in call.copies] == [False, False, False, True]
 
 
 def test_misaligned_buffers(check, backend):
@@ -99,16 +113,23 @@ def test_misaligned_buffers(check, backend):
     check(quantizer(E4M3, FOUR), varied((136, 256)), offsets=(3, 5, 1, 7, 3, 1, 1, 9))
 
 
-@pytest.mark.parametrize("dtype", [E4M3, INT8], ids=str)
-def test_subnormal_numbers_are_kept(check, backend, dtype):
-    """XLA's CPU flushes them, so NumPy is the judge. Only float16's are normal as float32."""
-    source = BF16 if backend.is_hardware else F16
-    x = (np.arange(128 * 128).reshape(128, 128) % 97).astype(np.uint16).view(source)
+@pytest.mark.parametrize(("source", "dtype"), [(BF16, E4M3), (F32, INT8), (F16, INT8)], ids=str)
+def test_subnormal_numbers_are_kept(check, backend, source, dtype):
+    """XLA's CPU flushes them, even in a callback. So NumPy judges, and the emulator runs alone."""
+    bits = np.arange(128 * 128).reshape(128, 128) % 97 * (9999 if source == F32 else 1)
+    x = bits.astype(f"u{source.itemsize}").view(source)
     wide, limit = x.astype(F32), 127 if dtype == INT8 else 448
     scale = np.maximum(wide.max(1, keepdims=True) * F32.type(1 / limit), np.finfo(F32).tiny)
     quotients = wide * (1 / scale)
-    values = (np.rint(quotients) if dtype == INT8 else quotients).astype(dtype)
-    check(quantizer(dtype, [ROWS]), x, expected=[values, scale])
+    expected = [(np.rint(quotients) if dtype == INT8 else quotients).astype(dtype), scale]
+    if backend.is_hardware:
+        check(quantizer(dtype, [ROWS]), x, expected=expected)
+        return
+    matrix = stack_of(source, (1, *x.shape), (0, 128))
+    (launch,) = Quantizing(matrix, source, dtype, (Copy(False, Span.LINE),)).launches(named("h100"))
+    results = [driver.allocate(y.nbytes) for y in expected]
+    driver.run(launch, [driver.upload(x), *results], driver.Schedule(driver.Timing.LATE, 0))
+    assert [y.tobytes() for y in results] == [y.tobytes() for y in expected]
 
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2, INT8], ids=str)

@@ -12,8 +12,6 @@ import jaxgemm as jg
 from jaxgemm.dtypes import BF16, F32
 from jaxgemm.jax_internals.lowering import spread_over
 from jaxgemm.lowering.quantizing import rule
-from tests.emu import lowering
-from tests.emu.driver import Schedule, Timing
 from tests.quantizing_pass import (
     COLUMNS,
     E4M3,
@@ -35,8 +33,8 @@ KINDS = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=
 
 
 def only_planned():
-    """XLA's partitioner cannot hold the emulator's callbacks. A shard's pass is lowered and
-    dropped, and plain JAX does its work."""
+    """A shard's pass is lowered and dropped, and plain JAX does its work. The emulator's callbacks
+    cannot pass through XLA's partitioner, and on several devices they may deadlock."""
 
     def choose(ctx, operands, *, cuda, default, **_):
         results = cuda(ctx, *operands)
@@ -51,10 +49,7 @@ def run(fn, x, spec, kind):
     x[..., 5, 7] = np.nan
     placed = jax.device_put(x, NamedSharding(mesh, spec))
     options = jg.options(target="h100", batch_invariant=True)
-    kernels = (
-        only_planned() if kind == AxisType.Auto else lowering.emulated([Schedule(Timing.LATE, 0)])
-    )
-    with jax.set_mesh(mesh), options, passes_lowered() as calls, kernels:
+    with jax.set_mesh(mesh), options, passes_lowered() as calls, only_planned():
         program = compiled(fn, placed)
         actual = jax.device_get(program(placed))
     assert_same_bits(actual, on_cpu(fn, x))
@@ -136,3 +131,16 @@ def test_under_vmap_with_a_mesh_axis(kind):
 
     (call,), moved = run(fn, varied((2, 136, 144)), P("a"), kind)
     assert (call.source.stack, moved) == ((1, 1, 1), {})
+
+
+@KINDS
+def test_inside_a_shard_map_that_leaves_an_axis(kind):
+    quantize, specs = quantizer(INT8, [ROWS]), {"in_specs": P("a"), "out_specs": P("a")}
+
+    def fn(x):
+        if jax.sharding.get_abstract_mesh().empty:
+            return quantize(x)
+        return jax.shard_map(quantize, axis_names={"a"}, **specs)(x)
+
+    (call,), moved = run(fn, varied((200, 512)), P("a", "b"), kind)
+    assert (call.source.outer, call.source.inner, moved) == (100, 256, {})
