@@ -27,31 +27,34 @@ def unrolled(layers, x):
 
 def programs():
     weights, x = block_arguments(spec, TOKENS, HIDDEN, WIDTH)
-    yield unrolled, ([weights] * 3, x)
+    yield "unrolled", unrolled, ([weights] * 3, x)
     for name in ("scan", "scan of remat"):
-        yield MODELS[name][0], block_arguments(spec, TOKENS, HIDDEN, WIDTH, 3)
+        yield name, MODELS[name][0], block_arguments(spec, TOKENS, HIDDEN, WIDTH, 3)
 
 
 def findings():
     """For each program, the scratch over plain JAX's, and XLA's own kernels on hidden arrays."""
-    found = []
-    for fn, args in programs():
+    found = {}
+    for name, fn, args in programs():
         loss = squared(fn)
         # Autotuning gives products of this size to cuBLAS.
         plain = gpu_compiler.compiled(
             jax.grad(loss, (0, 1)), *args, xla_gpu_enable_triton_gemm=False
         )
-        for place in PLACES.values():
+        for where, place in PLACES.items():
             with jg.options(target="h100"):
                 ours = gpu_compiler.compiled(place(loss, "fp8"), *args)
             sizes = [x.memory_analysis().temp_size_in_bytes for x in (ours, plain)]
             hidden = rf"= \(?\w+\[(?:{TOKENS}|2,{TOKENS // 2}),{HIDDEN}\]\S* fusion\(.*kind=k[LI]"
-            found.append((sizes[0] / sizes[1], re.findall(hidden, ours.as_text())))
+            found[f"{name} {where}"] = sizes[0] / sizes[1], re.findall(hidden, ours.as_text())
     return found
 
 
 @pytest.mark.slow
 @gpu_compiler.needs_plugin
 def test_memory_is_at_most_plains_and_xla_computes_no_hidden_array():
-    ratios, fusions = zip(*gpu_compiler.in_own_process(findings), strict=True)
+    found = gpu_compiler.in_own_process(findings)
+    if jax.__version_info__ < (0, 11):  # There, this scan saves all that it does in plain JAX.
+        assert found.pop("scan inside grad")[0] < 1.01
+    ratios, fusions = zip(*found.values(), strict=True)
     assert max(ratios) <= 1 and not any(fusions)
