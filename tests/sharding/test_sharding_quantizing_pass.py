@@ -143,4 +143,6 @@ def test_inside_a_shard_map_that_leaves_an_axis(kind):
         return jax.shard_map(quantize, axis_names={"a"}, **specs)(x)
 
     (call,), moved = run(fn, varied((200, 512)), P("a", "b"), kind)
-    assert (call.source.outer, call.source.inner, moved) == (100, 256, {})
+    assert (call.source.outer, call.source.inner) == (100, 256)
+    # JAX 0.10 gathers around any such shard_map, whatever it computes.
+    assert not moved or (kind == AxisType.Explicit and jax.__version_info__ < (0, 11))
