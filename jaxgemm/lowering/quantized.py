@@ -145,7 +145,7 @@ class _Rewrite:
         if by_group is not None:
             scales[by_group] = scales[by_group].update(shape=(1, *scales[by_group].shape[1:]))
         jaxpr, _ = tracing.trace(scaling_first, [product, *scales, *self.types.inputs])
-        return Epilogue(jaxpr, products=1, in_place=bool(epilogue and epilogue.in_place))
+        return replace(epilogue, jaxpr=jaxpr) if epilogue else Epilogue(jaxpr, 1, in_place=False)
 
 
 def _ranked(found: list[_Rewrite], types: Operands[Aval], batch_invariant: bool) -> list[_Rewrite]:

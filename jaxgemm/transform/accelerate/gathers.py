@@ -1,4 +1,4 @@
-"""Foresees the gathers that lowering will fold into ragged products.
+"""Foresees the gathers that lowering will fold into ragged products and the quantizing pass.
 
 Such a gather stores nothing, but needs its source in memory. lowering/hlo/gathering.py has the last
 word, so a wrong guess here costs time, and never changes a result.
@@ -33,10 +33,15 @@ def way_back(rows: Array) -> list[Array]:
 
 
 def readers(graph: Graph) -> dict[Step, list[list[Array]]]:
-    """Returns each ragged dot that gathers, with the way back from each factor that it gathers."""
+    """Returns each step that gathers, with the way back from each operand that it gathers."""
     steps = () if graph.is_spread or graph.is_eager else graph.steps
-    ways = {x: [*filter(None, map(way_back, row_factors(x)))] for x in steps}
+    ways = {x: [*filter(None, map(way_back, _read_by_rows(x)))] for x in steps}
     return {step: own for step, own in ways.items() if own}
+
+
+def _read_by_rows(step: Step) -> list[Array]:
+    is_a_pass = kinds.quantizes(step) and step.inputs[0].aval.ndim == 2
+    return step.inputs[:1] if is_a_pass else row_factors(step)
 
 
 def _before(rows: Array) -> Iterator[Array]:

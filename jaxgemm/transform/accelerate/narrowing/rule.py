@@ -19,11 +19,11 @@ from jaxgemm.transform.accelerate.narrowing import sensitive
 # With fewer multiplications for each element of its three matrices, quantizing those takes a
 # product about as long as 8 bits save it.
 LEAST_INTENSITY = 384
-# Quantizing a weight moves three bytes. Hopper takes about this many rows to make up for those.
-LEAST_GROUP_ROWS = 1024
-# A sum over groups needs padded copies of both operands, which no other product shares, and scales
-# on both sides, which slow wgmma more than mma.sync. Only its operands' elements count here.
-LEAST_INTENSITY_OF_SUMS = {True: 1024, False: 3072}  # The key is whether mma.sync multiplies.
+# A ragged product's copies serve it alone, and each takes about 4 bytes of traffic an element. So
+# it needs this many multiplications for each element of a group's operands, and a K as long.
+LEAST_RAGGED_INTENSITY = 1024
+# A sum over groups has scales on both sides, with which wgmma saves only a third as much time.
+_FOR_SUMS_ON_WGMMA = 3
 
 _DEFAULT_PRECISIONS = None, (lax.Precision.DEFAULT, lax.Precision.DEFAULT)
 
@@ -63,17 +63,15 @@ def _too_small(dot: Dot, options: Options) -> str | None:
 
 def _too_ragged(dot: Dot, card: Target, options: Options) -> str | None:
     """Judges a group of the mean size."""
-    rows = dot.size(RAGGED) / dot.size(GROUP)
-    sides = [size for label, size in dot.extents.items() if label not in (GROUP, RAGGED)]
+    sizes = dot.extents | {RAGGED: dot.size(RAGGED) // dot.size(GROUP)}
     if options.batch_invariant or options.family:
-        return "it is too small to gain" if min(sides) < BLOCK else None
-    if rows < LEAST_GROUP_ROWS:
-        return "its groups are too small to gain"
-    if GROUP in dot.contraction.out:
-        is_small = intensity(*sides) < LEAST_INTENSITY_OF_SUMS[card.peaks_with_mma]
-    else:
-        is_small = intensity(rows, *sides) < LEAST_INTENSITY
-    return "it is too small to gain" if is_small else None
+        is_small = min(x for label, x in sizes.items() if label not in (GROUP, RAGGED)) < BLOCK
+        return "it is too small to gain" if is_small else None
+    (k,) = (sizes[x] for x in dot.contraction.lhs if x not in (*dot.contraction.out, GROUP))
+    sides = [sizes[x] for x in dot.contraction.out if x != GROUP]
+    factor = _FOR_SUMS_ON_WGMMA if GROUP in dot.contraction.out and not card.peaks_with_mma else 1
+    is_small = min(k, intensity(*sides) / factor) < LEAST_RAGGED_INTENSITY
+    return "its groups are too small to gain" if is_small else None
 
 
 def intensity(*sides: float) -> float:
