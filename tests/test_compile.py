@@ -276,6 +276,23 @@ def test_the_kernel_chosen_for_scales_of_each_row(card, dtype, sides):
         assert use.config.oriented(use.problem).scales[1] is None
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("card", "dtype"), thinned(ON_8_BITS, 2))
+def test_the_kernels_chosen_for_experts_on_8_bits(card, dtype):
+    def products(tokens, indices, w, cotangent, sizes):
+        y, pull_back = jax.vjp(lambda x, w: lax.ragged_dot(x, w, sizes), tokens[indices], w)
+        return y, pull_back(cotangent)
+
+    step = jaxgemm.accelerate(products, quantize="fp8" if dtype == E4M3 else "int8")
+    indices, sizes = spec(32768, dtype=jnp.int32), spec(8, dtype=jnp.int32)
+    operands = spec(16384, 4096), indices, spec(8, 4096, 14336), spec(32768, 14336), sizes
+    with jaxgemm.options(target=card, fallback="error"):
+        uses = [x.decision for x in lower_dry(step, operands, {})]
+    assert [x.problem.bits for x in uses] == [8] * 3
+    for use in uses:
+        assert_compiles_well(use.plan.gemm)
+
+
 @pytest.mark.parametrize(
     ("card", "splits", "both"),
     thinned(

@@ -12,7 +12,8 @@ from tests.kernels.catalogue import hopper, ragged
 from tests.kernels.choices import Choice, Unforced
 from tests.kernels.epilogues import REDUCING, ROUNDED
 from tests.kernels.gathered import Gathered
-from tests.kernels.operands import INEXACT
+from tests.kernels.in_blocks import InBlocks
+from tests.kernels.operands import INEXACT, WHOLE
 from tests.kernels.quantizing import Quantizing
 from tests.kernels.symmetric import Symmetric
 from tests.quantizing_pass import E4M3, E5M2, FOUR, INT8, TILES, Pass
@@ -49,6 +50,7 @@ def _quantizing(kernel, narrow="e4m3", **fields):
 
 
 _IN_BLOCKS = Kernel(hopper(128, 128), "NT", "e4m3", "bf16", None, ((1, 128), None))
+_IN_BLOCKS = Kernel(Choice("sm80", -1), "NT", "i8", "f32", blocks=((1, 128), (WHOLE, 1)))
 _SLICED = next(config for config in tiny.CONFIGS if config.sliced)
 
 KINDS = {
@@ -92,6 +94,12 @@ KINDS = {
     "sm90-gathered": Gathered.of(ragged("sm90 cluster_m", epilogue="mixed"), mode="fill"),
     "sm90-gathered-transposed": Gathered.of(ragged("sm90 transposed")),
     "sm90-gathered-gradient": Gathered.of(ragged("sm90 pingpong", gradient=True), sides="b"),
+    "sm80-int8-blocks": Case(_IN_BLOCKS, 72, 88, 656),
+    "sm80-ragged-blocks": InBlocks.of("sm80", -1, "i8"),
+    "sm90-ragged-blocks": InBlocks.of("sm90 cluster_n"),
+    "sm90-gathered-fp8": Gathered.of(
+        ragged("sm90", dtype="e4m3", out="f32", blocks=((1, WHOLE), (128, 1)), layout="NT", k=288)
+    ),
     "sm80-symmetric": Symmetric.of(test_symmetric.AMPERE, 200, 72, epilogue="residual"),
     "sm90-symmetric": Symmetric.of(test_symmetric.PINGPONG, 456, 72, epilogue="residual"),
     "sm80-quantizing": _quantizing(Kernel(Unforced("sm80")), "i8"),

@@ -46,10 +46,13 @@ def added(
 
 
 def _readers(array: Array, program: Program) -> Iterator[Step]:
-    """Yields the steps that read an array, or its quantized copies."""
+    """Yields the steps that read an array, or its quantized copies, whose rows may be gathered."""
     for step in program.users(array):
-        copies = (y for x in step.outputs for y in program.users(x))
-        yield from copies if kinds.quantizes(step) else [step]
+        later = (y for x in step.outputs for y in program.users(x))
+        if kinds.quantizes(step) or (step.name == "gather" and all(map(kinds.quantizes, later))):
+            yield from (y for x in step.outputs for y in _readers(x, program))
+        else:
+            yield step
 
 
 def _has_room(kernel: Kernel) -> bool:
