@@ -50,7 +50,7 @@ def _quantizing(kernel, narrow="e4m3", **fields):
 
 
 _IN_BLOCKS = Kernel(hopper(128, 128), "NT", "e4m3", "bf16", None, ((1, 128), None))
-_IN_BLOCKS = Kernel(Choice("sm80", -1), "NT", "i8", "f32", blocks=((1, 128), (WHOLE, 1)))
+_INT8_IN_BLOCKS = Kernel(Choice("sm80", -1), "NT", "i8", "f32", blocks=((1, 128), (WHOLE, 1)))
 _SLICED = next(config for config in tiny.CONFIGS if config.sliced)
 
 KINDS = {
@@ -94,7 +94,7 @@ KINDS = {
     "sm90-gathered": Gathered.of(ragged("sm90 cluster_m", epilogue="mixed"), mode="fill"),
     "sm90-gathered-transposed": Gathered.of(ragged("sm90 transposed")),
     "sm90-gathered-gradient": Gathered.of(ragged("sm90 pingpong", gradient=True), sides="b"),
-    "sm80-int8-blocks": Case(_IN_BLOCKS, 72, 88, 656),
+    "sm80-int8-blocks": Case(_INT8_IN_BLOCKS, 72, 88, 656),
     "sm80-ragged-blocks": InBlocks.of("sm80", -1, "i8"),
     "sm90-ragged-blocks": InBlocks.of("sm90 cluster_n"),
     "sm90-gathered-fp8": Gathered.of(

@@ -55,7 +55,7 @@ def narrow(name, fn, *args):
 
 
 def operands(dtype=BF16):
-    shapes = (ROWS, 208), (len(SIZES), 208, 136), (ROWS, 136)
+    shapes = (ROWS, 240), (len(SIZES), 240, 144), (ROWS, 144)
     return [*(normal(*x, dtype=dtype) for x in shapes), SIZES]
 
 
@@ -85,7 +85,7 @@ def test_all_three_products_have_the_error_of_8_bits(name, dtype):
 def test_each_group_keeps_its_accuracy_at_any_magnitude(name):
     x, w, cotangent, _ = operands()
     factors = np.repeat(np.float32([1e-12, 1, 1e9, 1e-6, 1, 1e20]), [*SIZES, ROWS - EDGES[-1]])
-    columns = 10.0 ** normal(208, scale=3).astype(F32)
+    columns = 10.0 ** normal(240, scale=3).astype(F32)
     args = (x * columns).astype(BF16), w, (cotangent * factors[:, None]).astype(BF16), SIZES
     (*_, actual), (*_, expected) = narrow(name, linear, *args), in_float32(linear, *args)
     assert error(actual[SIZES > 0], expected[SIZES > 0], axis=2) < 2 * TOLERANCE[name]
@@ -115,7 +115,7 @@ GATHERS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("how", GATHERS)
 def test_quantizing_before_a_gather_changes_no_value(how):
-    (_, *others), tokens = operands(), normal(90, 208)
+    (_, *others), tokens = operands(), normal(90, 240)
     indices = np.random.default_rng(0).integers(90, size=ROWS, dtype=np.int32)
     indices[[5, 140]] = 90, -200
 
