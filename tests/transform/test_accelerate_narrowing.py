@@ -263,6 +263,25 @@ def test_sensitive_products_keep_their_precision_in_both_passes(fn, reason, kept
     assert len(wide) == kept and all(reason in why(x) for x in wide)
 
 
+def shifted_logits(x, w):
+    return jax.nn.log_softmax((x @ w)[:-1])
+
+
+def attention_with_a_sink(x, w):
+    logits = jnp.concatenate([(x @ w) @ x.T, x[:, :1]], axis=1)
+    return jax.nn.softmax(logits)[:, :-1] @ x
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(
+    ("fn", "narrow", "total"),
+    [(attention, 3, 9), (attention_with_a_sink, 3, 9), (router, 0, 3), (shifted_logits, 0, 3)],
+)
+def test_derivatives_are_kept_outside_any_inner_call_too(fn, narrow, total, place):
+    records = report(PLACES[place](squared(fn), "int8"), spec(4096, 2048), spec(2048, 2048))
+    assert count_narrow(records) == (narrow, total)
+
+
 def test_weights_that_are_quantized_already_stay_as_they_are():
     fn = jg.accelerate(lambda x, w, scale: x @ (w.astype(BF16) * scale), quantize="fp8")
     (record,) = report(fn, spec(4096, 2048), spec(2048, 2048, dtype=jnp.int8), spec(2048))

@@ -1,9 +1,11 @@
 """Finds the products that keep their precision at any size, by what the function does with them.
 
-A derivative's products no longer show that. But JAX gives each the traceback of the product that it
-comes from, which is therefore its `Origin`.
+A derivative's products no longer show that. But when JAX differentiates a jaxpr, it gives each the
+traceback of the product that it comes from, which is its `Origin`. Derivatives taken inside
+the function have new tracebacks, and are found by their operands.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -43,13 +45,34 @@ def _sensitive(jaxpr: Any) -> Found:
     ranked = [x.inputs[0] for x in graph.steps if x.name in _CHOICES]
     for roots, why in ((powers, _SOFTMAX), (ranked, _CHOICE)):
         makers = (x.step for x in postorder(roots, _sources) if x.step)
-        yield from ((x, why) for x in makers if kinds.is_dot(x))
+        yield from ((x, why) for x in _with_derivatives(makers, graph))
     users = (step for x in _after(powers, graph, kinds.is_lazy) for step in graph.users[x])
-    yield from ((x, _PROBABILITIES) for x in users if kinds.is_dot(x))
+    yield from ((x, _PROBABILITIES) for x in _with_derivatives(users, graph))
     for step in _after_the_backward_pass(graph):
         yield from ((x, _OPTIMIZER) for x in _dots_in(step))
     for callee in (x for step in graph.steps for x in _callees(step)):
         yield from _sensitive(callee)
+
+
+def _with_derivatives(steps: Iterable[Step], graph: Graph) -> Iterator[Step]:
+    """Yields the dots among some steps, and those of the backward pass that come from them."""
+
+    def sizes(dot: Step) -> Counter[Any]:
+        return Counter(x.aval.size for x in (*dot.inputs, *dot.outputs))
+
+    def is_backward(dot: Step) -> bool:
+        return "transpose" in equations.transformations_of(dot.equation)
+
+    for dot in filter(kinds.is_dot, steps):
+        yield dot
+        if not is_backward(dot):
+            users = (step for x in _after(dot.inputs, graph, _moves) for step in graph.users[x])
+            later = (x for x in users if kinds.is_dot(x) and is_backward(x))
+            yield from (x for x in later if sizes(x) == sizes(dot))
+
+
+def _moves(step: Step) -> bool:
+    return kinds.only_moves(step) or step.name == "convert_element_type"
 
 
 def _sources(array: Array) -> list[Array]:
@@ -73,6 +96,8 @@ def _constrains(step: Step | None) -> bool:
 
 
 def _is_repeated(source: Array, result: Array) -> bool:
+    if result.step and result.step.name in ("concatenate", "pad"):
+        return source.aval.shape == ()
     sizes = [getattr(x.aval, "size", 1) for x in (source, result)]
     return all(isinstance(x, int) for x in sizes) and sizes[0] < sizes[1]
 
@@ -81,7 +106,7 @@ def _is_summed(power: Array, graph: Graph) -> bool:
     """Says whether exponentials are summed as a softmax's are, perhaps after a cast or a mask."""
 
     def keeps(step: Step) -> bool:
-        return kinds.only_moves(step) or step.name in ("convert_element_type", "select_n")
+        return _moves(step) or step.name == "select_n"
 
     users = (step for x in _after([power], graph, keeps) for step in graph.users[x])
     return any(step.name == "reduce_sum" for step in users)
