@@ -51,10 +51,12 @@ struct QuantizedCopy {
 #pragma unroll 1
     for (int block = 0; block < kLength / kLineLength; ++block) {
       const int start = at.inner + block * kLineLength;
+      // This is start / kLineLength, for which ptxas would keep the tile's number in a register.
+      const int earlier = blocks - ceil_div(inner - start, kLineLength);
       TileQuantizer<Tile, kWay, Team::kWarps>::run(
           tile + block * kPitch, ptx::opaque(Team::rank()),
           Window<Q>{values + first * inner + start, stride * inner, outer_left, inner - start},
-          OwnScales{scales + first * blocks + start / kLineLength, stride * blocks});
+          OwnScales{scales + first * blocks + earlier, stride * blocks});
     }
   }
 };
@@ -120,7 +122,12 @@ struct QuantizingEpilogue : Epilogue<Fusion, Sinks...> {
   }
 
   template <class Acc>
-  JAXGEMM_DEVICE void run(Acc& acc, const Work& work, WarpOrigin origin, Writers& writers) const {
+  JAXGEMM_DEVICE void run(Acc& acc, Work work, WarpOrigin origin, Writers& writers) const {
+    // Terms that are shared with `prepare` or with the operands would outlast the mainloop, and
+    // spill.
+    work.row = ptx::opaque(work.row);
+    work.column = ptx::opaque(work.column);
+    for (int& index : work.batch) index = ptx::opaque(index);
     Team::sync();  // Others may still be reading the last tile, or the stages in its place.
     Base::run(acc, work, origin, writers);
     Team::sync();
