@@ -27,7 +27,7 @@ _REDUCING |= {Reducer.ARGMAX: 6, Reducer.ARGMIN: 6}
 # Over rows, each word adds shuffles and the traffic of its partial states, worth this many.
 _ACROSS_LANES = 12
 _ROWS_OF_A_STATE = 16  # That is for a state of so many values.
-_QUANTIZING = 6  # A quantized copy takes about this many instructions for an element.
+_QUANTIZING = 7  # A quantized copy takes about this many instructions for an element.
 
 
 class Instance(NamedTuple):

@@ -53,7 +53,7 @@ struct QuantizedCopy {
       const int start = at.inner + block * kLineLength;
       // This is start / kLineLength, for which ptxas would keep the tile's number in a register.
       const int earlier = blocks - ceil_div(inner - start, kLineLength);
-      TileQuantizer<Tile, kWay, Team::kWarps>::run(
+      TileQuantizer<Tile, kWay, Team::kWarps, 2>::run(
           tile + block * kPitch, ptx::opaque(Team::rank()),
           Window<Q>{values + first * inner + start, stride * inner, outer_left, inner - start},
           OwnScales{scales + first * blocks + earlier, stride * blocks});
