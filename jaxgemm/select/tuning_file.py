@@ -12,6 +12,7 @@ A key is made of these parts, with "; " between them. They describe a problem, a
     bfloat16 1x1x1x256x1024 by 0,0,0,1024,1    a, then b and the result: dtype, extents, strides
     ... by 0,0,0,1024,1 from 2                 the start's alignment, if only that is unaligned
     add,max in JAX 0.10.2 of 1 to bfloat16     if fused: the function, products and results
+    ... to bfloat16 as int8 along N and M      a result that is quantized, and its copies
     bfloat16 by 0,0,0,1                        each array that the function reads
     highest                                    any algorithm but the default
     4 groups of rows                           if ragged

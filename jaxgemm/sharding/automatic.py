@@ -9,9 +9,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    CompoundFactor,
+    SdyShardingRule,
+    custom_partitioning,
+)
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from jaxgemm.epilogue.forms import BLOCK
 from jaxgemm.primitive.spec import Operands, Side, Slot
 from jaxgemm.problem import Role
 from jaxgemm.sharding.grid import Grid, Tiling, spec
@@ -19,7 +25,7 @@ from jaxgemm.sharding.meshes import Reader
 from jaxgemm.sharding.moves import Gather, Keep, Permute
 from jaxgemm.sharding.routes import Route
 from jaxgemm.sharding.shards import Shard
-from jaxgemm.sharding.whole import SomeLabels, Whole
+from jaxgemm.sharding.whole import Result, SomeLabels, Whole
 
 NO_MESH = jax.sharding.AbstractMesh((), ())
 
@@ -48,9 +54,29 @@ def _rule(whole: Whole) -> SdyShardingRule:
     """Makes shardings propagate as they do through `dot_general`."""
     names = {label: f"f{i}" for i, label in enumerate(whole.extents)}
     unrelated = (f"u{i}" for i in itertools.count())
+    # An axis of several whole quantized blocks has two factors, of which the scales have the first.
+    blocked = {whole.spec.product[x.blocked] for x in whole.results if x.blocked is not None}
+    inner = {
+        x: f"b{names[x]}"
+        for x in sorted(blocked)
+        if whole.extents[x] % BLOCK == 0 and whole.extents[x] > BLOCK
+    }
+    sizes: dict[str, Any] = dict.fromkeys(inner.values(), BLOCK)
+
+    def factors(label: int | None) -> Any:
+        if label is None:
+            return next(unrelated)
+        return CompoundFactor(names[label], inner[label]) if label in inner else names[label]
 
     def mapping(labels: SomeLabels) -> ArrayMapping:
-        return ArrayMapping(*(next(unrelated) if x is None else names[x] for x in labels))
+        return ArrayMapping(*map(factors, labels))
+
+    def of_result(result: Result) -> ArrayMapping:
+        by_axis = [*map(factors, whole.spec.product)]
+        if result.blocked is not None:
+            label = whole.spec.product[result.blocked]
+            by_axis[result.blocked] = names[label] if label in inner else None
+        return ArrayMapping(*(x or next(unrelated) for x in result.along(by_axis, None)))
 
     # A bias would take on the sharding of a weight's columns, only to be gathered as that is.
     def propagated(slot: Slot, labels: SomeLabels) -> SomeLabels:
@@ -59,8 +85,9 @@ def _rule(whole: Whole) -> SdyShardingRule:
 
     return SdyShardingRule(
         tuple(mapping(propagated(*pair)) for pair in whole.labels({}).items()),
-        tuple(mapping(x.labels(whole.spec.product)) for x in whole.results),
+        tuple(map(of_result, whole.results)),
         reduction_factors=tuple(names[x] for x in names if x not in whole.spec.product),
+        **sizes,
     )
 
 

@@ -35,9 +35,6 @@ class Result(NamedTuple):
             [ceil_div(x, BLOCK) if i == self.blocked else x for i, x in enumerate(product)], 1
         )
 
-    def labels(self, product: Labels) -> SomeLabels:
-        return self.along([None if i == self.blocked else x for i, x in enumerate(product)], None)
-
 
 @dataclass(frozen=True)
 class Whole:

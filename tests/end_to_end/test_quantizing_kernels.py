@@ -122,6 +122,52 @@ def test_vmap(backend, target):
     check(backend, fn, *bf16((2, 136, 32), (32, 144)), copies=2)
 
 
+def test_scan(backend, target):
+    def fn(x, weights):
+        return jax.lax.map(lambda w: fusing(lambda z: both_ways(rounded(z)))(x, w), weights)
+
+    check(backend, fn, *bf16((136, 32), (2, 32, 144)), copies=2)
+
+
+OPERANDS = {
+    "one row": (lambda: bf16((1, 64), (64, 200)), {}, 1),
+    "a vector": (lambda: bf16((64,), (64, 200)), {}, 1),
+    "one column": (lambda: bf16((200, 64), (64, 1)), {}, 0),
+    "unaligned rows": (lambda: bf16((136, 67), (67, 141)), {}, 1),
+    "tf32": (lambda: [integers((136, 64)), integers((64, 144))], {}, 1),
+    "highest": (lambda: [integers((136, 64)), integers((64, 144))], {"precision": "highest"}, 0),
+    "integers": (lambda: [integers(x, np.int8) for x in ((136, 64), (64, 144))], {}, 1),
+    "weights": (lambda: [*bf16((136, 256)), quantized((256, 144), block=(128, 1))], {}, 1),
+}
+
+
+@pytest.mark.parametrize("name", OPERANDS)
+def test_operands(backend, target, name):
+    operands, keywords, copies = OPERANDS[name]
+    fn = fusing(lambda z: by_rows(rounded(z.astype(np.float32))), **keywords)
+    with jg.options(fallback="xla"):
+        check(backend, fn, *operands(), copies=copies)
+
+
+def test_gathered_ragged_rows(backend, target):
+    def fn(x, rows, w, sizes):
+        return jg.ragged_dot(x[rows], w, sizes, epilogue=lambda z: by_rows(rounded(z)))
+
+    x, w = bf16((100, 64), (3, 64, 144))
+    args = x, np.arange(300, dtype=np.int32) * 7 % 100, w, np.array([40, 150, 110], np.int32)
+    with jg.options(fallback="xla"):
+        assert any(q.decision_of(fn, *args).problem.gathers)
+        check(backend, fn, *args, copies=1)
+
+
+def test_tiles_that_are_claimed(backend):
+    tile = sm90.Sm90Config(tile_m=128, tile_n=128, dynamic=True)
+    for config in (tile, replace(tile, pingpong=True)):
+        fn = fusing(lambda z: both_ways(rounded(z)), config=config)
+        with backend.options("sm90", sms=2):
+            check(backend, fn, *bf16((300, 64), (64, 400)), copies=2)
+
+
 def test_gated_products(backend, target):
     def fn(x, gate, up):
         products = [describe(x, w, Keywords()) for w in (gate, up)]

@@ -40,3 +40,15 @@ def test_shardings_that_disagree_raise_one_class_of_error():
     shardings = (jax.NamedSharding(mesh, jax.P(axis)) for axis in "xy")
     with pytest.raises(tracers.ShardingTypeError):
         jax.eval_shape(jnp.add, *(jax.ShapeDtypeStruct((4,), "f", sharding=x) for x in shardings))
+
+
+def test_whether_a_transformation_is_running():
+    seen = []
+
+    def note(x):
+        seen.append(tracers.is_transforming())
+        return x.sum()
+
+    for function in (note, jax.jit(note), jax.grad(note), jax.vmap(note)):
+        function(jax.numpy.ones(2))
+    assert seen == [False, True, True, True]

@@ -9,7 +9,7 @@ import pytest
 
 import jaxgemm as jg
 from jaxgemm.kernels.sm90.config import Sm90Config
-from jaxgemm.select import tuning_file
+from jaxgemm.select import trial, tuning_file
 from tests import quantizing_epilogues as q
 from tests.quantizing_epilogues import both_ways, by_rows, rounded
 from tests.support import integers, lower_for_cuda, spec
@@ -38,6 +38,12 @@ def test_a_quantized_result_takes_one_entry_of_the_dtypes():
     assert (result.scale.dtype, z.dtype) == (np.float32, np.float16)
     with pytest.raises(TypeError, match="has int8 for a Quantized of float8_e4m3fn"):
         fn(X, W, preferred_element_type=(np.int8, None))
+
+
+def test_empty_axes():
+    for m, k in ((0, 16), (8, 0)):
+        x, w = jnp.ones((m, k)), jnp.ones((k, 256))
+        q.assert_same_bits(fusing(by_rows)(x, w), by_rows(x @ w))
 
 
 def mlp(x, w, v, bias, *, is_fused, forms=by_rows):
@@ -111,6 +117,11 @@ class TestKernels:
         _, second = jg.explain(fn, *LARGE, q.narrow_types(1, 1024, 4096)[1])
         assert "jaxgemm_transpose" not in str(second) and second.prepared is None
 
+    def test_batch_invariance_and_accelerate_keep_the_kernel(self):
+        assert q.copies_in_kernel(jg.accelerate(fusing(both_ways)), *LARGE) == 2
+        with jg.options(batch_invariant=True):
+            assert q.copies_in_kernel(fusing(by_rows), spec(3, 1024), LARGE[1]) == 1
+
     def test_an_unused_copy_is_not_written(self):
         assert q.copies_in_kernel(lambda *args: fusing(both_ways)(*args)[1], *LARGE) == 1
 
@@ -153,6 +164,13 @@ class TestKernels:
         ]
         keys = [tuning_file.key(x.problem, x.target, x.options) for x in uses]
         assert len({tuning_file._meaning(x).problem for x in keys}) == len(epilogues)
+
+    def test_autotune_allocates_each_copy(self):
+        args = spec(3, 4000, 1024), spec(3, 1024, 4112)
+        buffers = q.decision_of(fusing(both_ways), *args).problem.buffers
+        results = jax.tree.leaves(jax.eval_shape(fusing(both_ways), *args))
+        allocated = [trial._flat(x) for x in buffers if x.role.is_written]
+        assert [(x.size, x.dtype) for x in allocated] == [(x.size, x.dtype) for x in results]
 
     @pytest.mark.usefixtures("fake_compiler")
     def test_xla_has_nothing_left_to_do(self):

@@ -51,11 +51,10 @@ def test_layouts(kinds, layout, is_stored):
 
 
 @pytest.mark.parametrize("kinds", [AUTO, EXPLICIT])
-def test_shards_of_whole_blocks_send_no_values(kinds):
+def test_shards_of_whole_blocks_send_nothing(kinds):
     fn = fusing(lambda z: q.as_a_matrix(rounded(z)), P("x", None, "y"))
     program = check(kinds, fn, [(2, 128, 32), (32, 256)], [P("x"), P(None, "y")])
-    gathers = [x for x in program.as_text().splitlines() if collectives(x)]
-    assert not gathers or (kinds == AUTO and all("f32[" in x for x in gathers))
+    assert not collectives(program.as_text())
 
 
 @pytest.mark.parametrize("shape", [(192, 384), (131, 257), (256, 64)], ids=str)
