@@ -95,6 +95,7 @@ def test_all_three_products_have_the_error_of_8_bits(name, dtype):
 
 @NAMES
 @pytest.mark.parametrize("tokens", [128, 512])
+@pytest.mark.slow
 def test_rows_and_columns_keep_their_accuracy_at_any_magnitude(name, tokens):
     x, w, cotangent = normal(tokens, 256), normal(256, 384), normal(tokens, 384, seed=1)
     rows, columns = (10.0 ** normal(n, 1, scale=4).astype(F32) for n in (tokens, 384))
@@ -133,6 +134,7 @@ def test_nan_and_infinity_reach_the_results_that_they_should(name, value, operan
     "equation",
     ["btd,dhe->bthe", "btd,hde->bthe", "bhte,hed->btd", "bthe,dhe->dbt", "gtd,gdf->gtf"],
 )
+@pytest.mark.slow
 def test_any_layout_of_the_axes(equation):
     sizes = {"b": 2, "t": 128, "d": 160, "h": 3, "e": 64, "g": 2, "f": 136}
     args = [normal(*map(sizes.get, x)) for x in equation.split("->")[0].split(",")]
@@ -208,6 +210,7 @@ def test_an_array_that_is_returned_is_stored_beside_its_copy():
     assert max(errors) < 0.02
 
 
+@pytest.mark.slow
 def test_an_eager_call_has_the_values_of_a_jitted_one():
     args = [normal(*x) for x in [(128, 256), (256, 128), (128, 128)]]
     with small_products_too():
@@ -289,6 +292,7 @@ def test_weights_that_are_quantized_already_stay_as_they_are():
 
 
 @pytest.mark.parametrize("shape", [(128, 1024), (128, 2, 512)])
+@pytest.mark.slow
 def test_the_halves_of_a_joint_gate_have_their_own_products(shape):
     def loss(weights, x):
         gate, up = jnp.split(jnp.tensordot(x, weights[0], 1), 2, axis=1)
@@ -314,6 +318,7 @@ def test_layers_of_a_loop_are_told_from_the_logits_though_they_share_a_line():
 
 
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.slow
 def test_a_recognised_loss_head_keeps_its_precision(place):
     def loss(weights, x, labels):
         logits = (jnp.tanh(x @ weights[0]) @ weights[1]).astype(F32)
@@ -324,6 +329,26 @@ def test_a_recognised_loss_head_keeps_its_precision(place):
         records = report(PLACES[place](loss, "fp8"), weights, spec(4, 2048, 1024), labels)
     assert any("cross-entropy" in why(x) for x in records)
     assert all(is_narrow(x) == ("32768" not in x.signature) for x in records)
+
+
+@pytest.mark.parametrize(("classes", "has_a_norm"), [(8192, False), (1024, True)])
+@pytest.mark.slow
+def test_int8_spares_a_head_whose_loss_it_cannot_see(classes, has_a_norm):
+    def model(weights, head, x):
+        x = scanned(block)(weights, x)
+        x = x * lax.rsqrt(jnp.mean(x**2, -1, keepdims=True)) if has_a_norm else x
+        return 30 * jnp.tanh((x @ head).astype(F32) / 30)
+
+    weights, x = block_arguments(spec, 4096, 4096, 2048, 2)
+    step = jax.grad(squared(jg.accelerate(model, quantize="int8")), (0, 1))
+    records = report(step, weights, spec(2048, classes), x)
+    assert ["logits" in why(x) for x in records if not is_narrow(x)] == [True] * 3
+
+
+def test_int8_takes_the_last_product_of_a_block_or_an_mlp():
+    weights, x = block_arguments(spec, 4096, 4096, 2048)
+    for fn in (block, lambda w, x: jax.nn.gelu(x @ w[0]) @ w[2]):
+        assert all(map(is_narrow, report(jg.accelerate(fn, quantize="int8"), weights, x)))
 
 
 def test_an_optimizer_keeps_its_precision():
@@ -345,6 +370,7 @@ def test_under_batch_invariant_a_row_does_not_depend_on_the_others(name):
 
 
 @pytest.mark.parametrize("target", ["a100", "rtx3090", "l40", "rtx4090", "rtx5090", "h200"])
+@pytest.mark.slow
 def test_every_card_with_8_bit_tensor_cores(target):
     name = "int8" if target in ("a100", "rtx3090") else "fp8"
     args = block_arguments(spec, 4096, 4096, 1024)
@@ -409,6 +435,7 @@ def test_inside_shard_map(place):
     assert max(jax.tree.leaves(errors)) < 0.04
 
 
+@pytest.mark.slow
 def test_an_exported_function_keeps_its_8_bits():
     args = [normal(*x) for x in [(128, 256), (256, 128), (128, 128)]]
     with small_products_too():

@@ -21,7 +21,7 @@ from jaxgemm.jaxpr import tracing
 from jaxgemm.lowering import dry_run
 from jaxgemm.primitive import fallback
 from jaxgemm.select import margin
-from jaxgemm.settings import Narrowing, Options
+from jaxgemm.settings import NARROW_DTYPES, Narrowing, Options
 from jaxgemm.transform.accelerate import kinds, rewrite
 from jaxgemm.transform.accelerate.cross_entropy import reverse
 from jaxgemm.transform.accelerate.dequantization import reverse as dequantizing
@@ -74,7 +74,7 @@ def staged(
 
 def _narrowing(options: Options, name: str, jaxpr: Any) -> Options:
     """Returns the options of a call that quantizes, before any transformation has changed it."""
-    narrowing = Narrowing(name, sensitive.find(jaxpr))
+    narrowing = Narrowing(name, sensitive.find(jaxpr, NARROW_DTYPES[name]))
     if not isinstance(device := _default_device(options), str):
         rule.check(narrowing, device)
     return replace(options, narrowing=narrowing)

@@ -9,8 +9,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 from jax.extend import core
 
+from jaxgemm.dtypes import INT8
 from jaxgemm.jax_internals import equations
 from jaxgemm.jaxpr.dataflow import Array, Step, postorder
 from jaxgemm.settings import Narrowing, Origin
@@ -22,14 +24,18 @@ _CHOICES = frozenset({"approx_top_k", "argmax", "argmin", "sort", "top_k"})
 _SOFTMAX = "a softmax reads its result"
 _PROBABILITIES = "it multiplies a softmax's result"
 _CHOICE = "its result is ranked, as a router's is"
+_HEAD = "it may give a model's logits, whose cotangent int8 cannot hold"
 _OPTIMIZER = "it follows the backward pass, as an optimizer's products do"
 
 Found = Iterator[tuple[Step, str]]
 
 
-def find(jaxpr: Any) -> tuple[Origin, ...]:
+def find(jaxpr: Any, dtype: np.dtype) -> tuple[Origin, ...]:
     """Returns the origins of the sensitive products that are nested anywhere in a jaxpr."""
-    return tuple(Origin(equations.traceback_of(x.equation), why) for x, why in _sensitive(jaxpr))
+    graph = _graph(jaxpr)
+    heads = _with_derivatives(_possible_heads(graph), graph) if dtype == INT8 else ()
+    found = [*_sensitive(graph), *((x, _HEAD) for x in heads)]
+    return tuple(Origin(equations.traceback_of(x.equation), why) for x, why in found)
 
 
 def reason(dot: Dot, narrowing: Narrowing) -> str | None:
@@ -38,8 +44,7 @@ def reason(dot: Dot, narrowing: Narrowing) -> str | None:
     return next((x.reason for x in narrowing.sensitive if x.traceback is traceback), None)
 
 
-def _sensitive(jaxpr: Any) -> Found:
-    graph = Graph(_closed(jaxpr), is_eager=False, scanned=())
+def _sensitive(graph: Graph) -> Found:
     powers = [x.outputs[0] for x in graph.steps if x.name == "exp"]
     powers = [x for x in powers if _is_summed(x, graph)]
     ranked = [x.inputs[0] for x in graph.steps if x.name in _CHOICES]
@@ -51,7 +56,33 @@ def _sensitive(jaxpr: Any) -> Found:
     for step in _after_the_backward_pass(graph):
         yield from ((x, _OPTIMIZER) for x in _dots_in(step))
     for callee in (x for step in graph.steps for x in _callees(step)):
-        yield from _sensitive(callee)
+        yield from _sensitive(_graph(callee))
+
+
+def _possible_heads(graph: Graph) -> Iterator[Step]:
+    """Yields the last products of a model whose loss may be outside the function.
+
+    In a cross-entropy's cotangent, many small probabilities balance one label. int8 rounds them to
+    zero, and training then fails. Unlike the end of an MLP, a head widens or follows a norm.
+    """
+    computed: set[Array] = set()  # These depend on a product.
+    for step in graph.steps:
+        if kinds.is_dot(step) or _callees(step) or not computed.isdisjoint(step.inputs):
+            computed.update(step.outputs)
+
+    def before(array: Array) -> list[Array]:
+        """A sum of two large arrays, such as a residual's, makes no logits."""
+        large = [x for x in _sources(array) if x in computed]
+        others = (kinds.before_moves(x) for x in array.sources if x not in large)
+        return large if len(large) == 1 and all(_is_repeated(x, array) for x in others) else []
+
+    last = (x.step for x in postorder(graph.results, before) if x.step and kinds.is_dot(x.step))
+    for step in (x for x in last if "transpose" not in equations.transformations_of(x.equation)):
+        for features in computed.intersection(step.inputs):
+            made = postorder([features], lambda x: x.sources if _is_passed_on(x) else ())
+            is_normalised = any(x.step and x.step.name in ("rsqrt", "sqrt") for x in made)
+            if is_normalised or _is_repeated(features, step.outputs[0]):
+                yield step
 
 
 def _with_derivatives(steps: Iterable[Step], graph: Graph) -> Iterator[Step]:
@@ -77,8 +108,11 @@ def _moves(step: Step) -> bool:
 
 def _sources(array: Array) -> list[Array]:
     """Returns the arrays that an array is made from element by element, and not by repeating."""
-    is_lazy = kinds.is_lazy(array.step) or _constrains(array.step)
-    return [x for x in array.sources if is_lazy and not _is_repeated(x, array)]
+    return [x for x in array.sources if _is_passed_on(array) and not _is_repeated(x, array)]
+
+
+def _is_passed_on(array: Array) -> bool:
+    return kinds.is_lazy(array.step) or _constrains(array.step)
 
 
 def _after(roots: Iterable[Array], graph: Graph, passes: Callable[[Step], bool]) -> list[Array]:
@@ -133,7 +167,7 @@ def _transformations(equation: core.JaxprEqn) -> set[str]:
 def _dots_in(step: Step) -> Iterator[Step]:
     yield from filter(kinds.is_dot, [step])
     for callee in _callees(step):
-        for inner in Graph(_closed(callee), is_eager=False, scanned=()).steps:
+        for inner in _graph(callee).steps:
             yield from _dots_in(inner)
 
 
@@ -142,5 +176,6 @@ def _callees(step: Step) -> list[Any]:
     return [*filter(kinds.holds_dot, callees)]
 
 
-def _closed(jaxpr: Any) -> Any:
-    return jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, ())
+def _graph(jaxpr: Any) -> Graph:
+    closed = jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, ())
+    return Graph(closed, is_eager=False, scanned=())
