@@ -268,3 +268,26 @@ def test_a_layers_memory_and_xlas_passes():
     # Here the kernel of the derivative sets the peak, and its 8-bit operands add to that.
     operands = (MEDIUM["tokens"] + MEDIUM["experts"] * MEDIUM["hidden"]) * MEDIUM["width"]
     assert more <= medium + 1.1 * operands
+
+
+def copies_before_the_first_product():
+    def model(layers, x, *routing):
+        for weights in layers:
+            x += experts.layer("rows", [w.astype(BF16) for w in weights], x, *routing)
+        return x
+
+    weights, *others = experts.types(**MEDIUM)
+    layers = [[spec(*w.shape, dtype=F32) for w in weights]] * 3
+    with jg.options(target="h100"):
+        step = jg.accelerate(experts.with_gradients(model), quantize="fp8")
+        text = gpu_compiler.optimized(step, layers, *others).split("ENTRY")[1]
+    assert not re.search(r"= bf16\[16,\S* fusion", text), "XLA casts weights"
+    start = text[: re.search(r"= \(?bf16\[65536,2048\].* custom-call", text).start()]
+    return len(re.findall(r"= \(f8e4m3fn\[16,.* custom-call", start))
+
+
+@gpu_compiler.needs_plugin
+@pytest.mark.slow
+def test_weights_are_quantized_only_when_their_layer_runs():
+    """The last layer's backward pass may start early, as its cotangent is an argument."""
+    assert 1 <= gpu_compiler.in_own_process(copies_before_the_first_product) <= 3

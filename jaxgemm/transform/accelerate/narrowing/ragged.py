@@ -11,26 +11,31 @@ as it reads. Both operands then have a scale for each block.
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgemm.epilogue.forms import BLOCK, Form
+from jaxgemm.jax_internals import equations
 from jaxgemm.jaxpr.dataflow import Array, Step
 from jaxgemm.primitive.spec import GROUP, RAGGED, Contraction, Labels
 from jaxgemm.settings import Options
 from jaxgemm.transform.accelerate import dots
 from jaxgemm.transform.accelerate.dots import Dot, Scale
-from jaxgemm.transform.accelerate.narrowing import padding, picking
-from jaxgemm.transform.accelerate.narrowing.copies import Copies
+from jaxgemm.transform.accelerate.narrowing import delaying, padding, picking
+from jaxgemm.transform.accelerate.narrowing.copies import Copies, Ticket
 from jaxgemm.transform.accelerate.narrowing.dense import Narrowed
 
 _WITHIN = 3  # This labels the rows of a block. A ragged dot's own labels are lower.
 _DOWN_BLOCKS = Form((BLOCK, 1), transposed=True)
 
-# It returns an operand's values, their labels and their scales, once all copies are asked for.
-_Operand = Callable[[], tuple[Array, Labels, Scale]]
+
+class _Operand(NamedTuple):
+    values: Array
+    labels: Labels
+    scale: Scale
 
 
 class Ragged:
@@ -42,49 +47,50 @@ class Ragged:
 
     def prepare(self, dot: Dot) -> Narrowed | str:
         """Asks for the copies that a dot needs, or says why it cannot have them."""
-        sides, sizes = (dot, dot.swapped()), dot.sizes
-        assert sizes
         if GROUP not in dot.contraction.out:
-            larger, is_fine = max(sides, key=lambda x: x.lhs.size), self._options.batch_invariant
-            operands = [self._along_k(x, BLOCK if x is larger or is_fine else None) for x in sides]
-        elif self._graph.is_spread:
+            return self._of_rows(dot)
+        if self._graph.is_spread:
             return "its groups would have to be padded across devices"
-        else:
-            count = dot.size(RAGGED)
-            rows, sizes = self._once(dot.step, _padding, sizes, count=count)
-            operands = [self._down_blocks(x, rows) for x in sides]
+        assert dot.sizes
+        rows, sizes = self._once(dot.step, _padding, dot.sizes, count=dot.size(RAGGED))
+        left, right = (self._down_blocks(x, rows) for x in (dot, dot.swapped()))
+        return lambda: replace(_with_operands(dot, left(), right()), sizes=sizes)
+
+    def _of_rows(self, dot: Dot) -> Narrowed:
+        """Narrows a product of rows, which are lhs, with a stack."""
+        larger, is_fine = max(dot.lhs, dot.rhs, key=lambda x: x.size), self._options.batch_invariant
+        row_form, stack_form = (
+            _along_k(x, BLOCK if x.lhs is larger or is_fine else None) for x in (dot, dot.swapped())
+        )
+        picks = None if row_form.transposed else picking.find(dot.lhs, self._graph, dot.step)
+        if picks and picks.source.size > dot.lhs.size:
+            picks = None  # The pass reads only the rows that are picked.
+        source = picks.source if picks else dot.lhs
+        ticket = self._ask(source, row_form, dot.step)
+        can_wait = delaying.can_wait(dot.rhs, self._graph)
+        early = None if can_wait else self._ask(dot.rhs, stack_form, dot.step)
 
         def narrowed() -> Dot:
-            (lhs, rhs), (left, right), scales = zip(*(x() for x in operands), strict=True)
-            contraction = Contraction(left, right, dot.contraction.out)
-            folded = tuple(x for x in dot.folded if x != dots.CAST)
-            arrays = replace(dot, lhs=lhs, rhs=rhs, sizes=sizes, scales=scales)
-            return replace(arrays, contraction=contraction, folded=folded)
+            rows = self._copies.take(ticket)
+            stack = self._copies.take(early) if early else self._delayed(dot, stack_form, rows[1])
+            if picks:
+                rows = self._once(dot.step, _gathered, *rows, picks.indices, fill=picks.fill)
+            lhs, rhs, _ = dot.contraction.arrays
+            return _with_operands(
+                dot, _labelled(rows, lhs, row_form), _labelled(stack, rhs, stack_form)
+            )
 
         return narrowed
 
-    def _along_k(self, dot: Dot, block: int | None) -> _Operand:
-        """Describes lhs, which is the rows or the stack, with K as its last axis."""
-        (*stack, first, second), array = dot.contraction.lhs, dot.lhs
-        is_transposed = first not in dot.contraction.out
-        labels = (*stack, second, first) if is_transposed else (*stack, first, second)
-        ones = (1,) * (len(labels) - 1)
-        form = Form((*ones[1:], block, 1) if is_transposed else (*ones, block), is_transposed)
-        picks = None if stack or is_transposed else picking.find(array, self._graph, dot.step)
-        if picks and picks.source.size > array.size:
-            picks = None  # The pass reads only the rows that are picked.
-        source = picks.source if picks else array
-        ticket = self._copies.ask(source, source.aval.shape, form, dot.step)
+    def _delayed(self, dot: Dot, form: Form, awaited: Array) -> list[Array]:
+        """Returns a copy of rhs. Its first product in each pass makes that, when it needs it."""
+        key = dot.rhs, form, "transpose" in equations.transformations_of(dot.step.equation)
+        if key not in self._made:
+            stack = delaying.after(dot.rhs, awaited, self._graph, dot.step)
+            self._made[key] = self._copies.take(self._ask(stack, form, dot.step))
+        return self._made[key]
 
-        def operand() -> tuple[Array, Labels, Scale]:
-            copy = self._copies.take(ticket)
-            if picks:
-                copy = self._once(dot.step, _gathered, *copy, picks.indices, fill=picks.fill)
-            return copy[0], labels, Scale(copy[1], (*ones, block or 1))
-
-        return operand
-
-    def _down_blocks(self, dot: Dot, rows: Array) -> _Operand:
+    def _down_blocks(self, dot: Dot, rows: Array) -> Callable[[], _Operand]:
         """Describes lhs as columns of padded blocks."""
         own, array, at = dot.contraction.lhs, dot.lhs, dot.step
         if own[0] != RAGGED:
@@ -96,14 +102,17 @@ class Ragged:
             spoilt = [is_filled] if picks.fill else []
         else:
             (padded,) = self._once(at, _padded, array, rows)
-        ticket = self._copies.ask(padded, padded.aval.shape, _DOWN_BLOCKS, at)
+        ticket = self._ask(padded, _DOWN_BLOCKS, at)
         labels = *(x for x in own if x != RAGGED), RAGGED, _WITHIN
 
-        def operand() -> tuple[Array, Labels, Scale]:
+        def operand() -> _Operand:
             values, scale = self._once(at, _in_blocks, *self._copies.take(ticket), *spoilt)
-            return values, labels, Scale(scale, (1, 1, BLOCK))
+            return _Operand(values, labels, Scale(scale, (1, 1, BLOCK)))
 
         return operand
+
+    def _ask(self, array: Array, form: Form, user: Step) -> Ticket:
+        return self._copies.ask(array, array.aval.shape, form, user)
 
     def _once(
         self, at: Step, function: Callable[..., list[jax.Array]], *inputs: Array, **static: object
@@ -113,6 +122,26 @@ class Ragged:
         if key not in self._made:
             self._made[key] = self._graph.trace(functools.partial(function, **static), inputs, at)
         return self._made[key]
+
+
+def _along_k(dot: Dot, block: int | None) -> Form:
+    """Returns the form of lhs, which is the rows or the stack, that has K as its last axis."""
+    *stack, first, _ = dot.contraction.lhs
+    is_transposed = first not in dot.contraction.out
+    return Form((*[1] * len(stack), *((block, 1) if is_transposed else (1, block))), is_transposed)
+
+
+def _labelled(copy: list[Array], labels: Labels, form: Form) -> _Operand:
+    order = [*range(len(labels) - 2), *((-1, -2) if form.transposed else (-2, -1))]
+    block = tuple(form.block[i] or 1 for i in order)
+    return _Operand(copy[0], tuple(labels[i] for i in order), Scale(copy[1], block))
+
+
+def _with_operands(dot: Dot, left: _Operand, right: _Operand) -> Dot:
+    contraction = Contraction(left.labels, right.labels, dot.contraction.out)
+    arrays = replace(dot, lhs=left.values, rhs=right.values, scales=(left.scale, right.scale))
+    folded = tuple(x for x in dot.folded if x != dots.CAST)
+    return replace(arrays, contraction=contraction, folded=folded)
 
 
 def _gathered(
