@@ -1,10 +1,9 @@
-"""A tile on Hopper: the problems that it takes, its registers and shared memory, and its demand."""
+"""A tile on Hopper: the problems that it takes, its registers, and the tiles that are shipped."""
 
-import enum
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from jaxgemm.kernels import arguments, fusion, quantizing, triangle
 from jaxgemm.kernels.arguments import Buffers
@@ -12,32 +11,15 @@ from jaxgemm.kernels.config import PANEL, STRIP_ROWS, TensorConfig, Transposable
 from jaxgemm.kernels.cost import tiling
 from jaxgemm.kernels.cost.table import Pipeline
 from jaxgemm.kernels.cost.tiled import ModelledConfig
-from jaxgemm.kernels.sm90 import launch, runs
+from jaxgemm.kernels.sm90 import launch, pipelines, runs, shared_memory
+from jaxgemm.kernels.sm90.consumers import WIDEST_WGMMA, Consumer
 from jaxgemm.kernels.sm90.launch import WARPGROUP_SIZE, WARPS_PER_GROUP, WGMMA_ROWS
-from jaxgemm.problem import (
-    QUANTIZED_BLOCK,
-    Algorithm,
-    Problem,
-    Ragged,
-    Reduction,
-    ceil_div,
-    round_up,
-)
+from jaxgemm.problem import QUANTIZED_BLOCK, Algorithm, Problem, Ragged, Reduction, ceil_div
 from jaxgemm.runtime.launch import Launch
 from jaxgemm.settings import Options
-from jaxgemm.target import CACHE_LINE_BYTES, CHUNK_BYTES, KIB, Target
+from jaxgemm.target import CACHE_LINE_BYTES, Target
 
-_BUFFER_BYTES = 16 * KIB  # This is one staging buffer for each of the eight consumer warps.
-_BARRIER_BYTES_PER_STAGE = 16
-_QUEUE_BYTES = 256  # Claimed tiles queue here. Stages and buffers always leave this much over.
-_FEWEST_STAGES, _MAX_STAGES = 3, 12
-_WIDEST_WGMMA = 256
-# More of these in flight slow a stream from memory down.
-_LARGE_STAGE_BYTES, _MAX_LARGE_STAGES = 32 * KIB, 5
-_MMA_STAGES = 4
-_MAX_BUFFERS = 4
 _FIRST_TEAM_BARRIER = 5  # The block, the turns and the subtiles have the named barriers below.
-_WELL_REUSED = 4096  # From this M and N, each operand is read many times.
 _CRAMPED_STAGE_ROWS = 512  # Stages with this many rows leave room for only one staged input.
 
 # A key is the most values in a thread. It maps to the registers that consumers get, and how many
@@ -48,33 +30,8 @@ _PAIRED_REGISTER_BUDGET = (80, 4)
 _MOST_VALUES, _MOST_PAIRED_VALUES = 200, 48
 _MOST_MAINLOOP_VALUES = 212  # It can hold this many accumulators and values of the mainloop.
 
-_CRAMPED_STORE = 1.2  # With half the rows in flight, a clipped store takes this much longer.
-_PROMOTION_SLOWDOWN = 1.1  # The tensor cores slow down even if another warpgroup fills the pauses.
-_SHOWING_BESIDE_WIDEST = 0.3  # The widest wgmma hides all but this share of an expansion.
-# Weights that are read in runs take this share of the instructions to expand, by a warp's strips.
-# Two strips share their loads of B.
-_RUNS_SHARES = {1: 0.72, 2: 0.5}
-_MORE_INDICES = 5  # A cluster, or a third strip of rows, takes about so many registers.
-_GATHERING_CYCLES, _GATHERED_LINE_CYCLES = 60, 0.3  # These are for a block of K, and for a line.
 # Clearing the counter and the first claim delay every call, which a shorter one would notice.
 _DYNAMIC_FROM_US = 50
-
-
-class _Consumer(enum.StrEnum):
-    """The consumer that multiplies a problem. The values name the templates in block/sm90/."""
-
-    PLAIN = "WgmmaConsumer"
-    PROMOTING = "PromotingConsumer"
-    REGISTERS = "RegisterConsumer"
-    MMA = "MmaConsumer"
-
-
-class Memory(NamedTuple):
-    stages: int
-    staging_buffers: int
-    nbytes: int
-    fits_strips: bool
-    holds_strips: bool  # Whether the buffers hold whole strips of the result (runs.py).
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,13 +137,13 @@ class Sm90Config(TensorConfig, ModelledConfig):
             return "wgmma cannot read these operands along ragged K"
         if any(problem.gathers) and problem.bits == 32:
             return "TMA must round its operands to TF32, and cannot gather"
-        if self.tile_n > _WIDEST_WGMMA and problem.gathers[1]:
+        if self.tile_n > WIDEST_WGMMA and problem.gathers[1]:
             return "its producer has too few registers to gather so many rows"
         if self.tile_k > PANEL and not problem.has_weights:
             return "its blocks of K are only for quantized weights"
         if self.uses_mma and (problem.a.column_major or problem.b.column_major):
             return "it takes only operands that are contiguous along K"
-        if self.tile_n > _WIDEST_WGMMA and self.consumer(problem) != _Consumer.PLAIN:
+        if self.tile_n > WIDEST_WGMMA and self.consumer(problem) != Consumer.PLAIN:
             return "its tile is too wide for these operands"
         most = _MOST_PAIRED_VALUES if self.paired else _MOST_MAINLOOP_VALUES
         if self.accumulators + self.mainloop_registers(problem) > most:
@@ -206,7 +163,7 @@ class Sm90Config(TensorConfig, ModelledConfig):
         problem = self.oriented(self.prepared(problem))
         if reason := self.team(problem).refusal(problem):
             return reason
-        has_room = self.memory(problem, target).stages >= _FEWEST_STAGES
+        has_room = self.memory(problem, target).stages >= shared_memory.FEWEST_STAGES
         return None if has_room else "it has too little shared memory to hold what it quantizes"
 
     def team(self, problem: Problem) -> quantizing.Team:
@@ -241,7 +198,7 @@ class Sm90Config(TensorConfig, ModelledConfig):
         return (columns, rows) if self.transposed else (rows, columns)
 
     def skips_half_tiles(self, problem: Problem) -> bool:
-        is_plain = self.consumer(problem) == _Consumer.PLAIN
+        is_plain = self.consumer(problem) == Consumer.PLAIN
         return is_plain and problem.is_ragged(Ragged.ROWS) and not self.pingpong
 
     def reduction_span(self, problem: Problem, reduction: Reduction) -> int:
@@ -251,31 +208,31 @@ class Sm90Config(TensorConfig, ModelledConfig):
         """wgmma transposes only 16-bit elements, but an A from registers may have either layout."""
         problem = self.oriented(problem)
         a, b = (x.column_major and problem.bits != 16 for x in (problem.a, problem.b))
-        a = a and self.consumer(problem) != _Consumer.REGISTERS
+        a = a and self.consumer(problem) != Consumer.REGISTERS
         return (b, a) if self.transposed else (a, b)
 
-    def consumer(self, problem: Problem) -> _Consumer:
+    def consumer(self, problem: Problem) -> Consumer:
         if self.uses_mma:
-            return _Consumer.MMA
+            return Consumer.MMA
         if problem.algorithm == Algorithm.PROMOTED:
-            return _Consumer.PROMOTING
+            return Consumer.PROMOTING
         if problem.has_weights or (problem.bits == 32 and problem.a.column_major):
-            return _Consumer.REGISTERS
-        return _Consumer.PLAIN
+            return Consumer.REGISTERS
+        return Consumer.PLAIN
 
     def mainloop_registers(self, problem: Problem) -> int:
         """Returns how many registers a thread's mainloop holds beside its accumulators."""
         block_k, strips = self.block_k(problem), self.tile_m // self.warpgroups // WGMMA_ROWS
         fragments = strips * block_k * problem.bits // 64
         held = {
-            _Consumer.PLAIN: 0,
-            _Consumer.PROMOTING: self.tile_n // 2,
-            _Consumer.REGISTERS: 3 * fragments // 2,  # It holds all as loaded, and half finished.
-            _Consumer.MMA: self.tile_n + 2 * strips * problem.a.bits,  # These are its runs.
+            Consumer.PLAIN: 0,
+            Consumer.PROMOTING: self.tile_n // 2,
+            Consumer.REGISTERS: 3 * fragments // 2,  # It holds all as loaded, and half finished.
+            Consumer.MMA: self.tile_n + 2 * strips * problem.a.bits,  # These are its runs.
         }
-        return held[self.consumer(problem)] + self._scale_registers(problem)
+        return held[self.consumer(problem)] + self.scale_registers(problem)
 
-    def _scale_registers(self, problem: Problem) -> int:
+    def scale_registers(self, problem: Problem) -> int:
         block_k, strips = self.block_k(problem), self.tile_m // self.warpgroups // WGMMA_ROWS
         for_a = arguments.scale_registers(problem, 0, self.tile_m, block_k, 2 * strips)
         return for_a + arguments.scale_registers(problem, 1, self.tile_n, block_k, self.tile_n // 4)
@@ -301,50 +258,16 @@ class Sm90Config(TensorConfig, ModelledConfig):
         wanted = min(self.accumulators + others, max(_REGISTER_BUDGETS))
         return next(budget for most, budget in _REGISTER_BUDGETS.items() if wanted <= most)
 
-    def memory(self, problem: Problem, target: Target) -> Memory:
-        """Divides shared memory into stages, buffers for staged inputs and for results, and the
-        tiles of those that are quantized."""
-        held = len(self.staged_inputs(problem)) * _BUFFER_BYTES + self.team(problem).nbytes(problem)
-        room = target.shared_bytes_each(self.blocks_per_sm(target)) - held
-        stage_bytes = self._stage_bytes(problem) + _BARRIER_BYTES_PER_STAGE
-        is_large = stage_bytes >= _LARGE_STAGE_BYTES or self.tile_k > PANEL
-        most = _MMA_STAGES if self.uses_mma else _MAX_LARGE_STAGES if is_large else _MAX_STAGES
-        buffer_bytes = _BUFFER_BYTES if problem.results else 0
-        stages = min((room - 2 * buffer_bytes) // stage_bytes, most)
-        if self._stages_whole_tiles(problem):
-            stages = 3
-        elif stages < 4:  # Then a stage is worth more than a second buffer.
-            stages = (room - buffer_bytes) // stage_bytes
-        wanted = (_MAX_BUFFERS if problem.has_aligned_results else 1) * any(problem.results)
-        buffers = min((room - stages * stage_bytes) // _BUFFER_BYTES, wanted)
-        columns = self.columns(problem)
-        beside_strips = (room - runs.buffers(columns) * _BUFFER_BYTES) // stage_bytes
-        has_room = beside_strips >= _FEWEST_STAGES and self.spare_registers >= runs.REGISTERS
-        if holds_strips := has_room and runs.suits(problem, columns):
-            stages, buffers = min(beside_strips, most), runs.buffers(columns)
-        nbytes = stages * stage_bytes + held + buffers * _BUFFER_BYTES
-        return Memory(stages, buffers, nbytes + self.dynamic * _QUEUE_BYTES, has_room, holds_strips)
+    def memory(self, problem: Problem, target: Target) -> shared_memory.Memory:
+        return shared_memory.divide(self, problem, target)
 
-    def _stages_whole_tiles(self, problem: Problem) -> bool:
-        """Says whether to give a stage for buffers, so that no consumer waits for its stores to
-        drain. Three stages suffice where nearly all loads hit L2."""
-        is_largest = (self.tile_m, self.tile_n, self.pingpong) == (128, 256, False)
-        is_plain = not (problem.fusion or problem.groups) and problem.a.bits == problem.b.bits == 16
-        return is_largest and is_plain and min(problem.m, problem.n) >= _WELL_REUSED
+    def most_segments(self, problem: Problem, target: Target) -> int:
+        return shared_memory.most_segments(self, problem, target)
 
     def staged_inputs(self, problem: Problem) -> list[int]:
         """Returns the numbers of the fusion's inputs that come through shared memory."""
         is_cramped = self.paired or self.tile_m + self.tile_n >= _CRAMPED_STAGE_ROWS
         return fusion.stageable(problem)[: 1 if is_cramped else fusion.MOST_STAGED_INPUTS]
-
-    def most_segments(self, problem: Problem, target: Target) -> int:
-        """Returns how many segments a tile can have, if all but one must fit into the stages."""
-        segment_bytes = self.accumulators * WARPGROUP_SIZE * problem.sum_dtype.itemsize
-        return 1 + self.memory(problem, target).stages * self._stage_bytes(problem) // segment_bytes
-
-    def _stage_bytes(self, problem: Problem) -> int:
-        b_rows = round_up(self.tile_n, self.b_panel(problem) if problem.b.column_major else 1)
-        return (self.tile_m * problem.a.bits + b_rows * problem.b.bits) * self.block_k(problem) // 8
 
     def b_panel(self, problem: Problem) -> int:
         """Returns the elements in a stored row of B's shared tile."""
@@ -369,53 +292,8 @@ class Sm90Config(TensorConfig, ModelledConfig):
             return self
         return self.beside_collectives(problem, target, us)
 
-    def _gathering_cycles(self, problem: Problem) -> float:
-        """Returns for how long a producer that gathers delays the MMAs of a block of K."""
-        pairs = zip((self.tile_m, self.tile_n), problem.gathers, strict=True)
-        lines = sum(rows for rows, gather in pairs if gather) * self.tile_k / PANEL
-        return lines and _GATHERING_CYCLES + _GATHERED_LINE_CYCLES * lines
-
     def pipeline(self, problem: Problem, target: Target) -> Pipeline:
-        _, chunks_per_thread = self.register_budget()
-        unaligned_bytes = WARPGROUP_SIZE * chunks_per_thread * CHUNK_BYTES
-        memory = self.memory(self.oriented(self.prepared(problem)), target)
-        area, strips = self.tile_m * self.tile_n, self.tile_m // WGMMA_ROWS
-        columns = self.columns(problem)
-        promotes = problem.algorithm == Algorithm.PROMOTED
-        scales = self._scale_registers(self.oriented(problem)) * self.warpgroups * WARPGROUP_SIZE
-        from_registers = self.consumer(self.oriented(problem)) == _Consumer.REGISTERS
-        flops = 2 * area * self.tile_k  # The tensor cores take as long over a block in any type.
-        mma_us = flops / (target.mma_flops_per_us if self.uses_mma else target.sm_flops_per_us)
-        # mma.sync takes the turns of other instructions, which wgmma does not.
-        issuing = self.uses_mma * mma_us * target.cycles_per_us * target.float32_lanes
-        # A lone warpgroup expands at half the rate of two.
-        weights = problem.has_weights * self.tile_m * self.block_k(problem) * 2 / self.warpgroups
-        weights *= _SHOWING_BESIDE_WIDEST if self.tile_n == _WIDEST_WGMMA else 1
-        gathering_us = self._gathering_cycles(self.oriented(problem)) / target.cycles_per_us
-        has_more_indices = self.cluster > 1 or strips > 2 * self.warpgroups
-        return Pipeline(
-            stages=memory.stages,
-            warps=self.warpgroups * WARPS_PER_GROUP,
-            a_readers=1,
-            b_readers=strips,
-            mma_us=mma_us * (_PROMOTION_SLOWDOWN if promotes else 1) + gathering_us,
-            instructions=issuing + promotes * area,
-            scales=scales,
-            weights=weights * (_RUNS_SHARES[strips // self.warpgroups] if self.uses_mma else 1),
-            waits=strips // self.warpgroups if promotes else from_registers,
-            shifted_lines=unaligned_bytes // CACHE_LINE_BYTES,
-            subtiles=strips // self.warpgroups * (columns // PANEL + (columns % PANEL).bit_count()),
-            narrow_store_cost=_CRAMPED_STORE if self.is_short_of_registers else 1,
-            spare_registers=self.spare_registers - _MORE_INDICES * has_more_indices,
-            panel=self.column_major_panel(problem.products),
-            pingpong=self.pingpong,
-            transposed=self.transposed,
-            persistent=self.persistent,
-            longest_run=columns * (memory.fits_strips and not self.transposed),
-            skips_half_tiles=self.skips_half_tiles(self.oriented(problem)),
-            segments=self.cluster_k,
-            splits_last_wave=self.splits_last_wave,
-        )
+        return pipelines.describe(self, problem, target)
 
 
 def _tiles(m: int, widths: tuple[int, ...], **fields: Any) -> list[Sm90Config]:

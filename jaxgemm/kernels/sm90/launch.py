@@ -13,7 +13,8 @@ from jaxgemm.runtime.launch import Argument, Integer, Launch, TensorMap
 from jaxgemm.target import CACHE_LINE_BYTES, CHUNK_BYTES, Target
 
 if TYPE_CHECKING:
-    from jaxgemm.kernels.sm90.config import Memory, Sm90Config
+    from jaxgemm.kernels.sm90.config import Sm90Config
+    from jaxgemm.kernels.sm90.shared_memory import Memory
 
 WARPS_PER_GROUP = 4
 WGMMA_ROWS = 64
