@@ -67,6 +67,9 @@ TRANSFORMS = {
     "scan": lambda f: jax.grad(scanned(f), (0, 1, 3)),
     "jvp": lambda f: lambda *args: jax.jvp(f, args, args),
     "vmap of grad": lambda f: lambda x, *args: jax.vmap(lambda x: jax.grad(f)(x, *args))(x[None]),
+    "grad of vmap": lambda f: jax.grad(
+        lambda x, *args: jax.vmap(lambda x: f(x, *args))(jnp.stack([x, -x])).sum(), (0, 1, 3)
+    ),
 }
 FORMS = {
     "rows": by_rows,

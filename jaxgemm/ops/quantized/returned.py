@@ -35,7 +35,7 @@ class Returned:
         source = stored._with_source and stored._with_source.source
         if source is None or not may_be_differentiated:
             return cls(jax.tree.map(jnp.asarray, x), None)
-        return cls(lax.stop_gradient(x), passed_through(lax.full_like(source, 0), source))
+        return cls(lax.stop_gradient(x), passed_through(_zeros_like(source), source))
 
     @classmethod
     def unpacked(cls, tree: Any) -> Any:
@@ -50,6 +50,13 @@ class Returned:
             return stored.mT if isinstance(x.operand, Transposed) else stored
 
         return jax.tree.map(operand, tree, is_leaf=lambda x: isinstance(x, cls))
+
+
+def _zeros_like(x: jax.Array) -> jax.Array:
+    """Returns zeros that `vmap` maps if it maps `x`, as it does the tangent that they are given."""
+    zeros = jax.custom_batching.custom_vmap(lambda x: lax.full_like(x, 0))
+    zeros.def_vmap(lambda _, is_mapped, x: (_zeros_like(x), is_mapped[0]))
+    return zeros(lax.stop_gradient(x))
 
 
 def _stored(x: Quantized) -> Quantized:
