@@ -24,6 +24,7 @@ _NESTING = _CALLS | {
 }
 # XLA may replace a composite whose name starts so, and then never runs its jaxpr.
 _XLA_COMPOSITES = ("chlo.", "mhlo.", "xla.")
+_MOST_FRAMES = 64
 
 
 def bind(equation: core.JaxprEqn, inputs: Sequence[Any], **changes: Any) -> list[Any]:
@@ -156,6 +157,11 @@ def scopes_of(equation: core.JaxprEqn) -> Any:
 def traceback_of(equation: core.JaxprEqn) -> Any:
     """Returns where an equation was traced. Those that transformations make of it have the same."""
     return equation.source_info.traceback
+
+
+def callers_of(equation: core.JaxprEqn) -> str:
+    """Returns the lines outside JAX that an equation was traced in."""
+    return source_info_util.summarize(equation.source_info, num_frames=_MOST_FRAMES)
 
 
 def transformations_of(equation: core.JaxprEqn) -> set[str]:

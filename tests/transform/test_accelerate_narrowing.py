@@ -285,6 +285,19 @@ def test_derivatives_are_kept_outside_any_inner_call_too(fn, narrow, total, plac
     assert count_narrow(records) == (narrow, total)
 
 
+@pytest.mark.parametrize("place", PLACES)
+def test_logits_that_a_shard_map_gathers_are_kept_in_both_passes(place):
+    def layers(x, weights):
+        logits = lax.all_gather(jnp.tanh(x @ weights[0]) @ weights[1], "x", axis=1, tiled=True)
+        return lax.pmean(jax.nn.logsumexp(logits, -1), "x")
+
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    specs = jax.P(), [jax.P(), jax.P(None, "x")]
+    loss = squared(jax.shard_map(layers, mesh=mesh, in_specs=specs, out_specs=jax.P()))
+    weights = [spec(2048, 2048), spec(2048, 4096)]
+    assert count_narrow(report(PLACES[place](loss, "int8"), spec(4096, 2048), weights)) == (3, 6)
+
+
 def test_weights_that_are_quantized_already_stay_as_they_are():
     fn = jg.accelerate(lambda x, w, scale: x @ (w.astype(BF16) * scale), quantize="fp8")
     (record,) = report(fn, spec(4096, 2048), spec(2048, 2048, dtype=jnp.int8), spec(2048))

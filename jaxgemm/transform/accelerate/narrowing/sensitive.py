@@ -6,7 +6,7 @@ the function have new tracebacks, and are found by their operands.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ from jaxgemm.transform.accelerate.dots import Dot
 from jaxgemm.transform.accelerate.graph import Graph
 
 _CHOICES = frozenset({"approx_top_k", "argmax", "argmin", "sort", "top_k"})
+# These prefixes name the steps that move an array between devices, or finish its sums.
+_SPREADING = ("all_gather", "psum", "pvary", "reduce_scatter", "reshard", "sharding_constraint")
 _SOFTMAX = "a softmax reads its result"
 _PROBABILITIES = "it multiplies a softmax's result"
 _CHOICE = "its result is ranked, as a router's is"
@@ -55,8 +57,23 @@ def _sensitive(graph: Graph) -> Found:
     yield from ((x, _PROBABILITIES) for x in _with_derivatives(users, graph))
     for step in _after_the_backward_pass(graph):
         yield from ((x, _OPTIMIZER) for x in _dots_in(step))
-    for callee in (x for step in graph.steps for x in _callees(step)):
-        yield from _sensitive(_graph(callee))
+    nested = {k: [x for y in _callees(k) for x in _sensitive(_graph(y))] for k in graph.steps}
+    yield from (x for found in nested.values() for x in found)
+    yield from _across_shard_maps({k: v for k, v in nested.items() if k.name == "shard_map"})
+
+
+def _across_shard_maps(maps: dict[Step, list[tuple[Step, str]]]) -> Found:
+    """JAX differentiates a `shard_map` as it traces it, and gives the backward pass its own.
+
+    No operand leads from one to the other, so a derivative is known by its sizes and its callers.
+    """
+
+    def key(dot: Step) -> Hashable:
+        return _sizes(dot), equations.callers_of(dot.equation)
+
+    forward = {key(x): why for step in maps if not _is_backward(step) for x, why in maps[step]}
+    backward = (x for step in maps if _is_backward(step) for x in _dots_in(step))
+    return ((x, forward[key(x)]) for x in backward if key(x) in forward)
 
 
 def _possible_heads(graph: Graph) -> Iterator[Step]:
@@ -77,7 +94,7 @@ def _possible_heads(graph: Graph) -> Iterator[Step]:
         return large if len(large) == 1 and all(_is_repeated(x, array) for x in others) else []
 
     last = (x.step for x in postorder(graph.results, before) if x.step and kinds.is_dot(x.step))
-    for step in (x for x in last if "transpose" not in equations.transformations_of(x.equation)):
+    for step in (x for x in last if not _is_backward(x)):
         for features in computed.intersection(step.inputs):
             made = postorder([features], lambda x: x.sources if _is_passed_on(x) else ())
             is_normalised = any(x.step and x.step.name in ("rsqrt", "sqrt") for x in made)
@@ -87,19 +104,21 @@ def _possible_heads(graph: Graph) -> Iterator[Step]:
 
 def _with_derivatives(steps: Iterable[Step], graph: Graph) -> Iterator[Step]:
     """Yields the dots among some steps, and those of the backward pass that come from them."""
-
-    def sizes(dot: Step) -> Counter[Any]:
-        return Counter(x.aval.size for x in (*dot.inputs, *dot.outputs))
-
-    def is_backward(dot: Step) -> bool:
-        return "transpose" in equations.transformations_of(dot.equation)
-
     for dot in filter(kinds.is_dot, steps):
         yield dot
-        if not is_backward(dot):
+        if not _is_backward(dot):
             users = (step for x in _after(dot.inputs, graph, _moves) for step in graph.users[x])
-            later = (x for x in users if kinds.is_dot(x) and is_backward(x))
-            yield from (x for x in later if sizes(x) == sizes(dot))
+            later = (x for x in users if kinds.is_dot(x) and _is_backward(x))
+            yield from (x for x in later if _sizes(x) == _sizes(dot))
+
+
+def _sizes(dot: Step) -> Hashable:
+    """Returns the sizes of a dot's arrays, in no order. Its derivatives have the same."""
+    return frozenset(Counter(x.aval.size for x in (*dot.inputs, *dot.outputs)).items())
+
+
+def _is_backward(step: Step) -> bool:
+    return "transpose" in equations.transformations_of(step.equation)
 
 
 def _moves(step: Step) -> bool:
@@ -108,29 +127,34 @@ def _moves(step: Step) -> bool:
 
 def _sources(array: Array) -> list[Array]:
     """Returns the arrays that an array is made from element by element, and not by repeating."""
+<<<<<<< HEAD
     return [x for x in array.sources if _is_passed_on(array) and not _is_repeated(x, array)]
 
 
 def _is_passed_on(array: Array) -> bool:
-    return kinds.is_lazy(array.step) or _constrains(array.step)
+    return kinds.is_lazy(array.step) or _spreads(array.step)
+=======
+    is_lazy = kinds.is_lazy(array.step) or _spreads(array.step)
+    return [x for x in array.sources if is_lazy and not _is_repeated(x, array)]
+>>>>>>> beeff16 (Keep a loss head's precision inside a shard_map that grad differentiates)
 
 
 def _after(roots: Iterable[Array], graph: Graph, passes: Callable[[Step], bool]) -> list[Array]:
     """Returns the arrays that the steps which `passes` accepts make of these, with no repeating."""
 
     def results(array: Array) -> list[Array]:
-        steps = (x for x in graph.users[array] if passes(x) or _constrains(x))
+        steps = (x for x in graph.users[array] if passes(x) or _spreads(x))
         return [x for step in steps for x in step.outputs if not _is_repeated(array, x)]
 
     return postorder([*roots], results)
 
 
-def _constrains(step: Step | None) -> bool:
-    return step is not None and step.name in ("reshard", "sharding_constraint")
+def _spreads(step: Step | None) -> bool:
+    return step is not None and step.name.startswith(_SPREADING)
 
 
 def _is_repeated(source: Array, result: Array) -> bool:
-    if result.step and result.step.name in ("concatenate", "pad"):
+    if result.step and result.step.name.startswith(("all_gather", "concatenate", "pad")):
         return source.aval.shape == ()
     sizes = [getattr(x.aval, "size", 1) for x in (source, result)]
     return all(isinstance(x, int) for x in sizes) and sizes[0] < sizes[1]
