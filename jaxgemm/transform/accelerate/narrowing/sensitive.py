@@ -127,16 +127,11 @@ def _moves(step: Step) -> bool:
 
 def _sources(array: Array) -> list[Array]:
     """Returns the arrays that an array is made from element by element, and not by repeating."""
-<<<<<<< HEAD
     return [x for x in array.sources if _is_passed_on(array) and not _is_repeated(x, array)]
 
 
 def _is_passed_on(array: Array) -> bool:
     return kinds.is_lazy(array.step) or _spreads(array.step)
-=======
-    is_lazy = kinds.is_lazy(array.step) or _spreads(array.step)
-    return [x for x in array.sources if is_lazy and not _is_repeated(x, array)]
->>>>>>> beeff16 (Keep a loss head's precision inside a shard_map that grad differentiates)
 
 
 def _after(roots: Iterable[Array], graph: Graph, passes: Callable[[Step], bool]) -> list[Array]:
