@@ -27,7 +27,8 @@ def test_all_precisions_learn_alike(monkeypatch, tmp_path, capsys):
     output = capsys.readouterr().out
     losses, shares = zip(*table_of(output).values(), strict=True)
     assert len(set(losses)) == 3 and losses == pytest.approx([losses[0]] * 3, rel=0.01)
-    assert losses[0] < 0.6 * np.log(256) and shares[0] == 0 and min(shares[1:]) > 90
+    assert losses[0] < 0.6 * np.log(256)
+    assert shares == (0, 98, 98)  # Attention keeps its precision, and the head adds nothing.
     assert "no GPU" in output and plot.read_bytes().startswith(b"\x89PNG")
 
 
