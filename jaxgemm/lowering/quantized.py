@@ -34,6 +34,8 @@ from jaxgemm.target import Target
 _BLOCK_K_OF_8_BITS = 128
 _BLOCK_K_OF_WEIGHTS = 16
 
+Arrays = Sequence[jax.Array]
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -81,7 +83,8 @@ class _Rewrite:
         by_group = (i for i, x in enumerate(deferred) if GROUP in _varying(x, self.types))
         index = next(by_group, None)
         epilogue = self._epilogue(result, index) if deferred else self.spec.epilogue
-        spec = replace(self.spec.taking(self._moved(self.types)), epilogue=epilogue)
+        types = self._moved(self.types, self._mask_types())
+        spec = replace(self.spec.taking(types), epilogue=epilogue)
         words = {
             side: f"multiplies the {side} operand by the other's scale, in {dtypes[side]}"
             for side in Side
@@ -99,9 +102,19 @@ class _Rewrite:
         wanted = [(roles.get(self.scalings[side]), side) for side in Side]
         return [slot for slot in self.types if (slot.role, slot.side) in wanted]
 
-    def _moved(self, operands: Operands[T]) -> Operands[T]:
+    def _mask_types(self) -> list[Aval]:
+        """Returns the type of a mask of the rows that belong to a group, if scales need that.
+
+        The other rows stay zero at any scale, while a scale of NaN must reach a group's zero sums.
+        """
+        if RAGGED not in self.spec.product or not self._deferred():
+            return []
+        rows = self.spec.extents(self.types)[RAGGED]
+        return [Aval(tuple(rows if x == RAGGED else 1 for x in self.spec.product), np.dtype(bool))]
+
+    def _moved(self, operands: Operands[T], masks: Sequence[T]) -> Operands[T]:
         """Keeps the main loop's scales, and puts those of the epilogue before its other inputs."""
-        inputs = [*map(operands.__getitem__, self._deferred()), *operands.inputs]
+        inputs = [*map(operands.__getitem__, self._deferred()), *masks, *operands.inputs]
         kept = [side for side in Side if self.scalings[side] == _Scaling.KERNEL]
         by_block = operands.where(lambda x: x.block is None or x.side in kept)
         return by_block.without(Role.TENSOR_SCALE).with_inputs(inputs)
@@ -121,21 +134,22 @@ class _Rewrite:
                 scaled = operands[other].astype(F32) * _aligned(scale, labels, other.labels)
                 dtype = self.arithmetic.dtypes[side.other]
                 operands = operands.updated({other: scaled.astype(dtype)})
-        return self._moved(operands)
+        masks = [groups.has_group(operands, x.size).reshape(x.shape) for x in self._mask_types()]
+        return self._moved(operands, masks)
 
     def _epilogue(self, result: Aval, by_group: int | None) -> Epilogue:
         """Returns the user's epilogue, preceded by the scales that wait for the sum."""
         spec, epilogue, deferred = self.spec, self.spec.epilogue, self._deferred()
         shapes = [self.types.factor(Side(slot.side or 0)).shape for slot in deferred]
 
-        def scaling_first(product: jax.Array, *rest: jax.Array) -> list[jax.Array]:
-            for slot, shape, scale in zip(deferred, shapes, rest, strict=False):
+        def scaling_first(
+            product: jax.Array, scales: Arrays, masks: Arrays, inputs: Arrays
+        ) -> list[jax.Array]:
+            for slot, shape, scale in zip(deferred, shapes, scales, strict=True):
                 scale = spread(scale.astype(F32), slot.block or (), shape)
-                scale = _aligned(scale, slot.labels, spec.product).astype(product.dtype)
-                if spec.contraction.is_ragged:  # Rows of no group stay zero, at any scale.
-                    scale = jnp.where(product == 0, 1, scale)
-                product *= scale
-            inputs = rest[len(deferred) :]
+                product *= _aligned(scale, slot.labels, spec.product).astype(product.dtype)
+            for mask in masks:
+                product = jnp.where(mask, product, 0)
             return epilogue(product, *inputs) if epilogue else [product.astype(result.dtype)]
 
         product = epilogue.product if epilogue else result.update(dtype=_sum_dtype(self.types))
@@ -144,7 +158,11 @@ class _Rewrite:
         scales = [self.types[x].update(sharding=unsharded) for x in deferred]
         if by_group is not None:
             scales[by_group] = scales[by_group].update(shape=(1, *scales[by_group].shape[1:]))
-        jaxpr, _ = tracing.trace(scaling_first, [product, *scales, *self.types.inputs])
+        masks = [
+            product.update(shape=x.shape, dtype=x.dtype, sharding=unsharded)
+            for x in self._mask_types()
+        ]
+        jaxpr, _ = tracing.trace(scaling_first, [product, scales, masks, [*self.types.inputs]])
         return replace(epilogue, jaxpr=jaxpr) if epilogue else Epilogue(jaxpr, 1, in_place=False)
 
 

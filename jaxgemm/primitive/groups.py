@@ -62,6 +62,12 @@ def by_row(stack: jax.Array, operands: Operands[jax.Array], rows: int) -> jax.Ar
     return stack[group]
 
 
+def has_group(operands: Operands[jax.Array], rows: int) -> jax.Array:
+    """Says of each row whether it belongs to a group."""
+    edges, indices = edges_of(operands, rows), jnp.arange(rows, dtype=np.int32)
+    return (edges[0] <= indices) & (indices < edges[-1])
+
+
 def edges_of(operands: Operands[jax.Array], rows: int) -> jax.Array:
     """Returns each group's first row, and then the row after the last group."""
     sizes = operands[GROUP_SIZES]

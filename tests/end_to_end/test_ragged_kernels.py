@@ -60,6 +60,22 @@ def test_a_scale_for_each_column_of_each_group(run):
     check(run, with_gradients(lambda x: jg.ragged_dot(x, w, sizes, epilogue=lambda y: y + 1)), X)
 
 
+@pytest.mark.parametrize("run", ["sm80", "sm90"], indirect=True)
+@pytest.mark.parametrize("rows", ["int8", "bfloat16"])
+def test_nan_reaches_sums_of_zero_but_no_spare_row(run, rows):
+    """Integers cannot hold NaN, so only a scale shows it."""
+    sizes, x = np.int32([5, 2, 7, 0]), quantized((16, 64), scale=(16, 1))
+    w = quantized((4, 64, 32), scale=(4, 1, 32))
+    w.values[0, :, 3], w.scale[0, :, 3] = 0, np.nan
+    x.values[[6, 15]], x.scale[[6, 15]] = 0, np.nan
+    wanted = np.zeros((16, 32), bool)
+    wanted[:5, 3], wanted[6] = True, rows == "int8"
+    x = x if rows == "int8" else x.values.astype(jnp.bfloat16)
+    y = np.float32(run(lambda x, w: jg.ragged_dot(x, w, sizes), x, w))
+    np.testing.assert_array_equal(np.isnan(y), wanted)
+    assert not y[14:].any()
+
+
 def test_scales_for_blocks_of_k(run):
     w = quantized(W.shape, jnp.int4, block=(32, 1))
     check(run, lambda x, w: jg.ragged_dot(x, w, SIZES), X, w)
