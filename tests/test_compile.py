@@ -276,9 +276,7 @@ def test_the_kernel_chosen_for_scales_of_each_row(card, dtype, sides):
         assert use.config.oriented(use.problem).scales[1] is None
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("card", "dtype"), thinned(ON_8_BITS, 2))
-def test_the_kernels_chosen_for_experts_on_8_bits(card, dtype):
+def chosen_for_experts_on_8_bits(card, dtype):
     def products(tokens, indices, w, cotangent, sizes):
         y, pull_back = jax.vjp(lambda x, w: lax.ragged_dot(x, w, sizes), tokens[indices], w)
         return y, pull_back(cotangent)
@@ -289,8 +287,25 @@ def test_the_kernels_chosen_for_experts_on_8_bits(card, dtype):
     with jaxgemm.options(target=card, fallback="error"):
         uses = [x.decision for x in lower_dry(step, operands, {})]
     assert [x.problem.bits for x in uses] == [8] * 3
-    for use in uses:
-        assert_compiles_well(use.plan.gemm)
+    return [x.plan.gemm for x in uses]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("card", "dtype"), thinned([x for x in ON_8_BITS if "rtx5090" not in x], 2)
+)
+def test_the_kernels_chosen_for_experts_on_8_bits(card, dtype):
+    for gemm in chosen_for_experts_on_8_bits(card, dtype):
+        assert_compiles_well(gemm)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", thinned([E4M3, jnp.int8], 2))
+def test_on_the_rtx_5090_those_kernels_spill_at_most_8_registers(dtype):
+    """Its tiles that spill nothing have a quarter of the size, and would wait for L2."""
+    for gemm in chosen_for_experts_on_8_bits("rtx5090", dtype):
+        (spilt,) = re.findall(r"(\d+) bytes spill stores", compiler_log(gemm.source, gemm.arch))
+        assert int(spilt) <= 32
 
 
 @pytest.mark.parametrize(

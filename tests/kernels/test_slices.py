@@ -8,7 +8,9 @@ import pytest
 import jaxgemm
 from tests import sliced
 from tests.in_place import Plain
-from tests.kernels.cases import FOUR_BITS
+from tests.kernels.cases import FOUR_BITS, Case
+from tests.kernels.gathered import Gathered
+from tests.kernels.in_blocks import InBlocks
 from tests.kernels.margins import ALIGNED, ODD, WORDS, WithMargins
 from tests.scale import thinned
 from tests.stress.kinds import KINDS
@@ -16,7 +18,19 @@ from tests.support import integers
 
 MARGINS = {"aligned": ALIGNED, "odd": ODD, "words": WORDS}
 PROGRAMS = sliced.read_in_place(32)
-CASES = [(name, margins) for name in KINDS for margins in MARGINS]
+PRODUCTS = {name: case for name, case in KINDS.items() if isinstance(case, Case)}
+CASES = [(name, margins) for name in PRODUCTS for margins in MARGINS]
+
+
+def count_copied(name, margins):
+    case = PRODUCTS[name]
+    if isinstance(case, Gathered):  # A gather's source is stored whole.
+        return len(case.sides)
+    if isinstance(case, InBlocks):  # Margins put gaps between the blocks of K.
+        return 2
+    # Neither a single column nor 4-bit data that starts within a chunk has rows to read.
+    is_packed = not FOUR_BITS.isdisjoint(case.kernel.dtypes)
+    return name == "tiny-carried" or (is_packed and margins != "aligned")
 
 
 @pytest.mark.parametrize(("name", "margins"), thinned(CASES, 5))
@@ -24,12 +38,8 @@ CASES = [(name, margins) for name in KINDS for margins in MARGINS]
 def test_each_kind_of_kernel(backend, name, margins):
     count = 3 if "gated" in name else 2
     backend = WithMargins(backend, MARGINS[margins], count)
-    KINDS[name].check(backend)
-    # Neither a single column nor 4-bit data that starts within a chunk has rows to read.
-    is_packed = not FOUR_BITS.isdisjoint(KINDS[name].kernel.dtypes)
-    copied = name == "tiny-carried" or (is_packed and margins != "aligned")
-    copied |= "gathered" in name  # A gather's source is stored whole.
-    assert backend.read_in_place == count - copied
+    PRODUCTS[name].check(backend)
+    assert backend.read_in_place == count - count_copied(name, margins)
 
 
 @pytest.mark.parametrize("margins", MARGINS)
