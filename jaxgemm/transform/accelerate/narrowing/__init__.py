@@ -12,7 +12,7 @@ from jaxgemm.settings import Narrowing, Options
 from jaxgemm.target import Target
 from jaxgemm.transform.accelerate.dots import Dot
 from jaxgemm.transform.accelerate.graph import Graph
-from jaxgemm.transform.accelerate.narrowing import dense, rule
+from jaxgemm.transform.accelerate.narrowing import dense, rule, sensitive
 from jaxgemm.transform.accelerate.narrowing.copies import Copies
 from jaxgemm.transform.accelerate.narrowing.ragged import Ragged
 
@@ -22,6 +22,7 @@ def rewrite(
 ) -> list[Dot]:
     """Returns the dots of a graph. Each is narrowed there, or has a remark that says why not."""
     rule.check(narrowing, card)
+    narrowing = sensitive.with_late_ones(narrowing, graph)
     copies = Copies(graph, narrowing.dtype, options)
     ragged = Ragged(copies, options)
 
