@@ -9,7 +9,6 @@ import numpy as np
 from jaxgemm.problem import QUANTIZED_BLOCK, ceil_div
 
 QUANTIZE = "jaxgemm_quantize"  # This is the primitive's name.
-BLOCK = QUANTIZED_BLOCK
 
 
 class Form(NamedTuple):
@@ -25,7 +24,7 @@ class Form(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """A form that has a scale for each `BLOCK` neighbours, in terms of a product's axes.
+    """A form that has a scale for each `QUANTIZED_BLOCK` neighbours, in terms of a product's axes.
 
     Its values and its scales each have an axis for every one of `order`, but a single one for all
     of `run`. Both leave out the product's axes of size 1.
@@ -53,7 +52,7 @@ class Copy(NamedTuple):
     ) -> list[tuple[int, ...]]:
         """Returns the shapes of the values and of the scales, with those `axes`."""
         axes, length = self.axes(order), self.length(product)
-        lengths = length, ceil_div(length, BLOCK)
+        lengths = length, ceil_div(length, QUANTIZED_BLOCK)
         return [tuple(n if x in self.run else product[x] for x in axes) for n in lengths]
 
 

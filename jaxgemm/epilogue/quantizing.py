@@ -10,10 +10,11 @@ from functools import cached_property
 import numpy as np
 
 from jaxgemm.dtypes import F32, HALVES
-from jaxgemm.epilogue.forms import BLOCK, AxisQuantization, Copy, Form
+from jaxgemm.epilogue.forms import AxisQuantization, Copy, Form
 from jaxgemm.epilogue.reduction import Axes, Shape
 from jaxgemm.epilogue.views import View, long_sizes, only_rearranges
 from jaxgemm.jaxpr.dataflow import Array, Step
+from jaxgemm.problem import QUANTIZED_BLOCK
 
 _NARROW = ("float8_e4m3fn", "float8_e5m2", "int8")
 
@@ -86,8 +87,9 @@ def _as_copy(array: Array, form: Form, product: Array) -> Copy | str:
     """Restates a form of an array in terms of the product's axes, or says why that cannot be."""
     shape, sizes = array.aval.shape, product.aval.shape
     blocked = [axis for axis, size in enumerate(form.block) if size != 1 and shape[axis] > 1]
-    if [form.block[axis] for axis in blocked] != [BLOCK]:
-        return f"a kernel computes only scales for blocks of 1x{BLOCK} or {BLOCK}x1"
+    if [form.block[axis] for axis in blocked] != [QUANTIZED_BLOCK]:
+        blocks = f"1x{QUANTIZED_BLOCK} or {QUANTIZED_BLOCK}x1"
+        return f"a kernel computes only scales for blocks of {blocks}"
     order: Axes | None = tuple(View.aligned(product).long_axes)
     for step in reversed([*_moves(array)]):
         if order and step.name == "transpose":
@@ -119,7 +121,7 @@ def _run(order: Axes, sizes: Shape, shape: Shape, axis: int) -> Axes | None:
     """Returns the product's axes whose blocks are those along an axis of `shape`, if any are."""
     own, low = _starts(order, sizes), math.prod(shape[:axis])
     high = low * shape[axis]
-    if high not in own or (low not in own and shape[axis] % BLOCK):
+    if high not in own or (low not in own and shape[axis] % QUANTIZED_BLOCK):
         return None
     first = max(i for i, x in enumerate(own) if low % x == 0)
     return order[first : own.index(high)]

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgemm.dtypes import F32
-from jaxgemm.epilogue.forms import BLOCK
 from jaxgemm.kernels import arguments, passes
 from jaxgemm.kernels.arguments import WARP_SIZE, cuda_bool, cuda_type, template
-from jaxgemm.problem import Gather, Matrix, ceil_div, round_up
+from jaxgemm.problem import QUANTIZED_BLOCK, Gather, Matrix, ceil_div, round_up
 from jaxgemm.runtime.launch import Argument, Launch
 from jaxgemm.target import CHUNK_BYTES, Target
 
@@ -63,8 +62,8 @@ class Quantizing:
 
     def scales_shape(self, copy: Copy) -> Shape:
         count, lines, length = self.values_shape(copy)
-        blocks = 1 if copy.span == Span.AXIS else ceil_div(length, BLOCK)
-        return count, ceil_div(lines, BLOCK) if copy.span == Span.TILE else lines, blocks
+        blocks = 1 if copy.span == Span.AXIS else ceil_div(length, QUANTIZED_BLOCK)
+        return count, ceil_div(lines, QUANTIZED_BLOCK) if copy.span == Span.TILE else lines, blocks
 
     @property
     def scratch_bytes(self) -> list[int]:
@@ -108,10 +107,15 @@ class Quantizing:
 
     def _launch(self, jobs: Sequence[Job], target: Target, *, backwards: bool) -> Launch:
         source, threads = self.source, _WARPS * WARP_SIZE
-        across, down = ceil_div(source.inner, BLOCK), ceil_div(source.outer, BLOCK)
+        across, down = (
+            ceil_div(source.inner, QUANTIZED_BLOCK),
+            ceil_div(source.outer, QUANTIZED_BLOCK),
+        )
         tiles, grid = arguments.cell_grid(source, across, down)
         types = cuda_type(source), cuda_type(replace(source, dtype=self.rounded_to))
-        shared_bytes = BLOCK * BLOCK * self.rounded_to.itemsize + _WARPS * _BITS.itemsize
+        shared_bytes = (
+            QUANTIZED_BLOCK * QUANTIZED_BLOCK * self.rounded_to.itemsize + _WARPS * _BITS.itemsize
+        )
         picking, picks = self._gathering()
         return passes.launch(
             "quantize",

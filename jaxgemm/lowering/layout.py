@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgemm.epilogue.forms import BLOCK, Copy
+from jaxgemm.epilogue.forms import Copy
 from jaxgemm.epilogue.reduction import Axes
 from jaxgemm.epilogue.translation import Fused
 from jaxgemm.kernels import float32_parts, tiny
@@ -31,6 +31,7 @@ from jaxgemm.primitive.spec import (
     Twins,
 )
 from jaxgemm.problem import (
+    QUANTIZED_BLOCK,
     Algorithm,
     Fusion,
     Gather,
@@ -159,7 +160,7 @@ class Task:
                 return False
             if own == copy.run:
                 return True
-            is_whole = math.prod(self.sizes[x] for x in labels) % BLOCK == 0
+            is_whole = math.prod(self.sizes[x] for x in labels) % QUANTIZED_BLOCK == 0
             return over_rows == column_major and is_whole and own[-len(copy.run) :] == copy.run
 
         for x, dtype in zip(fused.quantizations, fused.dtypes[fused.stored :], strict=False):
@@ -173,7 +174,7 @@ class Task:
         found = []
         for x in self.fused.quantizations if self.fused else ():
             for labels in (tuple(self.contraction.out[i] for i in y.run) for y in x.copies):
-                is_whole = math.prod(self.sizes[x] for x in labels) % BLOCK == 0
+                is_whole = math.prod(self.sizes[x] for x in labels) % QUANTIZED_BLOCK == 0
                 if not (is_whole and order[-len(labels) :] == labels):
                     found.append({*labels})
         return found

@@ -17,9 +17,8 @@ from jax.experimental.custom_partitioning import (
 )
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxgemm.epilogue.forms import BLOCK
 from jaxgemm.primitive.spec import Operands, Side, Slot
-from jaxgemm.problem import Role
+from jaxgemm.problem import QUANTIZED_BLOCK, Role
 from jaxgemm.sharding.grid import Grid, Tiling, spec
 from jaxgemm.sharding.meshes import Reader
 from jaxgemm.sharding.moves import Gather, Keep, Permute
@@ -59,9 +58,9 @@ def _rule(whole: Whole) -> SdyShardingRule:
     inner = {
         x: f"b{names[x]}"
         for x in sorted(blocked)
-        if whole.extents[x] % BLOCK == 0 and whole.extents[x] > BLOCK
+        if whole.extents[x] % QUANTIZED_BLOCK == 0 and whole.extents[x] > QUANTIZED_BLOCK
     }
-    sizes: dict[str, Any] = dict.fromkeys(inner.values(), BLOCK)
+    sizes: dict[str, Any] = dict.fromkeys(inner.values(), QUANTIZED_BLOCK)
 
     def factors(label: int | None) -> Any:
         if label is None:

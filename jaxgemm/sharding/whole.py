@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgemm.dtypes import F32, HALVES
-from jaxgemm.epilogue.forms import BLOCK, AxisQuantization, Copy
+from jaxgemm.epilogue.forms import AxisQuantization, Copy
 from jaxgemm.epilogue.pointwise import Pointwise
 from jaxgemm.epilogue.reduction import Axes, AxisReduction
 from jaxgemm.primitive.spec import GROUP_SIZES, Aval, Labels, Operands, Slot, Spec, T
-from jaxgemm.problem import ceil_div
+from jaxgemm.problem import QUANTIZED_BLOCK, ceil_div
 
 SomeLabels = tuple[int | None, ...]  # None marks an axis that every device needs whole.
 
@@ -32,7 +32,11 @@ class Result(NamedTuple):
 
     def shape(self, product: Sequence[int]) -> tuple[int, ...]:
         return self.along(
-            [ceil_div(x, BLOCK) if i == self.blocked else x for i, x in enumerate(product)], 1
+            [
+                ceil_div(x, QUANTIZED_BLOCK) if i == self.blocked else x
+                for i, x in enumerate(product)
+            ],
+            1,
         )
 
 

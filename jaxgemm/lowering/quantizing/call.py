@@ -11,7 +11,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jaxgemm.dtypes import F32, FLOAT8, INT32
-from jaxgemm.epilogue.forms import BLOCK, Form
+from jaxgemm.epilogue.forms import Form
 from jaxgemm.jax_internals.lowering import is_in_main
 from jaxgemm.jax_internals.producers import FUSES_SLICES, shape_of
 from jaxgemm.kernels.quantizing_pass import Copy, Quantizing, Span
@@ -20,7 +20,7 @@ from jaxgemm.lowering.hlo import barriers, stacks
 from jaxgemm.lowering.hlo.emit import zeros
 from jaxgemm.lowering.quantizing import source as sources
 from jaxgemm.primitive.spec import Aval
-from jaxgemm.problem import round_up
+from jaxgemm.problem import QUANTIZED_BLOCK, round_up
 from jaxgemm.runtime import custom_call, linking
 from jaxgemm.settings import Options
 from jaxgemm.target import Target
@@ -29,11 +29,11 @@ from jaxgemm.target import Target
 _FEWEST_ELEMENTS = 2**16
 _MOST_PADDING = 2  # Tiles may cover this many times an array's elements.
 _SPANS: dict[tuple[int | None, ...], Span] = {
-    (1, BLOCK): Span.LINE,
-    (BLOCK, 1): Span.LINE,
+    (1, QUANTIZED_BLOCK): Span.LINE,
+    (QUANTIZED_BLOCK, 1): Span.LINE,
     (1, None): Span.AXIS,
     (None, 1): Span.AXIS,
-    (BLOCK, BLOCK): Span.TILE,
+    (QUANTIZED_BLOCK, QUANTIZED_BLOCK): Span.TILE,
 }
 
 
@@ -48,7 +48,7 @@ def covers(x: Aval, dtype: np.dtype, forms: Sequence[Form], options: Options) ->
     if options.batch_invariant:  # XLA's last bits may differ from ours.
         return True
     rows, columns = x.shape[-2:]
-    tiled = round_up(rows, BLOCK) * round_up(columns, BLOCK)
+    tiled = round_up(rows, QUANTIZED_BLOCK) * round_up(columns, QUANTIZED_BLOCK)
     return x.size >= _FEWEST_ELEMENTS and tiled <= _MOST_PADDING * rows * columns
 
 

@@ -33,7 +33,7 @@ class Returned:
                 f"{stored.values.dtype}, which keeps its dtypes. Give None for it."
             )
         source = stored._with_source and stored._with_source.source
-        if source is None or not may_be_differentiated:
+        if not isinstance(source, jax.Array) or not may_be_differentiated:
             return cls(jax.tree.map(jnp.asarray, x), None)
         return cls(lax.stop_gradient(x), passed_through(_zeros_like(source), source))
 

@@ -14,10 +14,11 @@ from typing import NamedTuple
 import jax
 
 from jaxgemm.dtypes import INT8
-from jaxgemm.epilogue.forms import BLOCK, Form
+from jaxgemm.epilogue.forms import Form
 from jaxgemm.jax_internals.tracers import ShardingTypeError
 from jaxgemm.jaxpr.dataflow import Array
 from jaxgemm.primitive.spec import Contraction, Labels
+from jaxgemm.problem import QUANTIZED_BLOCK
 from jaxgemm.settings import Options
 from jaxgemm.transform.accelerate import dots
 from jaxgemm.transform.accelerate.dots import Dot, Scale
@@ -51,7 +52,7 @@ def prepare(dot: Dot, copies: Copies, options: Options) -> Narrowed | str:
     # A weight's gradient sums over tokens, which int8 has too little range to scale all alike.
     is_fine = copies.dtype == INT8 and all(x.is_transposed for x in operands)
     is_fine |= options.batch_invariant  # Which operand is larger depends on M.
-    blocks = [BLOCK if x is larger or is_fine else None for x in sides]
+    blocks = [QUANTIZED_BLOCK if x is larger or is_fine else None for x in sides]
     pairs = zip(operands, blocks, strict=True)
     tickets = [copies.ask(x.array, x.shape, x.form(block), dot.step) for x, block in pairs]
 

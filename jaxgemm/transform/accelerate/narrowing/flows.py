@@ -39,7 +39,7 @@ def before(roots: Iterable[Array]) -> list[Array]:
 
 
 def leading_to(roots: Callable[[Graph], Iterable[Array]], graph: Graph) -> list[Array]:
-    """Returns what `roots` picks in a graph, and the arrays that become what it picks in callees."""
+    """Returns what `roots` picks in a graph, and the arrays that become its picks in callees."""
     found = [*roots(graph)]
     for step in graph.steps:
         for inner in map(graph_of, callees(step)):

@@ -17,10 +17,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgemm.epilogue.forms import BLOCK, Form
+from jaxgemm.epilogue.forms import Form
 from jaxgemm.jax_internals import equations
 from jaxgemm.jaxpr.dataflow import Array, Step
 from jaxgemm.primitive.spec import GROUP, RAGGED, Contraction, Labels
+from jaxgemm.problem import QUANTIZED_BLOCK
 from jaxgemm.settings import Options
 from jaxgemm.transform.accelerate import dots
 from jaxgemm.transform.accelerate.dots import Dot, Scale
@@ -29,7 +30,7 @@ from jaxgemm.transform.accelerate.narrowing.copies import Copies, Ticket
 from jaxgemm.transform.accelerate.narrowing.dense import Narrowed
 
 _WITHIN = 3  # This labels the rows of a block. A ragged dot's own labels are lower.
-_DOWN_BLOCKS = Form((BLOCK, 1), transposed=True)
+_DOWN_BLOCKS = Form((QUANTIZED_BLOCK, 1), transposed=True)
 
 
 class _Operand(NamedTuple):
@@ -60,7 +61,8 @@ class Ragged:
         """Narrows a product of rows, which are lhs, with a stack."""
         larger, is_fine = max(dot.lhs, dot.rhs, key=lambda x: x.size), self._options.batch_invariant
         row_form, stack_form = (
-            _along_k(x, BLOCK if x.lhs is larger or is_fine else None) for x in (dot, dot.swapped())
+            _along_k(x, QUANTIZED_BLOCK if x.lhs is larger or is_fine else None)
+            for x in (dot, dot.swapped())
         )
         picks = None if row_form.transposed else picking.find(dot.lhs, self._graph, dot.step)
         if picks and picks.source.size > dot.lhs.size:
@@ -107,7 +109,7 @@ class Ragged:
 
         def operand() -> _Operand:
             values, scale = self._once(at, _in_blocks, *self._copies.take(ticket), *spoilt)
-            return _Operand(values, labels, Scale(scale, (1, 1, BLOCK)))
+            return _Operand(values, labels, Scale(scale, (1, 1, QUANTIZED_BLOCK)))
 
         return operand
 
@@ -172,11 +174,11 @@ def _picked_and_padded(
     count = len(source)
     own = picking.taken(indices if has_fill else indices.clip(0, count - 1), rows, count)
     is_filled = (rows < len(indices)) & ~picking.is_inside(own, count)
-    return [picking.taken(source, own, 0), is_filled.reshape(-1, BLOCK).any(axis=1)]
+    return [picking.taken(source, own, 0), is_filled.reshape(-1, QUANTIZED_BLOCK).any(axis=1)]
 
 
 def _in_blocks(values: jax.Array, scale: jax.Array, *has_nan: jax.Array) -> list[jax.Array]:
     """Gives the blocks an axis of their own. Those with a row of NaN get that as their scale."""
     for flags in has_nan:
         scale = jnp.where(flags, np.nan, scale)
-    return [values.reshape(*scale.shape, BLOCK), scale[..., None]]
+    return [values.reshape(*scale.shape, QUANTIZED_BLOCK), scale[..., None]]

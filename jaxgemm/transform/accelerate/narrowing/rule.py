@@ -7,8 +7,8 @@ The rule looks at a product alone, and never at what could be fused around it. S
 from jax import lax
 
 from jaxgemm.dtypes import E4M3, F32, HALVES
-from jaxgemm.epilogue.forms import BLOCK
 from jaxgemm.primitive.spec import GROUP, RAGGED
+from jaxgemm.problem import QUANTIZED_BLOCK
 from jaxgemm.select import margin
 from jaxgemm.settings import Narrowing, Options
 from jaxgemm.target import Target
@@ -53,9 +53,9 @@ def objection(dot: Dot, narrowing: Narrowing, card: Target, options: Options) ->
 
 def _too_small(dot: Dot, options: Options) -> str | None:
     if options.batch_invariant:  # No choice may depend on M, which any side but K could be.
-        is_small = dot.k < BLOCK
+        is_small = dot.k < QUANTIZED_BLOCK
     elif options.family:
-        is_small = min(dot.sides) < BLOCK
+        is_small = min(dot.sides) < QUANTIZED_BLOCK
     else:
         is_small = intensity(*dot.sides) < LEAST_INTENSITY
     return "it is too small to gain" if is_small else None
@@ -65,7 +65,9 @@ def _too_ragged(dot: Dot, card: Target, options: Options) -> str | None:
     """Judges a group of the mean size."""
     sizes = dot.extents | {RAGGED: dot.size(RAGGED) // dot.size(GROUP)}
     if options.batch_invariant or options.family:
-        is_small = min(x for label, x in sizes.items() if label not in (GROUP, RAGGED)) < BLOCK
+        is_small = (
+            min(x for label, x in sizes.items() if label not in (GROUP, RAGGED)) < QUANTIZED_BLOCK
+        )
         return "it is too small to gain" if is_small else None
     (k,) = (sizes[x] for x in dot.contraction.lhs if x not in (*dot.contraction.out, GROUP))
     sides = [sizes[x] for x in dot.contraction.out if x != GROUP]
