@@ -94,13 +94,17 @@ def experts(scale, block=None):
     return spec(96, 128), w, spec(4, dtype=np.int32)
 
 
-@pytest.mark.parametrize(("scale", "block"), [((4, 1, 64), None), ((4, 2, 64), (64, 1))])
-def test_a_ragged_problem_is_tried_with_the_scales_of_all_groups(scale, block):
+@pytest.mark.parametrize(
+    ("scale", "block", "masks"), [((4, 1, 64), None, [96]), ((4, 2, 64), (64, 1), [])]
+)
+def test_a_ragged_problem_is_tried_with_the_scales_of_all_groups(scale, block, masks):
+    """Scales that wait for the epilogue come with a mask of the rows that have a group."""
     args = experts(scale, block)
     with jg.options(target="h100"):
         ((*_, use),) = lower_dry(jg.ragged_dot, args, {})
     flat = trial._flat_operands(use.problem)
-    assert sorted(x.size for x in flat) == sorted(x.size for x in jax.tree.leaves(args))
+    sizes = [x.size for x in jax.tree.leaves(args)]
+    assert sorted(x.size for x in flat) == sorted(sizes + masks)
 
 
 def assert_saved(report, target, count):
