@@ -112,6 +112,7 @@ def test_the_kernel_chosen_for_a_symmetric_update(card):
     assert_compiles_well(lowered.decision.plan.gemm)
 
 
+@pytest.mark.slow
 def test_the_kernel_chosen_for_symmetric_results():
     polynomial = jaxgemm.accelerate(lambda x: -4.775 * (a := x @ x.mT) + 2.0315 * (a @ a))
     with jaxgemm.options(target="h200"):
@@ -209,6 +210,7 @@ PRECISIONS = {
         *thinned(list(itertools.product(list(PRECISIONS)[1:], OTHER_CARDS)), 13),
     ],
 )
+@pytest.mark.slow
 def test_the_kernels_chosen_for_a_precision(name, card):
     function, operands = PRECISIONS[name]()
     with jaxgemm.options(target=card, fallback="error"):

@@ -45,6 +45,7 @@ def test_nvrtc_compiles_every_operation_without_a_warning():
 
 
 @needs_nvcc
+@pytest.mark.slow
 def test_nvcc_compiles_kernels_beside_the_standard_library(tmp_path):
     source = f"""\
 #include <cuda_runtime.h>

@@ -47,6 +47,7 @@ def test_a_weight_gradient_transposes_again(run):
     check(run, second, X, W, *bf16((16, 32)))
 
 
+@pytest.mark.slow
 def test_mapped_rows_with_an_epilogue_and_gradients(run):
     x, w, sizes, bias = small.mapped_arguments((0, None, None, 0), jnp.bfloat16)
     mapped = jax.vmap(small.layer, (0, None, None, 0))

@@ -64,6 +64,7 @@ def exact():
 
 @TIERS
 @pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.slow
 def test_value_and_derivatives(device, name, suite, error):
     x = X[IS_MODERATE]
     y, *slopes = (result[IS_MODERATE] for result in suite.run(device)[name])

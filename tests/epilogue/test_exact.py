@@ -210,6 +210,7 @@ def test_same_as_xla(device, name):
         numbers.assert_same(actual, expected, CASES[name].arguments)
 
 
+@pytest.mark.slow
 def test_literals_keep_their_bits(device):
     pairs = zip(SUITE.run(device)["literals"], SUITE.on_xla["literals"], strict=True)
     assert all(actual.tobytes() == expected.tobytes() for actual, expected in pairs)

@@ -155,6 +155,7 @@ def test_dense_tiles_take_three_products_among_a_majority_of_sparse_ones(backend
 
 @pytest.mark.parametrize("family", thinned(FAMILIES, 2))
 @pytest.mark.parametrize("is_huge", [False, True])
+@pytest.mark.slow
 def test_each_tile_is_added_once_to_a_result_in_place(backend, family, is_huge):
     rng = np.random.default_rng(0)
     a, b, c = (reference.integers(rng, x, np.float32) for x in ((200, K), (K, 24), (200, 24)))

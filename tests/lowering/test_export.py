@@ -31,6 +31,7 @@ def exported(platforms, *args, **options):
         return export.export(fn, platforms=platforms, disabled_checks=ALLOWED)(*args)
 
 
+@pytest.mark.slow
 def test_one_export_serves_cpu_and_cuda_in_another_process():
     script = f"""
         from jaxgemm.runtime import cache

@@ -61,6 +61,7 @@ def nested_vmaps(draw):
 
 @settings(max_examples=6)
 @given(nested_vmaps())
+@pytest.mark.slow
 def test_nested_vmaps_and_their_derivatives(case):
     shapes, levels = case
 

@@ -50,6 +50,7 @@ def test_saved_runs_merge_and_render(tmp_path, capsys):
     assert max(map(len, capsys.readouterr().out.splitlines())) <= 130
 
 
+@pytest.mark.slow
 def test_bars_count_only_when_asked_for(tmp_path, capsys):
     rows = [Result(name, row, 1000, 10) for name, group in groups().items() for row in group.rows]
     command = ["--load", str(path := tmp_path / "run.json")]

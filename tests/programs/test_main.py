@@ -31,6 +31,7 @@ def test_without_a_gpu_it_multiplies_through_xla_and_compiles_for_an_h100():
     assert re.search(r"sm_90a .* cubin of [\d,]+ bytes, \d+ registers", process.stdout)
 
 
+@pytest.mark.slow
 def test_missing_nvrtc_is_a_message_and_not_a_traceback():
     hide_nvrtc = "import sys; sys.modules['cuda.bindings'] = None"
     process = run_on_cpu("-c", f"{hide_nvrtc}; from jaxgemm.__main__ import main; main()")

@@ -47,6 +47,7 @@ def entries(file):
     return json.loads(file.read_bytes())["winners"]
 
 
+@pytest.mark.slow
 def test_a_winner_reaches_lowering_in_this_process_and_the_next(file):
     tuning_file.save(H100, KEY, WINNER)
     with jg.options(target="h100"):

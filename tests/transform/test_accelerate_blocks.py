@@ -242,6 +242,7 @@ TRANSFORMS = {
 
 @pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.slow
 def test_values_under_transformations(transform):
     def layer(x, w, a, b, down):
         return swiglu(*jnp.split(BRANCHES["scaled last"](x, w, a, b), 2, -1)) @ down

@@ -82,6 +82,7 @@ def test_all_three_products_have_the_error_of_8_bits(name, dtype):
 
 
 @NAMES
+@pytest.mark.slow
 def test_each_group_keeps_its_accuracy_at_any_magnitude(name):
     x, w, cotangent, _ = operands()
     factors = np.repeat(np.float32([1e-12, 1, 1e9, 1e-6, 1, 1e20]), [*SIZES, ROWS - EDGES[-1]])
@@ -92,6 +93,7 @@ def test_each_group_keeps_its_accuracy_at_any_magnitude(name):
 
 
 @NAMES
+@pytest.mark.slow
 def test_nan_stays_in_its_group(name):
     x, w, cotangent, _ = clean = operands()
     spoilt = np.r_[EDGES[2] : EDGES[3], EDGES[-1] : ROWS]

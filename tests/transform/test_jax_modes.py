@@ -104,6 +104,7 @@ def test_sparsify(sparse, name):
 @pytest.mark.parametrize(
     ("layout", "use_tracer"), [("BCOO", False), ("BCOO", True), ("BCSR", False)]
 )
+@pytest.mark.slow
 def test_sparsify_keeps_sparse_results_and_dense_products(sparse, layout, use_tracer):
     def fn(x):
         return x, x @ W @ W
