@@ -77,6 +77,14 @@ def test_nan_reaches_sums_of_zero_but_no_spare_row(run, rows):
     assert not y[14:].any()
 
 
+@pytest.mark.slow
+def test_a_scale_of_nan_reaches_no_row_of_another_devices_groups(run):
+    w = quantized((1, 64, 32), scale=(1, 1, 32))
+    w.scale[:] = np.nan
+    y = np.float32(run(lambda x, w: jg.ragged_dot(x, w, SIZES, group_offset=2), X, w))
+    assert np.isnan(y[5:12]).all() and not y[:5].any() and not y[12:].any()
+
+
 def test_scales_for_blocks_of_k(run):
     w = quantized(W.shape, jnp.int4, block=(32, 1))
     check(run, lambda x, w: jg.ragged_dot(x, w, SIZES), X, w)
