@@ -83,7 +83,7 @@ struct Thread {
   Groups copies;
   Groups stores;
   int proxy_fences = 0;
-  int64_t fenced_at = 0;  // The cluster's clock at the latest of those.
+  int64_t fenced_at = 0;                   // The cluster's clock at the latest of those.
   std::vector<SharedAddress> copied = {};  // Where its cp.async have gone since its last arrival.
   int cluster_phase = -1;  // The phase of an arrival that cluster_wait has yet to match.
 

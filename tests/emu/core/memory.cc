@@ -94,7 +94,8 @@ void cp_async_arrive(SharedAddress address, Site site) {
                      chunks = std::exchange(thread.copied, {})] {
     complete();
     const int64_t now = ++thread.cluster->clock;
-    for (const SharedAddress chunk : chunks) thread.block->shared.leave_fence_to_readers(chunk, now);
+    for (const SharedAddress chunk : chunks)
+      thread.block->shared.leave_fence_to_readers(chunk, now);
     barrier.arrive();
   };
   thread.cluster->send({thread.block, &barrier, land});

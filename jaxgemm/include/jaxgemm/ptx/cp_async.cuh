@@ -26,11 +26,12 @@ JAXGEMM_DEVICE void cp_async(SharedAddress destination, const void* source, int 
 template <int kSize>
 JAXGEMM_DEVICE void cp_async_unit(bool wanted, SharedAddress destination, const void* source,
                                   bool writes_zeros) {
-#define JAXGEMM_COPY(level) \
-  asm volatile( \
+#define JAXGEMM_COPY(level)                                                              \
+  asm volatile(                                                                          \
       "{ .reg .pred wanted, zeros; setp.ne.b32 wanted, %2, 0; setp.ne.b32 zeros, %3, 0;" \
-      "  @wanted cp.async." level ".shared.global.L2::128B [%0], [%1], %4, zeros; }" ::"r"(destination), \
-      "l"(source), "r"(int{wanted}), "r"(int{writes_zeros}), "n"(kSize) \
+      "  @wanted cp.async." level                                                        \
+      ".shared.global.L2::128B [%0], [%1], %4, zeros; }" ::"r"(destination),             \
+      "l"(source), "r"(int{wanted}), "r"(int{writes_zeros}), "n"(kSize)                  \
       : "memory")
   if constexpr (kSize == kChunkBytes) JAXGEMM_COPY("cg");
   if constexpr (kSize != kChunkBytes) JAXGEMM_COPY("ca");

@@ -48,9 +48,10 @@ JAXGEMM_DEVICE auto load_global_if(bool wanted, const void* address) {
 
 // Loads a chunk if `wanted`, or leaves `value` as it is.
 JAXGEMM_DEVICE void load_global_if(bool wanted, Chunk& value, const void* address) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]; }"
-               : "+r"(value.word[0]), "+r"(value.word[1]), "+r"(value.word[2]), "+r"(value.word[3])
-               : "l"(address), "r"(int{wanted}));
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(value.word[0]), "+r"(value.word[1]), "+r"(value.word[2]), "+r"(value.word[3])
+      : "l"(address), "r"(int{wanted}));
 }
 
 JAXGEMM_DEVICE void prefetch(const void* address) {

@@ -51,7 +51,8 @@ JAXGEMM_DEVICE void tma_store(const TensorMap* map, const int (&at)[5], SharedAd
       : "memory");
 }
 
-// Stores consecutive, aligned chunks, for which it needs no map. It joins a group as tma_store does.
+// Stores consecutive, aligned chunks, for which it needs no map. It joins a group as tma_store
+// does.
 JAXGEMM_DEVICE void bulk_store(void* destination, SharedAddress source, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(destination),
                "r"(source), "r"(bytes)
