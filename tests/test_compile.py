@@ -303,11 +303,11 @@ def test_the_kernels_chosen_for_experts_on_8_bits(card, dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", thinned([E4M3, jnp.int8], 2))
-def test_on_the_rtx_5090_those_kernels_spill_at_most_8_registers(dtype):
+def test_on_the_rtx_5090_those_kernels_spill_at_most_4_registers(dtype):
     """Its tiles that spill nothing have a quarter of the size, and would wait for L2."""
     for gemm in chosen_for_experts_on_8_bits("rtx5090", dtype):
         (spilt,) = re.findall(r"(\d+) bytes spill stores", compiler_log(gemm.source, gemm.arch))
-        assert int(spilt) <= 32
+        assert int(spilt) <= 16
 
 
 @pytest.mark.parametrize(

@@ -179,6 +179,8 @@ class MmaConfig(WarpsConfig, TensorConfig, ModelledConfig):
             if sums_blocks(problem)
             else _SUMS.get(problem.algorithm, "PlainSums")
         )
+        # Blackwell's ptxas would spill these sums.
+        is_paced = target.capability >= 100 and problem.bits == 8 and any(problem.scales)
         block_k = self.block_k(problem)
         stage_bytes = (self.tile_m * problem.a.bits + self.tile_n * problem.b.bits) * block_k // 8
         shared_bytes = self._shared_bytes(stage_bytes, self._ending_bytes(problem))
@@ -196,7 +198,7 @@ class MmaConfig(WarpsConfig, TensorConfig, ModelledConfig):
         definitions = f"""\
 {quantizing.include(problem)}{fused.definitions}\
 {arguments.operand_tiles(problem, (*self.span(problem), block_k))}\
-using Mma = WarpMma<A, B, {self.warps_m}, {self.warps_n}, {sums}>;
+using Mma = WarpMma<A, B, {self.warps_m}, {self.warps_n}, {sums}, {cuda_bool(is_paced)}>;
 using Mainloop = {mainloop};
 using Kernel = Sm80Gemm<
     {schedule.type},

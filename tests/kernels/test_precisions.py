@@ -21,6 +21,7 @@ from tests.kernels.choices import Choice
 from tests.kernels.expected import SPLITTING
 from tests.kernels.operands import WHOLE
 from tests.scale import SCALE, thinned
+from tests.support import dequantized, quantized
 
 
 def kind(dtype, out, precision=None, blocks=(None, None), scale_dtype="f32"):
@@ -172,6 +173,32 @@ def test_two_products(backend, family, dtype, precision):
     with backend.options(family, sms=2, card="rtx4090" if family == "sm80" else None):
         result = backend.run(lambda *xs: jaxgemm.gated_matmul(*xs, **keywords), x, gate, up)
     reference.assert_exact(result, abs(reference.product(x, gate)) * reference.product(x, up))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "left", "right", "k"),
+    [
+        ("e4m3", (1, 128), (128, 128), 1280),
+        ("e4m3", (128, 128), (1, 128), 1157),
+        ("e4m3", (1, 128), (1, 128), 640),
+        ("i8", (1, 128), (128, 128), 1157),
+    ],
+)
+def test_block_scales_as_blackwell_reads_them(backend, dtype, left, right, k):
+    a = quantized((150, k), DTYPES[dtype], block=left)
+    b = quantized((140, k), DTYPES[dtype], block=right)
+
+    def product(a, b):
+        return jaxgemm.matmul(a, b, transpose_b=True, preferred_element_type=np.float32)
+
+    with backend.options("sm80", sms=2, card="rtx5090") as target:
+        if dtype == "e4m3" and not target.multiplies_float8:
+            pytest.skip(f"{target.name} does not multiply fp8")
+        (lowered,) = lower_dry(product, (a, b), {})
+        assert all(lowered.decision.problem.scales)
+        result = backend.run(product, a, b)
+    reference.assert_exact(result, dequantized(a) @ dequantized(b).T)
 
 
 @pytest.mark.parametrize("family", ["sm80", "sm90"])

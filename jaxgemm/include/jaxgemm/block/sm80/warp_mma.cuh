@@ -7,7 +7,10 @@
 
 namespace jaxgemm {
 
-template <class A_, class B_, int kWarpsM, int kWarpsN, class Sums = PlainSums>
+// With kIsPaced, the warp starts each step together, which keeps ptxas from holding the sums of
+// several steps at once. It also reads its scales with as few registers as it can.
+template <class A_, class B_, int kWarpsM, int kWarpsN, class Sums = PlainSums,
+          bool kIsPaced = false>
 class WarpMma {
  public:
   using A = A_;
@@ -21,8 +24,8 @@ class WarpMma {
   static constexpr bool kScalesBoth = !A::Scales::kUniform && !B::Scales::kUniform;
   // Scaled sums leave no registers for addresses that can be computed again.
   static constexpr bool kIsCramped = sizeof(TA) == 1 && (kIsScaled<A> || kIsScaled<B>);
-  using RowsOfA = WarpOperand<A, TA, Grid::kRows, false, kScalesBoth>;
-  using RowsOfB = WarpOperand<B, TB, Grid::kColumns, true, kScalesBoth>;
+  using RowsOfA = WarpOperand<A, TA, Grid::kRows, false, kScalesBoth || kIsPaced>;
+  using RowsOfB = WarpOperand<B, TB, Grid::kColumns, true, kScalesBoth || kIsPaced>;
   static constexpr int kThreads = Grid::kThreads;
   static constexpr int kSteps = A::kK / kMmaK<TA>;
   // Whether the MMAs should run in the order in which they are written. That gains nothing where
@@ -56,6 +59,7 @@ class WarpMma {
   }
 
   JAXGEMM_DEVICE void multiply(Acc& acc, const Fragments& fragments, int step) const {
+    if constexpr (kIsPaced) ptx::sync_warp();
     const int k = step * kMmaK<TA>;
     Fragment a[Acc::kStrips];
 #pragma unroll
