@@ -11,12 +11,14 @@ from jax import lax
 import jaxgemm
 from jaxgemm.epilogue.operations import OPERATIONS
 from jaxgemm.epilogue.primitives import COMPOSITES
+from jaxgemm.target import TARGETS
 from tests.checkpoints import writers
 from tests.kernels import catalogue
 from tests.kernels.backends import Emulator
 from tests.kernels.cases import Case, Kernel
 from tests.kernels.choices import Choice
-from tests.support import ROOT, import_nnx, integers, run_python, spec
+from tests.quantizing_pass import passes_lowered
+from tests.support import ROOT, import_nnx, integers, lower_for_cuda, run_python, spec
 
 PATHS = {path.stem: path for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]}
 PAGES = {name: path.read_text(encoding="utf-8") for name, path in PATHS.items()}
@@ -177,7 +179,7 @@ def test_the_quoted_messages_are_in_the_source():
     assert quotes and not [quote for quote in quotes if quote not in source]
 
 
-def test_the_table_of_kernels_has_those_that_run():
+def test_the_table_of_kernels_has_those_that_run(fake_compiler):
     def products(odd, wide, narrow, deep, tiny, experts, sizes):
         squares = [jaxgemm.matmul(x, x, precision="highest") for x in (odd, wide, narrow, tiny)]
         with jaxgemm.options(family="sm80"):
@@ -189,9 +191,12 @@ def test_the_table_of_kernels_has_those_that_run():
     others = spec(64, 65536), spec(65536, 3, 3, dtype="float32"), spec(4, 65536, 64)
     with jaxgemm.options(target="h100"):
         report = jaxgemm.explain(products, *squares, *others, spec(4, dtype="int32"))
+        with passes_lowered() as passes:  # They are no products, so `explain` does not list them.
+            lower_for_cuda(lambda x: jaxgemm.quantize(x, "int8", block=(1, None)), spec(512, 512))
+    entries = [launch.entry for x in passes for launch in x.launches(TARGETS["h100"])]
     name = re.compile(r"jaxgemm_[a-z0-9]+")
     table = PAGES["troubleshooting"].partition("| Kernel | Job |")[2].partition("\n\n")[0]
-    assert {*name.findall(table)} == {*name.findall(str(report))}
+    assert {*name.findall(table)} == {*name.findall(str(report)), *entries}
 
 
 def anchors(page):
