@@ -27,10 +27,10 @@ def describe(config: "Sm90Config", problem: Problem, target: Target) -> Pipeline
     unaligned_bytes = WARPGROUP_SIZE * chunks_per_thread * CHUNK_BYTES
     memory = config.memory(config.oriented(config.prepared(problem)), target)
     area, strips = config.tile_m * config.tile_n, config.tile_m // WGMMA_ROWS
-    columns = config.columns(problem)
+    columns, oriented = config.columns(problem), config.oriented(problem)
     promotes = problem.algorithm == Algorithm.PROMOTED
-    scales = config.scale_registers(config.oriented(problem)) * config.warpgroups * WARPGROUP_SIZE
-    from_registers = config.consumer(config.oriented(problem)) == Consumer.REGISTERS
+    scales = config.scale_registers(oriented) * config.warpgroups * WARPGROUP_SIZE
+    from_registers = config.consumer(oriented) == Consumer.REGISTERS
     flops = 2 * area * config.tile_k  # The tensor cores take as long over a block in any type.
     mma_us = flops / (target.mma_flops_per_us if config.uses_mma else target.sm_flops_per_us)
     # mma.sync takes the turns of other instructions, which wgmma does not.
@@ -38,7 +38,7 @@ def describe(config: "Sm90Config", problem: Problem, target: Target) -> Pipeline
     # A lone warpgroup expands at half the rate of two.
     weights = problem.has_weights * config.tile_m * config.block_k(problem) * 2 / config.warpgroups
     weights *= _SHOWING_BESIDE_WIDEST if config.tile_n == WIDEST_WGMMA else 1
-    gathering_us = _gathering_cycles(config, config.oriented(problem)) / target.cycles_per_us
+    gathering_us = _gathering_cycles(config, oriented) / target.cycles_per_us
     has_more_indices = config.cluster > 1 or strips > 2 * config.warpgroups
     return Pipeline(
         stages=memory.stages,
@@ -59,7 +59,7 @@ def describe(config: "Sm90Config", problem: Problem, target: Target) -> Pipeline
         transposed=config.transposed,
         persistent=config.persistent,
         longest_run=columns * (memory.fits_strips and not config.transposed),
-        skips_half_tiles=config.skips_half_tiles(config.oriented(problem)),
+        skips_half_tiles=config.skips_half_tiles(oriented),
         segments=config.cluster_k,
         splits_last_wave=config.splits_last_wave,
     )

@@ -116,8 +116,8 @@ class _Crossing:
         count = self.weighted.shape[0]
 
         def column(xs: Values) -> jax.Array:
-            end = groups.edges_of(Operands({GROUP_SIZES: xs[self.sizes].astype(INT32)}), count)[-1]
-            return jnp.arange(count, dtype=INT32)[:, None] < end
+            sizes = Operands({GROUP_SIZES: xs[self.sizes].astype(INT32)})
+            return groups.has_group(sizes, count)[:, None]
 
         return self._traced(column, self.sizes)
 
