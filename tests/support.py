@@ -81,6 +81,13 @@ def assert_identical(actual, expected):
         np.testing.assert_array_equal(np.asarray(x), np.asarray(y))
 
 
+def assert_near(actual, expected, tolerance):
+    for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (x.shape, x.dtype) == (y.shape, y.dtype)
+        x, y = np.float32(x), np.float32(y)
+        assert np.linalg.norm(x - y) <= tolerance * np.linalg.norm(y)
+
+
 def start_python(script, **environment):
     return subprocess.Popen(
         [sys.executable, "-c", textwrap.dedent(script)],
