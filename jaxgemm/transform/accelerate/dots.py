@@ -161,7 +161,7 @@ class Dot:
 
     def arithmetic(self, card: Target, dtype: Any = None) -> Arithmetic | str:
         """Returns how a kernel would compute the dot, or why none can. `dtype` is the result's."""
-        if self.scales:
+        if any(max(x.block) > 1 for x in self.scales):
             return Arithmetic((self.lhs.aval.dtype, self.rhs.aval.dtype), Algorithm.PROMOTED)
         dtypes = self.lhs.aval.dtype, self.rhs.aval.dtype, dtype or self.out.aval.dtype
         return _choose_arithmetic(*dtypes, self.precision, self.k, card)

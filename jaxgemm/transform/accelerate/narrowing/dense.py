@@ -1,9 +1,6 @@
 """Gives a dense dot quantized operands, both contiguous along K, as 8-bit tensor cores read them.
 
-Every row of either operand has scales of its own, so an outlier costs the other rows nothing. The
-larger operand has one for each block of K, which a single pass or an epilogue can compute. The
-smaller has one for all of K. That takes a second read, but a kernel's main loop is much slower if
-it applies scales to both rows and columns.
+Every row of either operand has scales of its own, so an outlier costs the other rows nothing.
 """
 
 import math
@@ -22,6 +19,7 @@ from jaxgemm.problem import QUANTIZED_BLOCK
 from jaxgemm.settings import Options
 from jaxgemm.transform.accelerate import dots
 from jaxgemm.transform.accelerate.dots import Dot, Scale
+from jaxgemm.transform.accelerate.narrowing import rule
 from jaxgemm.transform.accelerate.narrowing.copies import Copies, Ticket
 
 Narrowed = Callable[[], Dot]  # It may be called once all copies have been asked for.
@@ -51,8 +49,7 @@ def prepare(dot: Dot, copies: Copies, options: Options) -> Narrowed | str:
         return "its axes cannot be merged as they are sharded"
     # A weight's gradient sums over tokens, which int8 has too little range to scale all alike.
     is_fine = copies.dtype == INT8 and all(x.is_transposed for x in operands)
-    is_fine |= options.batch_invariant  # Which operand is larger depends on M.
-    blocks = [QUANTIZED_BLOCK if x is larger or is_fine else None for x in sides]
+    blocks = [QUANTIZED_BLOCK] * 2 if is_fine else rule.blocks(dot, options)
     pairs = zip(operands, blocks, strict=True)
     tickets = [copies.ask(x.array, x.shape, x.form(block), dot.step) for x, block in pairs]
 

@@ -25,7 +25,7 @@ from jaxgemm.problem import QUANTIZED_BLOCK
 from jaxgemm.settings import Options
 from jaxgemm.transform.accelerate import dots
 from jaxgemm.transform.accelerate.dots import Dot, Scale
-from jaxgemm.transform.accelerate.narrowing import delaying, padding, picking
+from jaxgemm.transform.accelerate.narrowing import delaying, padding, picking, rule
 from jaxgemm.transform.accelerate.narrowing.copies import Copies, Ticket
 from jaxgemm.transform.accelerate.narrowing.dense import Narrowed
 
@@ -59,11 +59,7 @@ class Ragged:
 
     def _of_rows(self, dot: Dot) -> Narrowed:
         """Narrows a product of rows, which are lhs, with a stack."""
-        larger, is_fine = max(dot.lhs, dot.rhs, key=lambda x: x.size), self._options.batch_invariant
-        row_form, stack_form = (
-            _along_k(x, QUANTIZED_BLOCK if x.lhs is larger or is_fine else None)
-            for x in (dot, dot.swapped())
-        )
+        row_form, stack_form = map(_along_k, (dot, dot.swapped()), rule.blocks(dot, self._options))
         picks = None if row_form.transposed else picking.find(dot.lhs, self._graph, dot.step)
         if picks and picks.source.size > dot.lhs.size:
             picks = None  # The pass reads only the rows that are picked.

@@ -1,4 +1,4 @@
-"""Says which products run on 8 bits.
+"""Says which products run on 8 bits, and how many of their values share a scale.
 
 The rule looks at a product alone, and never at what could be fused around it. So a product that
 `checkpoint` repeats in the backward pass gives the value that it gave in the forward pass.
@@ -24,6 +24,8 @@ LEAST_INTENSITY = 384
 LEAST_RAGGED_INTENSITY = 1024
 # A sum over groups has scales on both sides, with which wgmma saves only a third as much time.
 _FOR_SUMS_ON_WGMMA = 3
+# Beside a result that is this many times as large, a second read of an operand costs little.
+_WIDENING = 2
 
 _DEFAULT_PRECISIONS = None, (lax.Precision.DEFAULT, lax.Precision.DEFAULT)
 
@@ -49,6 +51,19 @@ def objection(dot: Dot, narrowing: Narrowing, card: Target, options: Options) ->
     reason = _too_ragged(dot, card, options) if dot.sizes else _too_small(dot, options)
     reason = reason or sensitive.reason(dot, narrowing)
     return reason or ("it is symmetric, which halves its arithmetic" if dot.twins else None)
+
+
+def blocks(dot: Dot, options: Options) -> list[int | None]:
+    """Returns for lhs and rhs how much of K a scale serves. None stands for all of it.
+
+    One pass or an epilogue can find the scales of blocks, but the kernel's main loop must apply
+    them, and is much slower if both operands have them. A scale for all of K takes a second read.
+    """
+    if options.batch_invariant:  # Which array is larger depends on M.
+        return [QUANTIZED_BLOCK, QUANTIZED_BLOCK]
+    if dot.out.size >= _WIDENING * max(dot.lhs.size, dot.rhs.size):
+        return [None, None]
+    return [QUANTIZED_BLOCK, None] if dot.lhs.size >= dot.rhs.size else [None, QUANTIZED_BLOCK]
 
 
 def _too_small(dot: Dot, options: Options) -> str | None:
