@@ -16,7 +16,7 @@ def held_out():
 def test_choices_are_nearly_the_best_and_estimates_near_the_times(held_out):
     data, weights = Samples(held_out), model.fitted()
     regrets = data.regrets(weights)
-    assert len(regrets) > 250 and regrets.mean() < 0.028
+    assert len(regrets) > 300 and regrets.mean() < 0.024
     errors = np.log(data.estimates(weights) / data.us)[data.choices(weights)]
     assert abs(errors).mean() < 0.1
 

@@ -33,7 +33,7 @@ from tools.fit.device import Span
 from tools.fit.records import Case, Record
 
 _FAVOURITES, _OF_EACH_KIND, _OTHERS = 40, 4, 8  # A problem tries so many configs.
-_FIXED = 5  # With fixed shapes it tries so many, and two with TMA, which compile more slowly.
+_FIXED = 4  # With fixed shapes it tries so many with TMA, and as many without.
 _SLOWEST = 3  # None is estimated more than so many times slower than the favourite.
 _SLOW_US = 150  # A problem that takes longer tries half as many.
 _FINALISTS, _CLOSE, _FINAL_ROUNDS = 8, 1.06, 3
@@ -78,7 +78,7 @@ def likely(case: Case, target: Target, fixed_shape: bool = False) -> list[tuple[
         tried = itertools.groupby(
             sorted(near, key=lambda x: x[0].uses_tma), lambda x: x[0].uses_tma
         )
-        few = (x for uses_tma, group in tried for x in [*group][: 2 if uses_tma else _FIXED])
+        few = (x for _, group in tried for x in [*group][:_FIXED])
         return sorted(((replace(x, fixed_shape=True), us) for x, us in few), key=lambda x: x[1])
     seen: Counter[type] = Counter()
     picked: list[tuple[Config, float]] = []

@@ -29,6 +29,7 @@ _SHAPES: dict[str, tuple[Range, ...]] = {
     "batch": ((48, 1000), (48, 1000), (16, 1000), (30, 2000)),
     "any": ((16, 16384), (16, 16384), (16, 16384), (1, 1)),
     "small": ((16, 1000), (16, 1000), (16, 600), (1, 1)),
+    "brief": ((16, 16384), (16, 16384), (16, 1024), (1, 1)),
     "tiny": ((2, 48), (2, 48), (2, 48), (1000, 1000000)),
     "tall": ((10000, 4000000), (1, 32), (2, 32), (1, 1)),
     "long": ((1, 32), (1, 32), (10000, 4000000), (1, 1)),
@@ -37,7 +38,7 @@ _SHAPES: dict[str, tuple[Range, ...]] = {
 _USUAL = ("large", "middle", "decode", "deep", "shallow", "short", "batch", "any", "any")
 _LAYERS = ("large", "large", "middle", "shallow", "any")
 _THIN = ("tiny", "tiny", "tall", "long", "narrow")
-_MOST_BYTES, _MOST_FLOPS = 600e6, 1.0e12
+_MOST_FLOPS = 1.0e12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +85,7 @@ class Kind:
     slowdown: float = 1  # Its flops take so many times longer than those of bfloat16.
     family: str | None = None
     fixed_shape: bool = False  # Whether each problem gets kernels of its own, and so fewer configs.
+    most_bytes: float = 600e6
 
 
 def _of(**fields: Any) -> Callable[..., Gemm]:
@@ -95,7 +97,8 @@ KINDS = {
     "aligned": Kind(300, 200, steps=(8, 64, 64, 256)),
     "round": Kind(80, 120, _layer, (*_USUAL, "large", "large"), steps=(16,)),
     "unaligned": Kind(100, 100, steps=(1,)),
-    "small": Kind(40, 280, shapes=("small", "small", "short"), steps=(1, 8, 64), fixed_shape=True),
+    "small": Kind(40, 320, shapes=("small", "small", "short"), steps=(1, 8, 64), fixed_shape=True),
+    "brief": Kind(50, 400, shapes=("brief",), steps=(1, 64), fixed_shape=True, most_bytes=20e6),
     "sm80": Kind(60, 25, slowdown=1.6, family="sm80"),
     "tf32": Kind(60, 45, _of(**_F32), slowdown=2),
     "highest": Kind(40, 50, _of(**_F32, precision="highest"), slowdown=5),
@@ -130,6 +133,6 @@ def case(name: str, seed: int, number: int) -> Case:
         *sides, batch = _SHAPES[kind.shapes[number % len(kind.shapes)]]
         step = rng.choice(kind.steps)
         gemm = kind.make(*(size(x, step) for x in sides), layout, batch=size(batch))
-        if gemm.flops * kind.slowdown < _MOST_FLOPS and gemm.bytes_moved < _MOST_BYTES:
+        if gemm.flops * kind.slowdown < _MOST_FLOPS and gemm.bytes_moved < kind.most_bytes:
             problem = replace(problem_of(gemm), symmetric=isinstance(gemm, SymmetricGemm))
             return Case(name, problem, kind.family)

@@ -31,7 +31,8 @@ def demand(problem: Problem, target: Target, candidates: Candidates, kind: Any) 
     # Each transposed copy has its own launch, and all repacked ones share one.
     copying = a.copied + b.copied * problem.products
     copying = copying + ((repacks[0] > a.copied) | (repacks[1] > b.copied))
-    loads = map(np.add, *_operands(problem, target, found, (copies_a, copies_b), uses_tma))
+    operands = _operands(problem, target, found, (copies_a, copies_b), uses_tma)
+    loads = _Loads(*map(np.add, *operands))
     read, written = problem.read_bytes, problem.written_bytes
     wave_elements = tile.sms * tile.resident * tile.elements / splits
     tiles_a_block = scheduling.TILES_PER_SHORT_LIVED_BLOCK if uses_tma else 1
@@ -54,7 +55,9 @@ def demand(problem: Problem, target: Target, candidates: Candidates, kind: Any) 
         scales=pipeline.scales,
         waits=pipeline.waits,
         shared_lines=tile.shared_lines,
-        **_Loads(*loads)._asdict(),
+        **loads._asdict(),
+        # In a stream from memory, an SM's blocks drift apart and fill each other's pauses.
+        exposed_lines=loads.lines * (pipeline.stages == 1) * (read + written < target.l2_bytes / 2),
         **_stores(problem, found, tiles, is_split, kind.run_length(problem)),
         **_function(problem, found, is_split, uses_tma),
         read_bytes=read + _repeated_bytes(problem) - _unread_bytes(problem),

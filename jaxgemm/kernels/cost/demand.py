@@ -36,6 +36,7 @@ class Demand(NamedTuple):
     waits: Any = 0  # The warps wait so many times for their own products.
     shared_lines: Any = 0  # The warps read these from shared memory.
     lines: Any = 0  # These arrive in the SM.
+    exposed_lines: Any = 0  # The tensor cores wait for these of them, for lack of a second stage.
     requests: Any = 0  # These go to L2. SMs share some, and a misaligned row needs more.
     partial_requests: Any = 0  # These fetch a line in parts, or start within a sector.
     straddles: Any = 0  # TMA makes so many more requests for rows that cross into another line.

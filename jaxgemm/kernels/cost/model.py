@@ -43,6 +43,7 @@ class Weights(NamedTuple):
     line: float
     straddle: float
     cut_row: float
+    exposed_line: float
     shifted_line: float
     trip: float  # This is to L2 and back.
     miss: float  # A miss takes this much longer.
@@ -208,14 +209,14 @@ def _tile(d: Demand, target: Target, w: Weights, misses: Any) -> _Tile:
 
 def _step(d: Demand, w: Weights, multiplying: Any, trip: Any) -> _Step:
     # Without waits, wgmma runs beside the warps that start it.
-    is_serial = d.waits >= d.uses_tma
+    is_serial = np.ceil(d.waits) >= d.uses_tma
     instructions = w.instruction * d.instructions + w.copy * d.copies + w.scale * d.scales
     issuing = (instructions) / _LANES
     receiving = w.line * (d.lines + d.shifted_lines) + w.cut_row * d.cut_rows
     receiving = receiving + w.straddle * d.straddles
     order = np.where(d.uses_tma, w.step_with_tma, w.step_with_threads)
     busy = _norm(order, multiplying, issuing, w.shared_line * d.shared_lines, receiving)
-    busy = busy + w.weight / _LANES * d.weights
+    busy = busy + w.weight / _LANES * d.weights + w.exposed_line * d.exposed_lines
     # A warp has one of the SM's four tensor cores.
     own = np.maximum(busy, is_serial * multiplying * 4 / d.warps + w.wait * d.waits)
     # Shifted lines are loaded only a pass ahead, so each pass waits for memory if they miss.

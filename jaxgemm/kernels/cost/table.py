@@ -28,7 +28,7 @@ class Pipeline(NamedTuple):
     instructions: float = 0
     weights: float = 0
     scales: int = 0
-    waits: int = 0
+    waits: float = 0
     # Threads shift so many lines of an unaligned operand for each trip to L2. Without any, they
     # copy it in narrow units.
     shifted_lines: int = 0

@@ -20,6 +20,7 @@ _SHOWING_BESIDE_WIDEST = 0.3  # The widest wgmma hides all but this share of an 
 _RUNS_SHARES = {1: 0.72, 2: 0.5}
 _MORE_INDICES = 5  # A cluster, or a third strip of rows, takes about so many registers.
 _GATHERING_CYCLES, _GATHERED_LINE_CYCLES = 60, 0.3  # These are for a block of K, and for a line.
+_WAITS_BESIDE_QUANTIZING = 0.5  # Only this share of them shows while the other warpgroup quantizes.
 
 
 def describe(config: "Sm90Config", problem: Problem, target: Target) -> Pipeline:
@@ -49,7 +50,7 @@ def describe(config: "Sm90Config", problem: Problem, target: Target) -> Pipeline
         instructions=issuing + promotes * area,
         scales=scales,
         weights=weights * (_RUNS_SHARES[strips // config.warpgroups] if config.uses_mma else 1),
-        waits=strips // config.warpgroups if promotes else from_registers,
+        waits=_promoting_waits(config, problem) if promotes else from_registers,
         shifted_lines=unaligned_bytes // CACHE_LINE_BYTES,
         subtiles=strips // config.warpgroups * (columns // PANEL + (columns % PANEL).bit_count()),
         narrow_store_cost=_CRAMPED_STORE if config.is_short_of_registers else 1,
@@ -63,6 +64,12 @@ def describe(config: "Sm90Config", problem: Problem, target: Target) -> Pipeline
         segments=config.cluster_k,
         splits_last_wave=config.splits_last_wave,
     )
+
+
+def _promoting_waits(config: "Sm90Config", problem: Problem) -> float:
+    """Returns how often a warpgroup waits for its own products in a block of K."""
+    strips = config.tile_m // WGMMA_ROWS // config.warpgroups
+    return strips * (_WAITS_BESIDE_QUANTIZING if config.pingpong and problem.quantizations else 1)
 
 
 def _gathering_cycles(config: "Sm90Config", problem: Problem) -> float:
