@@ -61,15 +61,17 @@ class Sm80Config(MmaConfig):
         return super().problem_refusal(problem)
 
     def is_candidate(self, problem: Problem, target: Target) -> bool:
-        """Hopper chooses among the configs timed on it, and others among those without spills."""
+        """Hopper chooses among the configs timed on it. Other cards, and promoted sums of 8 bits,
+        choose among those without spills."""
         has_fewer_sums = replace(self, family="sm80") in _WITH_FEWER_SUMS
-        if target.capability == 90:
+        is_promoted = problem.algorithm == Algorithm.PROMOTED
+        if target.capability == 90 and not (is_promoted and problem.bits == 8):
             # One block on each SM was measured slower for these.
             is_awkward = problem.is_ragged(Ragged.K) or (
                 problem.bits == 32 and problem.a.column_major
             )
             return not (has_fewer_sums or (is_awkward and self.tile_n > 128))
-        needs_registers = problem.has_weights or problem.algorithm == Algorithm.PROMOTED
+        needs_registers = problem.has_weights or is_promoted
         return (needs_registers or not has_fewer_sums) and not self._may_spill(problem, target)
 
     def _may_spill(self, problem: Problem, target: Target) -> bool:

@@ -79,7 +79,8 @@ EPILOGUES = {
     "steps afterwards": (lambda z, b: by_rows(z).dequantize().max(0), 1),
     "a scale for each row": (lambda z, b: jg.quantize(z + b, np.int8, block=(1, None)), 0),
     "other blocks": (lambda z, b: (by_rows(z), jg.quantize(z + b, q.E4M3, block=(1, 32))), 1),
-    "four bits": (lambda z, b: by_rows(z + b, jnp.int4).dequantize(), 0),
+    # Whole numbers would give ties, which XLA's division tips either way on a GPU.
+    "four bits": (lambda z, b: by_rows(z + (b + 0.3), jnp.int4).values.astype(np.int8), 0),
 }
 
 
@@ -204,13 +205,13 @@ def test_ragged_rows_in_every_tile(backend):
 @pytest.mark.parametrize("blocked_side", [0, 1])
 @pytest.mark.parametrize("step", ["forward", "backward", "backward with h"])
 def test_swiglu_on_8_bits(backend, target, step, blocked_side):
-    """The reference is a kernel too, since its sigmoid is not XLA's."""
+    """The reference has kernels too, since XLA's sigmoid and division may differ in a last bit."""
     dtype = q.E4M3 if target.multiplies_float8 else np.int8
     operands = [
         quantized((rows, 256), dtype, (1, 128) if side == blocked_side else None, (rows, 1), side)
-        for side, rows in enumerate((264, 272))
+        for side, rows in enumerate((296, 272))
     ]
-    gate, up = np.random.default_rng(0).normal(size=(2, 264, 272)).astype(jnp.bfloat16)
+    gate, up = np.random.default_rng(0).normal(size=(2, 296, 272)).astype(jnp.bfloat16)
     fn, args, copies = {
         "forward": (q.swiglu_forward, (gate,), 2),
         "backward": (q.swiglu_backward, (gate, up), 4),
