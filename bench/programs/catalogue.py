@@ -36,7 +36,7 @@ GROUPS = {
     "8-bit": {
         **{f"swiglu-{width}": f"eight_bits:swiglu_{width}" for width in (1024, 2048, 4096)},
         "llama-1b-fp8": "eight_bits:llama_1b",
-        "moe-fp8": "eight_bits:mixture",
+        "mixtral-fp8": "eight_bits:mixtral",
     },
     "experts": {
         "experts-added": "experts:added",

@@ -49,13 +49,14 @@ class Program:
     @functools.cached_property
     def sides(self) -> dict[str, Step]:
         """The functions to jit and compare."""
+        accelerated = functools.partial(jaxgemm.accelerate, self.to_accelerate or self.step)
         steps = {
             "plain": self.step,
-            "accelerated": jaxgemm.accelerate(self.to_accelerate or self.step),
+            "accelerated": accelerated(),
             "matmul": self.by_matmul,
             "fused": self.fused,
             "quantized": self.quantized,
-            **{x: jaxgemm.accelerate(self.step, quantize=x) for x in self.quantize if _runs(x)},
+            **{x: accelerated(quantize=x) for x in self.quantize if _runs(x)},
             "flax-fp8": self.by_flax if _runs("fp8") else None,
             "balanced": self.balanced,
         }

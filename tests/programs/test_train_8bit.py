@@ -51,7 +51,7 @@ def test_the_default_rule_narrows_most_of_the_wide_model(card, precision):
     text = spec(size.sequences, size.length + 1, dtype="int32")
     with jaxgemm.options(target=card):
         share = train_8bit.share_on_8_bits(size, precision, weights, text)
-    assert share == pytest.approx(13 / 14)  # The rest is attention's.
+    assert share == pytest.approx(12 / 14)  # The rest is attention, and the projection after it.
 
 
 def test_validation_shares_no_text_with_training():

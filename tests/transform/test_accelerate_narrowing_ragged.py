@@ -146,9 +146,10 @@ def test_operands_in_any_layout():
     [
         ("h100", 1000, 4096, 14336, []),
         ("h100", 4096, 768, 2048, []),
-        ("h100", 2048, 2048, 4096, ["y", "dx"]),
-        ("h100", 2048, 4096, 14336, ["y", "dx", "dw"]),
-        ("a100", 2048, 2048, 4096, ["y", "dx", "dw"]),
+        ("h100", 2048, 1024, 3584, []),
+        ("h100", 4096, 4096, 14336, ["y", "dx"]),
+        ("h100", 16384, 4096, 14336, ["y", "dx", "dw"]),
+        ("a100", 4096, 4096, 14336, ["y", "dx", "dw"]),
     ],
 )
 def test_which_products_gain(target, rows, k, n, narrowed):
@@ -160,7 +161,7 @@ def test_which_products_gain(target, rows, k, n, narrowed):
 
 
 WIDE = {"tokens": 16384, "width": 4096, "hidden": 14336, "experts": 8}
-MEDIUM = {"tokens": 32768, "width": 2048, "hidden": 2048, "experts": 16}
+MEDIUM = {"tokens": 65536, "width": 4096, "hidden": 4096, "experts": 16}
 SMALL = {"tokens": 320, "width": 256, "hidden": 128}
 ROUTINGS = {
     "empty experts": (150, 0, 3, 487),
@@ -265,11 +266,13 @@ def compiled_layers():
 @gpu_compiler.needs_plugin
 @pytest.mark.slow
 def test_a_layers_memory_and_xlas_passes():
-    (wide, ours, _), (medium, more, passes) = gpu_compiler.in_own_process(compiled_layers)
-    assert ours <= wide and passes == 0
-    # Here the kernel of the derivative sets the peak, and its 8-bit operands add to that.
-    operands = (MEDIUM["tokens"] + MEDIUM["experts"] * MEDIUM["hidden"]) * MEDIUM["width"]
-    assert more <= medium + 1.1 * operands
+    """The kernel of the derivative sets the peak, and its 8-bit operands add to that."""
+    found = gpu_compiler.in_own_process(compiled_layers)
+    _, (*_, passes) = found
+    for sizes, (in_16_bits, in_8_bits, _) in zip((WIDE, MEDIUM), found, strict=True):
+        operands = (sizes["tokens"] + sizes["experts"] * sizes["hidden"]) * sizes["width"]
+        assert in_8_bits <= in_16_bits + 1.1 * operands
+    assert passes == 0
 
 
 def copies_before_the_first_product():
@@ -284,7 +287,7 @@ def copies_before_the_first_product():
         step = jg.accelerate(experts.with_gradients(model), quantize="fp8")
         text = gpu_compiler.optimized(step, layers, *others).split("ENTRY")[1]
     assert not re.search(r"= bf16\[16,\S* fusion", text), "XLA casts weights"
-    start = text[: re.search(r"= \(?bf16\[65536,2048\].* custom-call", text).start()]
+    start = text[: re.search(r"= \(?bf16\[131072,4096\].* custom-call", text).start()]
     return len(re.findall(r"= \(f8e4m3fn\[16,.* custom-call", start))
 
 

@@ -147,9 +147,9 @@ def test_a_recognised_loss_head_keeps_its_precision(place):
         logits = (jnp.tanh(x @ weights[0]) @ weights[1]).astype(F32)
         return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels, -1).mean()
 
-    weights, labels = [spec(1024, 1024), spec(1024, 32768)], spec(4, 2048, 1, dtype=jnp.int32)
+    weights, labels = [spec(2048, 1024), spec(1024, 32768)], spec(4, 2048, 1, dtype=jnp.int32)
     with jax.set_mesh(jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))):
-        records = report(PLACES[place](loss, "fp8"), weights, spec(4, 2048, 1024), labels)
+        records = report(PLACES[place](loss, "fp8"), weights, spec(4, 2048, 2048), labels)
     assert any("cross-entropy" in why(x) for x in records)
     assert all(is_narrow(x) == ("32768" not in x.signature) for x in records)
 

@@ -1,4 +1,4 @@
-"""Training on 8 bits: a transformer's MLP block beside Flax's fp8, and two whole models."""
+"""Training on 8 bits: a transformer's MLP block beside Flax's fp8, Llama, and large experts."""
 
 import functools
 from dataclasses import replace
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from bench.programs.draw import Draw
 from bench.programs.program import Program
-from bench.programs.steps import models, scanned
+from bench.programs.steps import experts, scanned
 from bench.programs.steps.llama import rms_norm
 
 _SCALES = nn.fp8_ops.OVERWRITE_WITH_GRADIENT  # Flax returns their successors as their gradients.
@@ -85,5 +85,6 @@ def llama_1b(tiny: bool) -> Program:
     return replace(scanned.llama_1b(tiny), quantize={"fp8": 0.6})
 
 
-def mixture(tiny: bool) -> Program:
-    return replace(models.mixture(tiny), quantize={"fp8": 0.4})
+def mixtral(tiny: bool) -> Program:
+    layer = experts.mixtral(tiny)
+    return replace(layer, quantize={"fp8": 0.1}, balanced=None, by_pytorch=None, flops=None)

@@ -33,6 +33,7 @@ class Shape:
 
 _TINY = Shape(tokens=96, width=16, hidden=8, experts=4, top=2)
 _QWEN = Shape(16384, 2048, 768, 128, 8)  # These are the sizes of Qwen3-30B-A3B.
+_MIXTRAL = Shape(16384, 4096, 14336, 8, 2)
 # SonicMoE publishes its throughput at these.
 _SONIC = (
     Shape(24576, 1536, 256, 128, 8),
@@ -130,6 +131,7 @@ def _program(layer: Step, shape: Shape, has_gradients: bool, tiny: bool) -> Prog
 
 
 added = functools.partial(_program, adding, _QWEN, True)
+mixtral = functools.partial(_program, adding, _MIXTRAL, True)
 unsorted = functools.partial(_program, unsorting, _QWEN, True)
 (
     sonic_1_forward,

@@ -18,12 +18,11 @@ from jaxgemm.transform.accelerate.narrowing import sensitive
 
 # With fewer multiplications for each element of its three matrices, quantizing those takes a
 # product about as long as 8 bits save it.
-LEAST_INTENSITY = 384
-# A ragged product's copies serve it alone, and each takes about 4 bytes of traffic an element. So
-# it needs this many multiplications for each element of a group's operands, and a K as long.
-LEAST_RAGGED_INTENSITY = 1024
-# A sum over groups has scales on both sides, with which wgmma saves only a third as much time.
-_FOR_SUMS_ON_WGMMA = 3
+LEAST_INTENSITY = 512
+# A ragged product's copies serve it alone, so each of its groups needs this many.
+LEAST_RAGGED_INTENSITY = 1280
+# A sum over groups has scales on both sides, with which wgmma saves only half as much time.
+_FOR_SUMS_ON_WGMMA = 2
 # Beside a result that is this many times as large, a second read of an operand costs little.
 _WIDENING = 2
 
@@ -78,16 +77,12 @@ def _too_small(dot: Dot, options: Options) -> str | None:
 
 def _too_ragged(dot: Dot, card: Target, options: Options) -> str | None:
     """Judges a group of the mean size."""
-    sizes = dot.extents | {RAGGED: dot.size(RAGGED) // dot.size(GROUP)}
+    sides = [x for label, x in dot.extents.items() if label not in (GROUP, RAGGED)]
     if options.batch_invariant or options.family:
-        is_small = (
-            min(x for label, x in sizes.items() if label not in (GROUP, RAGGED)) < QUANTIZED_BLOCK
-        )
-        return "it is too small to gain" if is_small else None
-    (k,) = (sizes[x] for x in dot.contraction.lhs if x not in (*dot.contraction.out, GROUP))
-    sides = [sizes[x] for x in dot.contraction.out if x != GROUP]
+        return "it is too small to gain" if min(sides) < QUANTIZED_BLOCK else None
+    rows = dot.size(RAGGED) / dot.size(GROUP)
     factor = _FOR_SUMS_ON_WGMMA if GROUP in dot.contraction.out and not card.peaks_with_mma else 1
-    is_small = min(k, intensity(*sides) / factor) < LEAST_RAGGED_INTENSITY
+    is_small = intensity(rows, *sides) < factor * LEAST_RAGGED_INTENSITY
     return "its groups are too small to gain" if is_small else None
 
 
