@@ -293,21 +293,12 @@ def chosen_for_experts_on_8_bits(card, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("card", "dtype"), thinned([x for x in ON_8_BITS if "rtx5090" not in x], 2)
-)
+@pytest.mark.parametrize(("card", "dtype"), thinned(ON_8_BITS, 2))
 def test_the_kernels_chosen_for_experts_on_8_bits(card, dtype):
+    if (card, dtype) == ("rtx5090", jnp.int8) and "cu12" in str(nvrtc.installed_versions()):
+        pytest.xfail("NVRTC 12.9 spills two registers in the gradient of the rows")
     for gemm in chosen_for_experts_on_8_bits(card, dtype):
         assert_compiles_well(gemm)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("dtype", thinned([E4M3, jnp.int8], 2))
-def test_on_the_rtx_5090_those_kernels_spill_at_most_4_registers(dtype):
-    """Its tiles that spill nothing have a quarter of the size, and would wait for L2."""
-    for gemm in chosen_for_experts_on_8_bits("rtx5090", dtype):
-        (spilt,) = re.findall(r"(\d+) bytes spill stores", compiler_log(gemm.source, gemm.arch))
-        assert int(spilt) <= 16
 
 
 @pytest.mark.parametrize(

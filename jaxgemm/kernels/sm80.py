@@ -83,6 +83,8 @@ class Sm80Config(MmaConfig):
             is_strided = problem.bits == 32 and problem.a.column_major and problem.b.column_major
             return is_full and is_strided and is_blackwell
         waiting, has_scales = self.accumulators * self.tile_k, any(problem.scales)
+        if has_scales and is_blackwell and any(problem.gathers):
+            return waiting >= _MOST_PROMOTED
         if has_scales and self.blocks_per_sm(target) > 2:  # Each block then gets fewer registers.
             return waiting >= _MOST_PROMOTED
         if mma.sums_blocks(problem):  # With fewer warps, each thread addresses more copies.
