@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm.dtypes import F32, INT8, holds, is_float
+from jaxgemm.dtypes import BF16, F16, F32, INT8, holds, is_float
 from jaxgemm.primitive.quantization import spread
 from jaxgemm.problem import ceil_div
 
@@ -35,7 +35,7 @@ def signed(
 
     `maxima` are the blocks' largest magnitudes, if those reach beyond x.
     """
-    x = x.astype(F32)
+    x = _widened(x)
     scale = scales_for(_largest(x, block) if maxima is None else maxima, dtype)
     return narrowed(x * _at_each_element(1 / scale, block, x), dtype), scale
 
@@ -43,7 +43,7 @@ def signed(
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def unsigned(x: jax.Array, dtype: np.dtype, block: Block) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the values, the scales and the zero points."""
-    x, limit = x.astype(F32), limit_of(dtype)
+    x, limit = _widened(x), limit_of(dtype)
     above, below = _largest(jnp.maximum(x, 0), block), _largest(jnp.maximum(-x, 0), block)
     scale = _usable(above / limit + below / limit, is_zero=above + below == 0)
     zero_point = jnp.round(below / scale)
@@ -55,6 +55,13 @@ def unsigned(x: jax.Array, dtype: np.dtype, block: Block) -> tuple[jax.Array, ja
 def magnitude_bits(x: jax.Array) -> jax.Array:
     """These are ordered as the magnitudes, with NaN last. XLA's maximum of floats may drop NaN."""
     return lax.bitcast_convert_type(jnp.abs(x.astype(F32)), np.uint32)
+
+
+def _widened(x: jax.Array) -> jax.Array:
+    """Returns x's own values in float32. XLA would skip their last rounding, if it fused that."""
+    if x.dtype not in (BF16, F16):
+        return x.astype(F32)
+    return lax.reduce_precision(x.astype(F32), jnp.finfo(F32).nexp, jnp.finfo(x.dtype).nmant)
 
 
 def _largest(x: jax.Array, block: Block) -> jax.Array:

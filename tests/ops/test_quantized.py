@@ -76,6 +76,14 @@ def test_a_scale_that_does_not_match_shows_both_shapes(scale, block):
     assert "(8, 6)" in str(error.value)
 
 
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.int8, jnp.uint8])
+def test_an_array_is_quantized_as_it_would_be_stored(dtype):
+    x, gain = jnp.asarray(np.random.default_rng(0).normal(size=(2, 64, 128)), jnp.bfloat16)
+    fused = jax.jit(lambda x, gain: jg.quantize(x * gain, dtype, block=(1, 128)))(x, gain)
+    stored = jax.jit(lambda x: jg.quantize(x, dtype, block=(1, 128)))(x * gain)
+    jax.tree.map(np.testing.assert_array_equal, fused, stored)
+
+
 def test_other_errors():
     x, q = np.ones((8, 8), np.float32), quantized((8, 8), block=(4, 1))
     for error, message, call in [

@@ -337,6 +337,22 @@ def test_inside_shard_map(place):
     assert max(jax.tree.leaves(errors)) < 0.04
 
 
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_kernel_quantizes_its_shard_under_a_current_mesh(kind):
+    mesh = jax.make_mesh((2,), ("x",), (getattr(jax.sharding.AxisType, kind),))
+    specs = jax.P("x"), jax.P(), jax.P()
+    spread = jax.shard_map(
+        lambda x, up, down: jax.nn.relu(x @ up) @ down, in_specs=specs, out_specs=jax.P("x")
+    )
+    shapes = (16384, 2048), (2048, 8192), (8192, 2048)
+    with jax.set_mesh(mesh):
+        args = [
+            jax.ShapeDtypeStruct(x, BF16, sharding=y) for x, y in zip(shapes, specs, strict=True)
+        ]
+        records = report(jg.accelerate(spread, quantize="fp8"), *args)
+    assert count_narrow(records) == (2, 2) and "quantize;" in records[0].rewritten
+
+
 @pytest.mark.slow
 def test_an_exported_function_keeps_its_8_bits():
     args = [normal(*x) for x in [(128, 256), (256, 128), (128, 128)]]

@@ -57,8 +57,8 @@ def accelerate(
         raise TypeError(f"accelerate takes a function, not this {type(fn).__name__}")
     if not (quantize is None or (isinstance(quantize, str) and quantize in NARROW_DTYPES)):
         raise ValueError(
-            f'quantize must be "fp8" (for Ada, Hopper and later GPUs), "int8" (for Ampere too) or '
-            f"None, not {quantize!r}"
+            'quantize must be "fp8" (for Ada, Hopper and the RTX 50 series), "int8" (for Ampere '
+            f"too) or None, not {quantize!r}"
         )
 
     if not jax.tree_util.all_leaves([fn]):

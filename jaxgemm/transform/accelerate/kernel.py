@@ -121,7 +121,8 @@ class Kernel:
         shape = self.dots[0].out.aval.shape
         products = [jax.ShapeDtypeStruct(shape, self.accumulator)] * len(self.dots)
         leaves = [jax.ShapeDtypeStruct(x.extents(shape), x.array.aval.dtype) for x in self.leaves]
-        jaxpr, _ = tracing.trace(self._epilogue, [*products, *leaves])
+        with equations.context_of(self.dots[0].step.equation):  # It has a shard's own mesh.
+            jaxpr, _ = tracing.trace(self._epilogue, [*products, *leaves])
         return attempt(Epilogue(jaxpr, len(products), False), self.accumulator)
 
     def run(self, values: dict[Array, jax.Array], options: Options) -> list[jax.Array]:
