@@ -67,6 +67,13 @@ def test_few_rows_get_a_short_tile_and_take_about_as_long_as_memory(card):
     assert 1 < us * targets.named(card).bytes_per_us / decode.b.nbytes < 1.4
 
 
+@pytest.mark.parametrize("card", ON_MMA)
+def test_no_layer_pads_a_few_rows_to_a_tall_tile(card):
+    for n, k in [(11008, 4096), (14336, 4096), (4096, 14336), (8192, 8192), (12288, 3072)]:
+        for m, tallest in [(1, 32), (16, 32), (32, 64)]:
+            assert best(problem(m, n, k), card)[0].tile_m <= tallest
+
+
 @pytest.mark.parametrize(
     ("kind", "capability", "sms", "l2_mib", "gb_s", "mhz"),
     [

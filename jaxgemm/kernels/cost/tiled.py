@@ -67,6 +67,7 @@ class ModelledConfig(TiledConfig):
         # With split-K, the fused function falls to the second kernel.
         kept = (splits > 1) | (spills <= max(_TOLERABLE_SPILLS, spills.min()))
         kept &= _may_cut(problem, found, waves) | ~_cuts(found)
+        kept &= ~_is_mostly_padding(problem, found, target, kept)
         kept[1:] &= ~_cuts(found)
         kept[1:] &= splits[1:] > splits[:-1]
 
@@ -103,6 +104,13 @@ def _may_cut(problem: Problem, found: Table, waves: Any) -> Any:
         is_for_last, (np.ceil(waves) - waves >= 0.5) & (waves > 1), waves * segments <= 1
     )
     return fills & (blocks >= 2 * (segments + is_for_last))
+
+
+def _is_mostly_padding(problem: Problem, found: Table, target: Target, kept: Any) -> Any:
+    """Says for each config whether a far shorter tile would do. Before Hopper, slow memory can hide
+    the arithmetic on padding from the model, but that arithmetic still draws power."""
+    shortest = np.min(np.where(kept, found.a.rows, math.inf))
+    return target.peaks_with_mma & (found.a.rows >= 4 * max(problem.m, shortest))
 
 
 def _multiplied(config: Any, problem: Problem, target: Target) -> Problem:
