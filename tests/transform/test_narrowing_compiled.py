@@ -58,3 +58,22 @@ def test_memory_is_at_most_plains_and_xla_computes_no_hidden_array():
         assert found.pop("scan inside grad")[0] < 1.01
     ratios, fusions = zip(*found.values(), strict=True)
     assert max(ratios) <= 1 and not any(fusions)
+
+
+def bytes_for_each_hidden_value():
+    """The scratch of a block whose cotangent is given, so that no product needs its result."""
+
+    def step(weights, x, cotangent):
+        y, pull_back = jax.vjp(block, weights, x)
+        return y, pull_back(cotangent)
+
+    weights, x = block_arguments(spec, TOKENS, HIDDEN, WIDTH)
+    with jg.options(target="h100"):
+        program = gpu_compiler.compiled(jg.accelerate(step, quantize="fp8"), weights, x, x)
+    return program.memory_analysis().temp_size_in_bytes / (TOKENS * HIDDEN)
+
+
+@gpu_compiler.needs_plugin
+def test_the_activation_is_freed_before_its_cotangents_are_written():
+    # Two products in bfloat16, and two copies of each of their cotangents, take 8.
+    assert gpu_compiler.in_own_process(bytes_for_each_hidden_value) < 9

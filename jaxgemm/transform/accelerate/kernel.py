@@ -7,6 +7,7 @@ from functools import cache, cached_property
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxgemm.dtypes import F32
 from jaxgemm.epilogue.forms import QUANTIZE
@@ -53,6 +54,7 @@ class Kernel:
     declined: str | None = None  # It says why an epilogue was considered and left out.
     in_place: bool = False
     stacked: bool = False  # Whether the first two results should lie side by side.
+    awaited: Sequence[Array] = ()  # It does not read these, but starts only once they are ready.
     translation: Fused | None = field(default=None, compare=False)
 
     @classmethod
@@ -93,7 +95,7 @@ class Kernel:
     @property
     def inputs(self) -> list[Array]:
         operands = [x for dot in self.dots for x in dot.operands]
-        return [*operands, *(x.array for x in self.leaves if not x.is_iota)]
+        return [*operands, *(x.array for x in self.leaves if not x.is_iota), *self.awaited]
 
     @cached_property
     def key(self) -> Hashable:
@@ -126,6 +128,10 @@ class Kernel:
         return attempt(Epilogue(jaxpr, len(products), False), self.accumulator)
 
     def run(self, values: dict[Array, jax.Array], options: Options) -> list[jax.Array]:
+        if self.awaited:  # A barrier on the smallest operand can hide nothing large from lowering.
+            least = min(self.dots[0].operands, key=lambda x: x.size)
+            ready, *_ = lax.optimization_barrier([values[x] for x in (least, *self.awaited)])
+            values = values | {least: ready}
         products = [x.product(values, options, self.note, self.keeps_symmetry) for x in self.dots]
         if not self.has_epilogue:
             out = products[0].compute()

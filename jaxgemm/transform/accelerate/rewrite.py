@@ -35,6 +35,7 @@ from jaxgemm.transform.accelerate.estimate import Cost
 from jaxgemm.transform.accelerate.graph import Graph, Shapes, narrowing_of
 from jaxgemm.transform.accelerate.holding import Held
 from jaxgemm.transform.accelerate.kernel import Kernel
+from jaxgemm.transform.accelerate.narrowing import delaying, ordering
 from jaxgemm.transform.accelerate.planning import Choices
 
 # It wraps an inner jaxpr, to be rewritten when it is lowered.
@@ -64,6 +65,8 @@ def run(
     for dot in plan.declined:
         dot.uninstall()
     tasks = _schedule(graph, plan.kernels)
+    if graph.narrowing and delaying.takes_barriers(graph):
+        tasks = ordering.kept(tasks)
     held = set() if graph.is_eager else plan.held  # An eager call runs each step alone.
     # An eager call compiles nothing as a whole, and `explain` counts every call's dots.
     is_shared = not graph.is_eager and dry_run.records.get() is None

@@ -2,7 +2,8 @@
 
 While the function is traced, `sensitive` finds the products that must keep their precision. After
 all transformations, `rule` says of each dot whether it is narrowed, and `dense` gives it quantized
-`copies` of its operands. Once kernels are planned, `epilogues` has them write those copies.
+`copies` of its operands. Once kernels are planned, `epilogues` has them write those copies,
+and `ordering` has them freed early.
 """
 
 from collections.abc import Sequence

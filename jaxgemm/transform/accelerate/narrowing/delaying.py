@@ -15,11 +15,15 @@ _BARRIER = "optimization_barrier"
 _READ_THROUGH = frozenset({_BARRIER, "convert_element_type", "slice", "split", "transpose"})
 
 
-def can_wait(weights: Array, graph: Graph) -> bool:
+def takes_barriers(graph: Graph) -> bool:
     """A loop's body gets no barrier, since XLA would then copy its layer out of the stack."""
+    return not (graph.is_a_body or graph.is_eager or graph.is_spread)
+
+
+def can_wait(weights: Array, graph: Graph) -> bool:
     while (step := weights.step) and _is_read_through(step):
         weights = step.inputs[0]
-    return step is None and not (graph.is_a_body or graph.is_eager or graph.is_spread)
+    return step is None and takes_barriers(graph)
 
 
 def after(weights: Array, awaited: Array, graph: Graph, at: Step) -> Array:
