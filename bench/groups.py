@@ -10,7 +10,7 @@ from bench.gemm import LAYOUTS, Gemm, cube
 from bench.ragged import RaggedGemm
 from bench.symmetric import SymmetricGemm
 
-SWEEP_SEED = 270101
+SWEEP_SEED = 270103
 SWEEP_COUNT = 100
 
 
