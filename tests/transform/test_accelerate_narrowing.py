@@ -11,6 +11,7 @@ from jax import lax
 
 import jaxgemm as jg
 from jaxgemm.transform.accelerate import estimate
+from jaxgemm.transform.accelerate.narrowing import ordering
 from tests import sharded
 from tests.support import spec
 
@@ -212,6 +213,25 @@ def test_an_array_that_is_returned_is_stored_beside_its_copy():
         assert "-> bfloat16[256, 128], int8[256, 128]" in jg.explain(fn, *args)[0].signature
         errors = jax.tree.map(error, jax.jit(fn)(*args), in_float32(layers, *args))
     assert max(errors) < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("model", ["plain", "jit", "remat", "vmap"])
+def test_kernels_that_await_earlier_products_give_the_same_values(model, place):
+    layer, args = MODELS[model][0], small_block()
+
+    def compiled():
+        loss = squared(lambda w, x: layer(w, layer(w, layer(w, x))))
+        lowered = jax.jit(PLACES[place](loss, "int8")).lower(*args)
+        return lowered.compile(), lowered.as_text().count("optimization_barrier")
+
+    with small_products_too(), mock.patch.object(estimate, "gain_by_quantizing", return_value=1):
+        ordered, more_barriers = compiled()
+        with mock.patch.object(ordering, "kept", list):
+            unordered, barriers = compiled()
+    assert more_barriers > barriers
+    assert max(jax.tree.leaves(jax.tree.map(error, ordered(*args), unordered(*args)))) < 1e-3
 
 
 @pytest.mark.slow
