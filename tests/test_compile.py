@@ -284,8 +284,9 @@ def chosen_for_experts_on_8_bits(card, dtype):
         return y, pull_back(cotangent)
 
     step = jaxgemm.accelerate(products, quantize="fp8" if dtype == E4M3 else "int8")
-    indices, sizes = spec(32768, dtype=jnp.int32), spec(8, dtype=jnp.int32)
-    operands = spec(16384, 4096), indices, spec(8, 4096, 14336), spec(32768, 14336), sizes
+    groups = 2 if card == "h100" else 8  # Hopper quantizes the weights' gradient of larger groups.
+    indices, sizes = spec(32768, dtype=jnp.int32), spec(groups, dtype=jnp.int32)
+    operands = spec(16384, 4096), indices, spec(groups, 4096, 14336), spec(32768, 14336), sizes
     with jaxgemm.options(target=card, fallback="error"):
         uses = [x.decision for x in lower_dry(step, operands, {})]
     assert [x.problem.bits for x in uses] == [8] * 3

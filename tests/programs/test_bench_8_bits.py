@@ -34,13 +34,14 @@ def test_a_sides_tolerance_admits_its_rounding_and_little_more(side, least, wron
 @pytest.mark.slow
 @pytest.mark.parametrize("name", catalogue.GROUPS["8-bit"])
 def test_the_full_sizes_run_on_8_bit_kernels(name):
+    fewest = 5 if name == "mixtral-fp8" else 7  # Its two weights' gradients keep their precision.
     program = catalogue.build(name)
     for side in program.quantize:
         with jaxgemm.options(target="h100"):
             records = jaxgemm.explain(program.sides[side], *program.types)
         dtype = {"fp8": "(float8_e4m3fn[", "int8": "(int8["}[side]
         narrowed = [x for x in records if x.signature.startswith(dtype)]
-        assert len(narrowed) >= 7 and all(x.kernel and not x.prepared for x in narrowed)
+        assert len(narrowed) >= fewest and all(x.kernel and not x.prepared for x in narrowed)
 
 
 def test_a_card_without_fp8_has_the_other_sides(monkeypatch):
