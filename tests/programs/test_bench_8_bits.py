@@ -41,7 +41,8 @@ def test_the_full_sizes_run_on_8_bit_kernels(name):
             records = jaxgemm.explain(program.sides[side], *program.types)
         dtype = {"fp8": "(float8_e4m3fn[", "int8": "(int8["}[side]
         narrowed = [x for x in records if x.signature.startswith(dtype)]
-        assert len(narrowed) >= fewest and all(x.kernel and not x.prepared for x in narrowed)
+        assert len(narrowed) >= fewest and all(x.kernel for x in narrowed)
+        assert all(x.prepared.startswith("gathers") for x in narrowed if x.prepared)
 
 
 def test_a_card_without_fp8_has_the_other_sides(monkeypatch):

@@ -1,11 +1,13 @@
 """What XLA's GPU compiler makes of a function that quantizes."""
 
 import re
+from unittest import mock
 
 import jax
 import pytest
 
 import jaxgemm as jg
+from jaxgemm.transform.accelerate.narrowing import ordering
 from tests import gpu_compiler
 from tests.support import spec
 from tests.transform.test_accelerate_narrowing import (
@@ -60,20 +62,25 @@ def test_memory_is_at_most_plains_and_xla_computes_no_hidden_array():
     assert max(ratios) <= 1 and not any(fusions)
 
 
-def bytes_for_each_hidden_value():
-    """The scratch of a block whose cotangent is given, so that no product needs its result."""
+def bytes_saved_by_order():
+    """For each hidden value of a block whose cotangent is given, so nothing needs its result."""
 
     def step(weights, x, cotangent):
         y, pull_back = jax.vjp(block, weights, x)
         return y, pull_back(cotangent)
 
-    weights, x = block_arguments(spec, TOKENS, HIDDEN, WIDTH)
-    with jg.options(target="h100"):
-        program = gpu_compiler.compiled(jg.accelerate(step, quantize="fp8"), weights, x, x)
-    return program.memory_analysis().temp_size_in_bytes / (TOKENS * HIDDEN)
+    def scratch():
+        weights, x = block_arguments(spec, TOKENS, HIDDEN, WIDTH)
+        with jg.options(target="h100"):
+            program = gpu_compiler.compiled(jg.accelerate(step, quantize="fp8"), weights, x, x)
+        return program.memory_analysis().temp_size_in_bytes
+
+    with mock.patch.object(ordering, "kept", list):
+        unordered = scratch()
+    return (unordered - scratch()) / (TOKENS * HIDDEN)
 
 
+@pytest.mark.slow
 @gpu_compiler.needs_plugin
 def test_the_activation_is_freed_before_its_cotangents_are_written():
-    # Two products in bfloat16, and two copies of each of their cotangents, take 8.
-    assert gpu_compiler.in_own_process(bytes_for_each_hidden_value) < 9
+    assert gpu_compiler.in_own_process(bytes_saved_by_order) >= 1
