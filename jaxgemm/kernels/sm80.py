@@ -83,9 +83,9 @@ class Sm80Config(MmaConfig):
             is_strided = problem.bits == 32 and problem.a.column_major and problem.b.column_major
             return is_full and is_strided and is_blackwell
         waiting, has_scales = self.accumulators * self.tile_k, any(problem.scales)
-        if has_scales and is_blackwell and any(problem.gathers):
-            return waiting >= _MOST_PROMOTED
-        if has_scales and self.blocks_per_sm(target) > 2:  # Each block then gets fewer registers.
+        # Each of many blocks gets fewer registers, and on Blackwell a gather takes the spare ones.
+        is_cramped = self.blocks_per_sm(target) > 2 or (is_blackwell and any(problem.gathers))
+        if has_scales and is_cramped:
             return waiting >= _MOST_PROMOTED
         if mma.sums_blocks(problem):  # With fewer warps, each thread addresses more copies.
             return waiting > _MOST_PROMOTED and self.warps < 8 and target.capability > 80

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from jaxgemm.jaxpr.dataflow import Array
 from jaxgemm.transform.accelerate.blocks import Task
+from jaxgemm.transform.accelerate.graph import nbytes
 from jaxgemm.transform.accelerate.kernel import Kernel
 
 
@@ -25,10 +26,6 @@ def kept(tasks: Sequence[Task]) -> list[Task]:
             copies.update(x for quantizing in task.quantized for x in quantizing.outputs)
             if task.dots[0].scales:
                 ordered[i], results = replace(task, awaited=results), []
-        elif sum(map(_nbytes, copies.intersection(task.inputs))) > sum(map(_nbytes, task.outputs)):
+        elif sum(map(nbytes, copies.intersection(task.inputs))) > sum(map(nbytes, task.outputs)):
             results.append(task.outputs[0])
     return ordered
-
-
-def _nbytes(array: Array) -> int:
-    return array.size * array.aval.dtype.itemsize
