@@ -34,7 +34,9 @@ def test_a_sides_tolerance_admits_its_rounding_and_little_more(side, least, wron
 @pytest.mark.slow
 @pytest.mark.parametrize("name", catalogue.GROUPS["8-bit"])
 def test_the_full_sizes_run_on_8_bit_kernels(name):
-    fewest = 5 if name == "mixtral-fp8" else 7  # Its two weights' gradients keep their precision.
+    # Mixtral's two weight gradients keep their precision, and XLA gathers its tokens.
+    gather = "gathers the left operand, because that is faster"
+    fewest, preparations = (5, {None, gather}) if name == "mixtral-fp8" else (7, {None})
     program = catalogue.build(name)
     for side in program.quantize:
         with jaxgemm.options(target="h100"):
@@ -42,7 +44,7 @@ def test_the_full_sizes_run_on_8_bit_kernels(name):
         dtype = {"fp8": "(float8_e4m3fn[", "int8": "(int8["}[side]
         narrowed = [x for x in records if x.signature.startswith(dtype)]
         assert len(narrowed) >= fewest and all(x.kernel for x in narrowed)
-        assert all(x.prepared.startswith("gathers") for x in narrowed if x.prepared)
+        assert {x.prepared for x in narrowed} == preparations
 
 
 def test_a_card_without_fp8_has_the_other_sides(monkeypatch):
