@@ -35,6 +35,7 @@ GROUPS = {
     },
     "8-bit": {
         **{f"swiglu-{width}": f"eight_bits:swiglu_{width}" for width in (1024, 2048, 4096)},
+        "swiglu-unaligned": "eight_bits:swiglu_unaligned",
         "llama-1b-fp8": "eight_bits:llama_1b",
         "mixtral-fp8": "eight_bits:mixtral",
     },

@@ -13,7 +13,7 @@ from jaxgemm.kernels import arguments, passes
 from jaxgemm.kernels.arguments import WARP_SIZE, cuda_bool, cuda_type, template
 from jaxgemm.problem import QUANTIZED_BLOCK, Gather, Matrix, ceil_div, round_up
 from jaxgemm.runtime.launch import Argument, Launch
-from jaxgemm.target import CHUNK_BYTES, Target
+from jaxgemm.target import CHUNK_BYTES, WORD_BYTES, Target
 
 _WARPS = 8
 _REGISTERS = 64  # These hold a thread's eight chunks in flight, and then its 32 floats.
@@ -55,10 +55,12 @@ class Quantizing:
         return range(1, 2 + self.gather.has_fill if self.gather else 1)
 
     def values_shape(self, copy: Copy) -> Shape:
-        """Rows are padded with zeros to whole chunks, or they would be stored byte by byte."""
-        source = self.source
+        """Rows are padded with zeros to whole chunks, so that a product reads them aligned. For
+        any other reader XLA copies them out, which it does quickly only in whole words."""
+        source, count = self.source, math.prod(self.source.stack)
         lines, length = (source.outer, source.inner)[:: -1 if copy.of_columns else 1]
-        return math.prod(source.stack), lines, round_up(length, CHUNK_BYTES)
+        is_padded = count * lines * length % WORD_BYTES == 0
+        return count, lines, round_up(length, CHUNK_BYTES) if is_padded else length
 
     def scales_shape(self, copy: Copy) -> Shape:
         count, lines, length = self.values_shape(copy)

@@ -89,6 +89,11 @@ def test_any_size(check, shape, types):
     check(quantizer(dtype, FOUR), varied(shape, source), card=card)
 
 
+def test_lines_that_start_at_every_byte_of_a_chunk(check):
+    (call,) = check(quantizer(E4M3, (*FOUR, TILES)), varied((259, 263)))
+    assert {call.values_shape(copy)[-1] for copy in call.copies} == {259, 263}
+
+
 @pytest.mark.parametrize("dtype", [E4M3, INT8], ids=str)
 @pytest.mark.slow
 def test_square_blocks_and_other_orientations(check, dtype):

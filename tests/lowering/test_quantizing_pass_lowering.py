@@ -91,6 +91,11 @@ def test_a_product_reads_the_values_as_they_are_stored(monkeypatch, k):
     assert problem.a.stride == problem.b.stride == round_up(k, 16)
 
 
+def test_xla_does_not_copy_values_out_byte_by_byte():
+    text = lower_for_cuda(quantizer(E4M3, (ROWS, COLUMNS)), spec(1023, 1025)).as_text()
+    assert TARGET in text and "stablehlo.slice" not in text
+
+
 def test_export():
     fn, x = jax.jit(quantizer(E4M3, FOUR)), varied((256, 256))
     allowed = [export.DisabledSafetyCheck.custom_call(TARGET)]

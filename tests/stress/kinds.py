@@ -45,8 +45,8 @@ def _weights(family, layout, dtype, block, entries):
     return Case(kernel, 19, 160, 288)
 
 
-def _quantizing(kernel, narrow="e4m3", **fields):
-    return Quantizing(kernel, 264, 272, 256, epilogue="residual", narrow=narrow, **fields)
+def _quantizing(kernel, narrow="e4m3", shape=(264, 272, 256), **fields):
+    return Quantizing(kernel, *shape, epilogue="residual", narrow=narrow, **fields)
 
 
 _IN_BLOCKS = Kernel(hopper(128, 128), "NT", "e4m3", "bf16", None, ((1, 128), None))
@@ -104,6 +104,7 @@ KINDS = {
     "sm90-symmetric": Symmetric.of(test_symmetric.PINGPONG, 456, 72, epilogue="residual"),
     "sm80-quantizing": _quantizing(Kernel(Unforced("sm80")), "i8"),
     "sm90-quantizing": _quantizing(_IN_BLOCKS),
+    "sm90-quantizing-unaligned": _quantizing(_IN_BLOCKS, shape=(267, 277, 256)),
     "sm90-quantizing-pingpong": _quantizing(Kernel(hopper(128, 128, pingpong=True))),
     "sm90-quantizing-ragged": _quantizing(
         Kernel(hopper(128, 128)), operation="ragged_dot", groups=(70, 0, 131, 5)

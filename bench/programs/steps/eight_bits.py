@@ -78,6 +78,7 @@ def swiglu(tokens: int, hidden: int, width: int, tiny: bool) -> Program:
 swiglu_1024 = functools.partial(swiglu, 16384, 3072, 1024)
 swiglu_2048 = functools.partial(swiglu, 8192, 8192, 2048)
 swiglu_4096 = functools.partial(swiglu, 8192, 14336, 4096)
+swiglu_unaligned = functools.partial(swiglu, 4 * 2047, 8192, 2048)
 
 
 def llama_1b(tiny: bool) -> Program:

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "jaxgemm/tile/global_tensor.cuh"
+#include "jaxgemm/tile/quantizing/line_store.cuh"
 #include "jaxgemm/tile/quantizing/share.cuh"
 
 namespace jaxgemm {
@@ -61,30 +62,14 @@ class TileQuantizer {
     Share share(tile, first + thread / kWarpSize * kLinesPerWarp, lane);
     if (!kIsWhole && values.inner_left < kLineLength) share.cut(values.inner_left);
     const Rounding<Q> rounding(scales.template of<Q>(share, line, lane, is_inside && place == 0));
-#pragma unroll
-    for (int run = 0; run < Share::kRuns; ++run) {
-      const Window<Q> to = values.moved(line, place * Share::kRunLength + run * Share::kRunPitch);
-      const Chunk bytes = share.rounded(run, rounding);
-      if constexpr (kIsWhole) {
-        ptx::store_global(to.origin, bytes);
-      } else if (is_inside) {
-        store_clipped(to, bytes);
-      }
-    }
-  }
-
-  template <class Q>
-  static JAXGEMM_DEVICE void store_clipped(const Window<Q>& to, Chunk bytes) {
-    if (to.inner_left >= kChunkBytes && bytes_past_chunk(to.origin) == 0) {
-      return ptx::store_global(to.origin, bytes);
-    }
-#pragma unroll 1
-    for (int i = 0; i < min_of(to.inner_left, kChunkBytes); ++i) {
-      ptx::store_global(to.origin + i, static_cast<uint8_t>(bytes.word[0]));
-#pragma unroll
-      for (int w = 0; w < 4; ++w) {
-        bytes.word[w] = ptx::funnel_shift_right(bytes.word[w], bytes.word[min_of(w + 1, 3)], 8);
-      }
+    const LineBytes bytes{{share.rounded(0, rounding), share.rounded(1, rounding)}, place};
+    uint8_t* const to = reinterpret_cast<uint8_t*>(values.moved(line, 0).origin);
+    if constexpr (kIsWhole) {
+      bytes.store(to);
+    } else if (values.inner_left >= kLineLength) {
+      bytes.store_shifted(to, lane, is_inside);
+    } else if (is_inside) {
+      bytes.store_clipped(to, values.inner_left);
     }
   }
 };

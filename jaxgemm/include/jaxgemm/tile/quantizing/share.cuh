@@ -18,6 +18,9 @@ enum class Lines { kRows, kColumns };
 constexpr int kLineLength = 128;
 constexpr int kLanesPerLine = 4;
 constexpr int kLinesPerWarp = kWarpSize / kLanesPerLine;
+constexpr int kRunsPerLane = 2;
+constexpr int kRunLength = kChunkBytes;
+constexpr int kRunPitch = kLineLength / kRunsPerLane;
 
 template <class Tile, Lines kWay>
 class LineShare {
@@ -29,10 +32,6 @@ class LineShare {
   static_assert((kWay == Lines::kRows ? Tile::kInner : Tile::kOuter) >= kLineLength);
 
  public:
-  static constexpr int kRuns = 2;
-  static constexpr int kRunLength = kChunkBytes;
-  static constexpr int kRunPitch = kLineLength / kRuns;
-
   // Reads the eight lines from `first` on, which is a multiple of 8. The whole warp calls this.
   JAXGEMM_DEVICE LineShare(SharedAddress tile, uint32_t first, uint32_t lane)
       : place_(lane % kLanesPerLine) {
@@ -48,7 +47,7 @@ class LineShare {
   // Makes zeros of what lies past a line of this length.
   JAXGEMM_DEVICE void cut(int length) {
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
+    for (int run = 0; run < kRunsPerLane; ++run) {
 #pragma unroll
       for (int i = 0; i < kRunWords; ++i) {
         const int left = length - run * kRunPitch - position(place_, i * kPerWord);
@@ -95,7 +94,7 @@ class LineShare {
   JAXGEMM_DEVICE void read_row(SharedAddress rows, uint32_t row) {
     const uint32_t start = Tile::offset(row, position(place_, 0));
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
+    for (int run = 0; run < kRunsPerLane; ++run) {
 #pragma unroll
       for (int i = 0; i < kRunWords; i += 4) {
         uint32_t chunk[4];
@@ -109,7 +108,7 @@ class LineShare {
   JAXGEMM_DEVICE void read_transposed(SharedAddress tile, uint32_t first, uint32_t lane) {
     const uint32_t start = Tile::offset(position(lane % 8 / 2, lane / 8 * 2 + lane % 2), first);
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
+    for (int run = 0; run < kRunsPerLane; ++run) {
 #pragma unroll
       for (int i = 0; i < kRunWords; i += 4) {
         uint32_t pairs[4];
@@ -124,7 +123,7 @@ class LineShare {
     for (int i = 0; i < kSwizzleRows; ++i) {
       const uint32_t start = Tile::offset(position(place_, i), column);
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
+      for (int run = 0; run < kRunsPerLane; ++run) {
 #pragma unroll
         for (int below = 0; below < kRunLength; below += kSwizzleRows) {
           const uint32_t offset = Tile::moved(start, run * kRunPitch + below, 0);
@@ -144,7 +143,7 @@ class LineShare {
 #pragma unroll
     for (int i = 1; i < kRunWords; ++i) {
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) most[run] = larger(most[run], words_[run][i]);
+      for (int run = 0; run < kRunsPerLane; ++run) most[run] = larger(most[run], words_[run][i]);
     }
     const uint32_t word = larger(most[0], most[1]);
     return math::max(math::abs(element_in<T>(&word, 0)),
@@ -160,7 +159,7 @@ class LineShare {
   }
 
   uint32_t place_;  // This says which of its line's lanes this is.
-  uint32_t words_[kRuns][kRunWords];
+  uint32_t words_[kRunsPerLane][kRunWords];
 };
 
 }  // namespace jaxgemm
