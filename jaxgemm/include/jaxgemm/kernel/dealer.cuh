@@ -2,12 +2,14 @@
 //
 // A dealer gives every thread of a cluster a Cursor, and all of those run through the same rising
 // indices. The first that is past the scheduler's end is the last. One thread of each block, which
-// must be one that fills the ring, is its leader.
+// must be one that fills the ring, is its leader. Producers `start` a cursor, and consumers
+// `follow` with one, in whole warps.
 #pragma once
 
 #include "jaxgemm/block/cluster.cuh"
 #include "jaxgemm/ptx/mbarrier.cuh"
 #include "jaxgemm/ptx/memory.cuh"
+#include "jaxgemm/ptx/thread.cuh"
 
 namespace jaxgemm {
 
@@ -28,6 +30,7 @@ struct StaticDealer {
 
   static JAXGEMM_DEVICE void set_up(SharedAddress) {}
   static JAXGEMM_DEVICE Cursor start(SharedAddress, bool) { return {Cluster::index()}; }
+  static JAXGEMM_DEVICE Cursor follow(SharedAddress) { return {Cluster::index()}; }
 };
 
 // Clusters claim tiles from a counter as they go, so those that run do the work of any that wait.
@@ -50,20 +53,21 @@ struct DynamicDealer {
    public:
     int index;
 
-    JAXGEMM_DEVICE Cursor(uint32_t* counter, SharedAddress queue, bool claims)
-        : counter_(counter), queue_(queue), claims_(claims) {
+    JAXGEMM_DEVICE Cursor(uint32_t* counter, SharedAddress queue, bool claims, bool follows)
+        : counter_(counter), queue_(queue), claims_(claims), follows_(follows) {
       if (claims_) claimed_ = ptx::atomic_increment(counter_);
       advance();
     }
 
     JAXGEMM_DEVICE bool is_first() const { return taken_ == 1; }
 
-    // Waits until the leader has started all loads of the present tile.
+    // Waits until the leader has started all loads of the present tile. In a consumer's warp, only
+    // the lane that frees the leader's stages reads, as that is what precedes a slot's reuse.
     JAXGEMM_DEVICE int peek() const {
-      uint32_t next;
+      uint32_t next = 0;
       ptx::mbarrier_wait(barrier(), taken_ / kSlots % 2);
-      ptx::load_shared(next, word());
-      return next;
+      if (!follows_ || ptx::thread_index() % kWarpSize == 0) ptx::load_shared(next, word());
+      return follows_ ? ptx::broadcast(next) : next;
     }
 
     JAXGEMM_DEVICE void advance() {
@@ -91,6 +95,7 @@ struct DynamicDealer {
     uint32_t* const counter_;
     const SharedAddress queue_;
     const bool claims_;
+    const bool follows_;
     uint32_t claimed_ = 0;
     uint32_t taken_ = 0;
   };
@@ -104,8 +109,9 @@ struct DynamicDealer {
   }
 
   JAXGEMM_DEVICE Cursor start(SharedAddress queue, bool is_leader) const {
-    return {counter, queue, is_leader && Cluster::row() == 0 && Cluster::column() == 0};
+    return {counter, queue, is_leader && Cluster::row() == 0 && Cluster::column() == 0, false};
   }
+  JAXGEMM_DEVICE Cursor follow(SharedAddress queue) const { return {counter, queue, false, true}; }
 };
 
 }  // namespace jaxgemm

@@ -158,7 +158,7 @@ class Sm90Gemm {
     const Sum sum{stages.start, ptx::shared_memory() + kSumOffset, kPingpong ? 0 : warpgroup};
 
     int turn = 0;
-    for (auto tile = dealer.start(queue(), false); tile.index < end; tile.advance(), turn ^= 1) {
+    for (auto tile = dealer.follow(queue()); tile.index < end; tile.advance(), turn ^= 1) {
       const Work work = scheduler.work(tile.index);
       if (kPingpong && turn != warpgroup) {
         ring.skip(work.k_end - work.k_begin);
