@@ -57,6 +57,18 @@ def trained(ops, x, ws, wrap=lambda layer: layer):
     return jax.grad(loss, (0, 1))(x, ws)
 
 
+def batch_of_experts(ops, x, ws):
+    """`vmap` makes a loop of each ragged product. Some groups are empty, and some rows in none."""
+    ragged_dot, size = getattr(ops, "ragged_dot", lax.ragged_dot), len(x)
+
+    def with_gradients(x, ws, sizes):
+        y, pull_back = jax.vjp(lambda x, ws: ragged_dot(x, ws, sizes), x, ws)
+        return y, pull_back(ws[0])
+
+    sizes = jnp.array([[size // 3, 0, size // 2], [0, size, 0]])
+    return jax.vmap(with_gradients)(jnp.stack([x, x.T]), jnp.stack([ws, -ws]), sizes)
+
+
 def _rematerialized(policy, **keywords):
     return partial(trained, wrap=partial(jax.checkpoint, policy=policy, **keywords))
 

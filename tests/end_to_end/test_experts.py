@@ -1,4 +1,4 @@
-"""A mixture of experts under `accelerate` on a GPU, with many waves of tiles."""
+"""A mixture of experts under `accelerate`, on the kernels."""
 
 from unittest import mock
 
@@ -7,6 +7,7 @@ import pytest
 
 import jaxgemm as jg
 from jaxgemm.transform.accelerate import estimate
+from tests import in_place, stacked
 from tests.transform import test_accelerate_experts as experts
 
 
@@ -21,3 +22,12 @@ def test_gradients_with_an_empty_expert_and_dropped_rows(is_split):
         assert "reduce_sum" in experts.derivative_kernel(jg.explain(ours, *args)).rewritten
         results = jax.jit(ours)(*args)
     experts.assert_as_exact(results, plain, args)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", ["sm80", "sm90"], indirect=True)
+def test_a_batch_of_layers(run):
+    program, args = stacked.batch_of_experts, stacked.arguments(200)
+    ours = in_place.versions(program)["accelerated"]
+    assert [x.kernel is not None for x in jg.explain(ours, *args)] == [True] * 3
+    stacked.verify(run(ours, *args), stacked.expected(program, *args))

@@ -28,6 +28,7 @@ from jaxgemm.transform.accelerate import (
     planning,
     routing,
     symmetry,
+    unbatching,
 )
 from jaxgemm.transform.accelerate.blocks import SharedCall, Task
 from jaxgemm.transform.accelerate.dots import Dot
@@ -54,6 +55,8 @@ def run(
         cross_entropy.rewrite(graph, device, options)
         experts.rewrite(graph)
         algebra.rewrite(graph, device)
+    if not isinstance(device, str):
+        unbatching.rewrite(graph, device, options)
     routes = routing.route(graph, device, options)
     plan = Choices()
     if not isinstance(device, str):
