@@ -50,8 +50,11 @@ def assert_within(actual, expected, error):
     info = jnp.finfo(actual.dtype)
     magnitude = np.maximum(np.abs(expected) + error, float(info.tiny))
     half_ulp = np.exp2(np.floor(np.log2(magnitude))) * float(info.eps) / 2
+    with np.errstate(over="ignore"):
+        furthest = (expected + np.copysign(error, expected)).astype(actual.dtype)
+    overflows = np.isinf(furthest) & (actual == furthest)
     actual = actual.astype(np.float64)
-    _report(np.abs(actual - expected) <= error + half_ulp, actual, expected)
+    _report((np.abs(actual - expected) <= error + half_ulp) | overflows, actual, expected)
 
 
 def _report(right, actual, expected):
