@@ -37,7 +37,7 @@ class Size(NamedTuple):
     learning_rate: float
 
 
-SMALL = Size(128256, 64, 512, 8, 4, sequences=16, length=1024, steps=60, learning_rate=1e-3)
+SMALL = Size(128256, 64, 512, 8, 4, sequences=16, length=1024, steps=60, learning_rate=5e-5)
 TINY = Size(203, 16, 32, 2, 1, sequences=4, length=16, steps=30, learning_rate=1e-2)
 
 
@@ -107,6 +107,12 @@ def texts(size: Size, language: int, prompt: int) -> Iterator[Batch]:
         yield text[:, :-1], np.where(np.arange(size.length) < prompt, IGNORED, text[:, 1:])
 
 
+def optimizer_for(size: Size) -> Any:
+    """Gentle steps keep the loss from spikes, at which last bits would part the twins."""
+    rate = optax.warmup_cosine_decay_schedule(0, size.learning_rate, size.steps // 3, size.steps)
+    return optax.chain(optax.clip_by_global_norm(1), optax.adamw(rate, b2=0.95))
+
+
 def compiled_step(size: Size, optimizer: Any, state: Any, head: Head) -> Any:
     def step(state: Any, *batch: jax.Array) -> tuple[Any, jax.Array]:
         weights, moments = state
@@ -137,7 +143,7 @@ def peak_mib(step: Any) -> float:
 
 def main(size: Size | None = None) -> None:
     size = size or (SMALL if jax.default_backend() == "gpu" else TINY)
-    optimizer = optax.adamw(size.learning_rate)
+    optimizer = optimizer_for(size)
     weights = jax.device_put(initial_weights(size, np.random.default_rng(0)))
     state = weights, jax.jit(optimizer.init)(weights)
     with ThreadPoolExecutor() as pool:
