@@ -9,7 +9,7 @@ _BURST_US = 2000  # A burst is short enough that the card does not throttle.
 def limits_us(gemm: Gemm) -> tuple[float, float]:
     """Returns how long an H100 needs at least for the arithmetic, and for the memory traffic."""
     card = TARGETS["h100"]
-    arithmetic_us = gemm.flops / (card.sm_flops_per_us * card.sm_count)
+    arithmetic_us = gemm.flops / card.flops_per_us
     if (
         gemm.real_dtype == "float32"
     ):  # TF32 has half the rate, and more exact products a sixth or less.

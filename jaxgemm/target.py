@@ -42,6 +42,11 @@ class Target:
     halves_float32_sums: bool = False  # Whether sums in int32 or float16 run twice as fast.
 
     @property
+    def flops_per_us(self) -> float:
+        """The peak of all the SMs together."""
+        return self.sm_flops_per_us * self.sm_count
+
+    @property
     def mma_flops_per_us(self) -> float:
         """One SM's peak with mma.sync, for dense 16-bit products with float32 sums."""
         return self.sm_flops_per_us * _MMA_SHARES.get(self.capability // 10, 1)

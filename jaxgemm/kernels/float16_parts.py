@@ -28,7 +28,7 @@ def suits(problem: Problem, target: Target) -> bool:
     """Says whether the sums are long enough for three products, and those worth a try."""
     if problem.algorithm != Algorithm.HIGHEST or problem.products > 1:
         return False
-    one_product_us = problem.flops / (target.sm_flops_per_us * target.sm_count)
+    one_product_us = problem.flops / target.flops_per_us
     one_product_us /= 2 if problem.symmetric else 1
     reading_us = problem.factor_bytes / target.bytes_per_us
     # Six products write parts of 1.5 times the operands. Three read those twice, and write as much.

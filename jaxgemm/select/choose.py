@@ -221,5 +221,5 @@ def _latency_us(problem: Problem, config: Config, target: Target) -> float:
 
 
 def _peak_us(problem: Problem, target: Target, nbytes: int) -> float:
-    multiplying = problem.flops * problem.bits / 16 / (target.sm_flops_per_us * target.sm_count)
+    multiplying = problem.flops * problem.bits / 16 / target.flops_per_us
     return max(multiplying, nbytes / target.bytes_per_us)

@@ -220,7 +220,7 @@ def _best_flops_per_us(card: Target) -> float:
     large = Problem(square, square, square)
     if card.peaks_with_mma and (best := choose.fastest(large, card, Options())):
         return large.flops / best[1]
-    return _SHARE_OF_PEAK * card.sm_flops_per_us * card.sm_count
+    return _SHARE_OF_PEAK * card.flops_per_us
 
 
 def is_float8_to_xla(dot: Dot, card: Target) -> bool:

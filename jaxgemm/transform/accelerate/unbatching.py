@@ -45,7 +45,7 @@ def _is_a_batch(step: Step) -> bool:
         return False
     numbers, avals = step.params["ragged_dot_dimension_numbers"], [x.aval for x in step.inputs]
     _, (batch, _) = numbers.dot_dimension_numbers
-    are_fixed = all(isinstance(size, int) and size > 0 for x in avals for size in x.shape)
+    are_fixed = not any(jax.export.is_symbolic_dim(n) or n == 0 for x in avals for n in x.shape)
     is_placed = step.params["out_sharding"] or any(any(x.sharding.spec.partitions) for x in avals)
     has_groups = numbers.lhs_ragged_dimensions[0] not in batch
     return bool(batch) and has_groups and are_fixed and not is_placed
@@ -55,7 +55,7 @@ def _wasted_us(dot: dots.Dot, card: Target) -> float:
     """Returns how long XLA multiplies zeros, at the tensor cores' peak."""
     assert dot.sizes
     flops = 2 * dot.size(*dot.extents) * (1 - 1 / dot.sizes.size)
-    return flops / (card.sm_flops_per_us * card.sm_count)
+    return flops / card.flops_per_us
 
 
 @dataclass(frozen=True)
